@@ -1,0 +1,1 @@
+//! Byte-level taint analysis of a traced program.

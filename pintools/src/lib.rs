@@ -1,0 +1,1 @@
+//! Runs a program under DynamoRIO and reads its event stream.

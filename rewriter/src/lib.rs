@@ -1,0 +1,1 @@
+//! Rewrites x86-64 ELF programs and their libraries.
