@@ -1,1 +1,28 @@
-//! Runs a program under DynamoRIO and reads its event stream.
+//! Runs a program under DynamoRIO and reads what it does as a stream of events.
+//!
+//! [`Tracer`] starts the program and feeds an [`Observer`]. `docs/event-stream.md` describes the stream.
+
+mod decode;
+mod event;
+mod launch;
+mod tracer;
+
+use std::io;
+
+pub use event::{Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall};
+pub use launch::Launch;
+pub use tracer::{Progress, Tracer};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot unpack the tracer: {0}; set TMPDIR to a writable folder")]
+    Unpack(io::Error),
+    #[error("the temporary folder's name holds a quote or a semicolon; set TMPDIR to another folder")]
+    AwkwardFolder,
+    #[error("cannot start the tracer: {0}; set TMPDIR to a folder that allows execution")]
+    Start(io::Error),
+    #[error("cannot talk to the traced program: {0}; check the limits on open files and memory")]
+    Channel(io::Error),
+    #[error("the tracer sent {0}; the program may have overwritten the tracer's memory")]
+    Malformed(&'static str),
+}

@@ -1,0 +1,95 @@
+/* What the parts of the tracer's client share. docs/event-stream.md describes what it sends. */
+#ifndef TACIT_CLIENT_H
+#define TACIT_CLIENT_H
+
+#include "dr_api.h"
+#include <stddef.h>
+
+#define STREAM_VERSION 1
+#define MAX_PATH_BYTES 4096
+
+enum record_kind {
+    RECORD_PROGRAM = 1,
+    RECORD_MAPPING,
+    RECORD_ARGUMENT,
+    RECORD_VARIABLE,
+    RECORD_BLOCK,
+    RECORD_FAULT,
+    RECORD_THREAD_START,
+    RECORD_THREAD_EXIT,
+    RECORD_FORKING,
+    RECORD_FORKED,
+    RECORD_SYSCALL_ENTRY,
+    RECORD_SYSCALL_EXIT,
+    RECORD_OPENING,
+    RECORD_CHANNEL,
+    RECORD_SIGNAL,
+    RECORD_SIGNAL_RETURN,
+};
+
+/* Per-thread words that instrumented code reaches through DynamoRIO's segment register. */
+struct slots {
+    uint64 *cursor;
+    uint64 room; /* ROOM_BIAS plus the bytes that runs may still claim */
+    uint64 spill, second_spill;
+};
+
+/* Byte 3 of `room` turns zero when the buffer is full, which code can test without the flags. */
+#define ROOM_BIAS (1u << 24)
+
+struct thread {
+    struct slots *slots;
+    uint64 *buffer;
+    uint system_process; /* differs from stream_process() in the child of a vfork */
+    uint ticket;
+    bool has_turn;
+    uint64 syscall_number, syscall_arguments[6];
+    uint64 fork_id;
+    uint cpuid_leaf, cpuid_subleaf;
+};
+
+#define SLOT(field) slot_operand(offsetof(struct slots, field))
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* Sends a record whose fixed words are the remaining arguments. */
+#define EMIT(thread, kind, tail, tail_bytes, ...) \
+    emit(thread, kind, (const uint64[]){__VA_ARGS__}, COUNT(((const uint64[]){__VA_ARGS__})), tail, tail_bytes)
+
+/* client.c */
+struct thread *thread_of(void *context);
+opnd_t slot_operand(uint offset);
+opnd_t segment_operand(int offset);
+void *segment_address(int offset);
+void announce_module(struct thread *thread, app_pc address);
+void announce_stack_once(struct thread *thread, reg_t stack_pointer);
+void *memcpy(void *to, const void *from, size_t bytes);
+size_t text_length(const char *text, size_t limit);
+long raw_syscall(long number, long a, long b, long c, long d);
+
+/* stream.c */
+extern int stream_fd;
+void stream_start_process(void);
+void stream_open(void *context, struct thread *thread);
+void stream_name_thread(struct thread *thread);
+void stream_close(void *context, struct thread *thread);
+void emit(struct thread *thread, enum record_kind kind, const uint64 *words, size_t count, const void *tail,
+          size_t tail_bytes);
+void stream_publish(struct thread *thread);
+void stream_yield(struct thread *thread);
+void stream_make_room(void *context, struct thread *thread);
+uint stream_process(void);
+
+/* blocks.c */
+dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace, bool translating);
+
+/* machine.c */
+void machine_init(void);
+void machine_start_thread(void);
+void machine_before_clone(void);
+bool machine_set_gs_base(uint64 base);
+void machine_adjust(void *context, instrlist_t *block, instr_t *instruction);
+
+/* syscalls.c */
+void syscalls_init(void);
+
+#endif

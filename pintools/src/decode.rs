@@ -1,0 +1,232 @@
+//! Turns the client's messages into events.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::Error;
+use crate::event::{
+    Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall,
+};
+
+const STREAM_VERSION: u64 = 1;
+const RECORD_FLAG: u64 = 1 << 63;
+/// Threads define blocks concurrently, so ids may arrive out of order, but not by much.
+const MAX_ID_GAP: usize = 1 << 16;
+
+/// `enum record_kind` in client.h.
+mod kind {
+    pub const PROGRAM: u8 = 1;
+    pub const MAPPING: u8 = 2;
+    pub const ARGUMENT: u8 = 3;
+    pub const VARIABLE: u8 = 4;
+    pub const BLOCK: u8 = 5;
+    pub const FAULT: u8 = 6;
+    pub const THREAD_START: u8 = 7;
+    pub const THREAD_EXIT: u8 = 8;
+    pub const FORKING: u8 = 9;
+    pub const FORKED: u8 = 10;
+    pub const SYSCALL_ENTRY: u8 = 11;
+    pub const SYSCALL_EXIT: u8 = 12;
+    pub const OPENING: u8 = 13;
+    pub const CHANNEL: u8 = 14;
+    pub const SIGNAL: u8 = 15;
+    pub const SIGNAL_RETURN: u8 = 16;
+}
+
+const FAULT_HEADER: u64 = RECORD_FLAG | 2 << 8 | kind::FAULT as u64;
+
+/// The words in a run of each block, its id included. Zero for an id that is not defined.
+type RunLengths = Vec<u16>;
+
+#[derive(Default)]
+pub struct Decoder {
+    processes: HashMap<u32, RunLengths>,
+    forks: HashMap<u64, RunLengths>,
+    calls_in_progress: HashMap<Origin, Syscall>,
+    /// Processes whose first event has arrived since the owner last emptied this.
+    pub new_processes: Vec<u32>,
+}
+
+/// Yields runs up to the first record of another kind, or the first run that a fault cut short.
+struct Runs<'a, 'b> {
+    rest: &'b mut &'a [u64],
+    lengths: &'b [u16],
+}
+
+impl<'a> Runs<'a, '_> {
+    #[inline]
+    fn peek(&self) -> Option<(Run<'a>, &'a [u64])> {
+        let id = *self.rest.first()?;
+        let (record, rest) = self.rest.split_at_checked(usize::from(*self.lengths.get(id as usize)?))?;
+        Some((Run { block: id as u32, words: record.get(1..)? }, rest))
+    }
+}
+
+impl<'a> Iterator for Runs<'a, '_> {
+    type Item = Run<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Run<'a>> {
+        let (run, rest) = self.peek().filter(|(_, rest)| rest.first() != Some(&FAULT_HEADER))?;
+        *self.rest = rest;
+        Some(run)
+    }
+}
+
+impl Decoder {
+    pub fn message(&mut self, message: &[u64], observer: &mut impl Observer) -> Result<(), Error> {
+        let (&ids, mut rest) = message.split_first().ok_or(Error::Malformed("an empty message"))?;
+        let origin = Origin { process: ids as u32, thread: (ids >> 32) as u32 };
+        while let Some(&header) = rest.first() {
+            if header & RECORD_FLAG == 0 {
+                self.runs(origin, &mut rest, observer)?;
+                continue;
+            }
+            let length = (header >> 8) as u32 as usize;
+            let body = rest.get(1..length).ok_or(Error::Malformed("a record that overruns its message"))?;
+            self.record(origin, header as u8, body, observer).ok_or(Error::Malformed("an invalid record"))?;
+            rest = &rest[length..];
+        }
+        Ok(())
+    }
+
+    fn runs(&self, origin: Origin, rest: &mut &[u64], observer: &mut impl Observer) -> Result<(), Error> {
+        let lengths = self.processes.get(&origin.process).ok_or(Error::Malformed("an unknown process"))?;
+        let mut runs = Runs { rest, lengths };
+        observer.runs(origin, &mut runs);
+        runs.by_ref().for_each(drop);
+        match runs.peek() {
+            Some((run, &[_, address, ref after @ ..])) => {
+                observer.event(origin, Event::Fault { run, address });
+                *rest = after;
+            }
+            _ if rest.first().is_some_and(|header| header & RECORD_FLAG == 0) => {
+                return Err(Error::Malformed("a run of an unknown block"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, origin: Origin, kind: u8, body: &[u64], observer: &mut impl Observer) -> Option<()> {
+        let (block, call);
+        let event = match (kind, body) {
+            (kind::PROGRAM, &[STREAM_VERSION, length, ref tail @ ..]) => {
+                self.start_process(origin, RunLengths::new());
+                Event::Program { path: Path::new(text(tail, length)?) }
+            }
+            (kind::MAPPING, &[address, offset, length, ref tail @ ..]) => {
+                Event::Mapping { address, offset, path: Path::new(text(tail, length)?) }
+            }
+            (kind::ARGUMENT, &[index, address, length]) => {
+                Event::Argument { index, bytes: span(address, length) }
+            }
+            (kind::VARIABLE, &[address, length, name_length, ref tail @ ..]) => {
+                Event::Variable { name: text(tail, name_length)?, value: span(address, length) }
+            }
+            (kind::BLOCK, _) => {
+                block = self.define_block(origin, body)?;
+                Event::Block(&block)
+            }
+            // A fault outside every run, such as a jump to unmapped memory, cuts nothing short.
+            (kind::FAULT, [_]) => return Some(()),
+            (kind::THREAD_START, &[is_vfork]) => Event::ThreadStart { is_vfork: is_vfork != 0 },
+            (kind::THREAD_EXIT, []) => {
+                self.calls_in_progress.remove(&origin);
+                Event::ThreadExit
+            }
+            (kind::FORKING, &[fork]) => {
+                self.forks.insert(fork, self.processes.get(&origin.process)?.clone());
+                Event::Forking { fork }
+            }
+            (kind::FORKED, &[fork]) => {
+                let inherited = self.forks.remove(&fork)?;
+                self.start_process(origin, inherited);
+                Event::Forked { fork }
+            }
+            (kind::SYSCALL_ENTRY, _) => Event::SyscallEntry(
+                self.calls_in_progress.entry(origin).insert_entry(syscall(body)?).into_mut(),
+            ),
+            (kind::SYSCALL_EXIT, &[result]) => {
+                // The child of a fork leaves a call that its parent entered.
+                let Some(entered) = self.calls_in_progress.remove(&origin) else { return Some(()) };
+                call = entered;
+                Event::SyscallExit { call: &call, result: result as i64 }
+            }
+            (kind::OPENING, &[fd, length, ref tail @ ..]) => {
+                Event::Opened { fd: fd as i32, path: Path::new(text(tail, length)?) }
+            }
+            (kind::CHANNEL, &[device, inode, peer_device, peer_inode]) => Event::Channel {
+                ends: [FileId { device, inode }, FileId { device: peer_device, inode: peer_inode }],
+            },
+            (kind::SIGNAL, &[number, frame]) => Event::Signal { number: number as i32, frame },
+            // By now the handler has popped its return address.
+            (kind::SIGNAL_RETURN, &[stack]) => Event::SignalReturn { frame: stack.wrapping_sub(8) },
+            _ => return None,
+        };
+        observer.event(origin, event);
+        Some(())
+    }
+
+    fn start_process(&mut self, origin: Origin, lengths: RunLengths) {
+        self.processes.insert(origin.process, lengths);
+        self.calls_in_progress.retain(|caller, _| caller.process != origin.process);
+        self.new_processes.push(origin.process);
+    }
+
+    fn define_block(&mut self, origin: Origin, body: &[u64]) -> Option<Block> {
+        let (&[id, address, capture_count, code_bytes], tail) = body.split_first_chunk()?;
+        let (capture_words, code) = tail.split_at_checked(capture_count as usize)?;
+        let mut captures = Vec::new();
+        let mut word = 0u16;
+        for &entry in capture_words {
+            let mut registers = entry >> 16;
+            while registers != 0 {
+                let (register, words) = match registers.trailing_zeros() as u8 {
+                    number @ 0..16 => (Captured::General(number), 1),
+                    16 => (Captured::FsBase, 1),
+                    17 => (Captured::GsBase, 1),
+                    bit @ 32..48 => (Captured::Vector(bit - 32), 4),
+                    _ => return None,
+                };
+                captures.push(Capture { offset: entry as u16, register, word });
+                word = word.checked_add(words)?;
+                registers &= registers - 1;
+            }
+        }
+        let lengths = self.processes.get_mut(&origin.process)?;
+        let index = Some(id as usize).filter(|&index| index < lengths.len() + MAX_ID_GAP)?;
+        lengths.resize(lengths.len().max(index + 1), 0);
+        lengths[index] = word.checked_add(1)?;
+        Some(Block { id: id as u32, address, code: text(code, code_bytes)?.as_bytes().to_vec(), captures })
+    }
+}
+
+fn syscall(body: &[u64]) -> Option<Syscall> {
+    let (&number, body) = body.split_first()?;
+    let (&arguments, body) = body.split_first_chunk()?;
+    let (&[direction, mode, device, inode, position], buffers) = body.split_first_chunk()?;
+    let is_regular = mode as u32 & libc::S_IFMT == libc::S_IFREG;
+    Some(Syscall {
+        number: number as i64,
+        arguments,
+        file: (mode != 0)
+            .then_some(File { id: FileId { device, inode }, position: is_regular.then_some(position) }),
+        direction: *[None, Some(Direction::IntoMemory), Some(Direction::OutOfMemory)]
+            .get(direction as usize)?,
+        buffers: buffers.chunks_exact(2).map(|buffer| span(buffer[0], buffer[1])).collect(),
+    })
+}
+
+fn span(address: u64, length: u64) -> Range<u64> {
+    address..address.saturating_add(length)
+}
+
+fn text(words: &[u64], length: u64) -> Option<&OsStr> {
+    // SAFETY: the words are initialised, and bytes need no alignment.
+    let bytes = unsafe { std::slice::from_raw_parts(words.as_ptr().cast::<u8>(), size_of_val(words)) };
+    bytes.get(..length as usize).map(OsStr::from_bytes)
+}

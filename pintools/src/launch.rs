@@ -1,0 +1,103 @@
+//! Unpacks the embedded DynamoRIO and starts a program under it.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::Error;
+
+const DYNAMORIO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdynamorio.so"));
+const CLIENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libtacit-client.so"));
+
+/// Blocks must be contiguous, bounded and instrumented once. Hardened programs refuse rseq too.
+const OPTIONS: &str = "-code_api -disable_traces -max_elide_jmp 0 -max_elide_call 0 -max_bb_instrs 256 \
+                       -disable_rseq";
+/// Out of the program's way, and below the descriptors that DynamoRIO takes under the usual limit.
+const PREFERRED_STREAM_FDS: [i32; 3] = [900, 100, 3];
+const SOCKET_BUFFER_BYTES: libc::c_int = 4 << 20;
+
+/// What to run. The program inherits the caller's environment and standard error.
+pub struct Launch {
+    /// An absolute path to an x86-64 ELF program.
+    pub program: PathBuf,
+    /// The program's `argv`, its name included.
+    pub arguments: Vec<OsString>,
+    pub stdin: Stdio,
+    pub stdout: Stdio,
+}
+
+pub struct Launched {
+    pub child: Child,
+    pub stream: OwnedFd,
+    /// Every `exec` loads DynamoRIO from here again.
+    _folder: TempDir,
+}
+
+pub fn launch(launch: Launch) -> Result<Launched, Error> {
+    // Readable by all, because a server may drop its privileges and then execute a program.
+    let folder = tempfile::Builder::new().prefix("tacit-tracer-").tempdir().map_err(Error::Unpack)?;
+    fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).map_err(Error::Unpack)?;
+    let dynamorio = unpack(folder.path(), "libdynamorio.so", DYNAMORIO).map_err(Error::Unpack)?;
+    let client = unpack(folder.path(), "libtacit-client.so", CLIENT).map_err(Error::Unpack)?;
+    let client =
+        client.to_str().filter(|path| !path.contains(['\'', '"', '`', ';'])).ok_or(Error::AwkwardFolder)?;
+
+    let (stream, program_end) = socket_pair().map_err(Error::Channel)?;
+    let program_fd = program_end.as_raw_fd();
+    let mut command = Command::new(dynamorio);
+    command
+        .arg0(launch.arguments.first().map_or(launch.program.as_os_str(), OsString::as_os_str))
+        .args(launch.arguments.iter().skip(1))
+        .stdin(launch.stdin)
+        .stdout(launch.stdout)
+        .env("DYNAMORIO_EXE_PATH", &launch.program)
+        .env("DYNAMORIO_OPTIONS", format!("{OPTIONS} -client_lib '{client};0;{program_fd}'"))
+        .env("DYNAMORIO_CONFIGDIR", folder.path())
+        .env("DYNAMORIO_TAKEOVER_IN_INIT", "1");
+    // SAFETY: the closure makes one async-signal-safe call, which takes no pointers.
+    unsafe { command.pre_exec(move || checked(libc::fcntl(program_fd, libc::F_SETFD, 0)).map(drop)) };
+    let child = command.spawn().map_err(Error::Start)?;
+    Ok(Launched { child, stream, _folder: folder })
+}
+
+fn unpack(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
+    let path = folder.join(name);
+    fs::write(&path, bytes)?;
+    fs::set_permissions(&path, Permissions::from_mode(0o755))?;
+    Ok(path)
+}
+
+/// Returns the reader's end and the program's. Messages arrive whole and in the order of sending.
+fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    let mut fds = [0; 2];
+    let kind = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC;
+    // SAFETY: `fds` has room for the two descriptors.
+    checked(unsafe { libc::socketpair(libc::AF_UNIX, kind, 0, fds.as_mut_ptr()) })?;
+    // SAFETY: both descriptors are new, so nothing else owns them.
+    let [reader, writer] = fds.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+
+    let bytes = SOCKET_BUFFER_BYTES;
+    // SAFETY: the option's value is an int that outlives the call. A refusal only costs speed.
+    unsafe { libc::setsockopt(fds[1], libc::SOL_SOCKET, libc::SO_SNDBUF, (&raw const bytes).cast(), 4) };
+
+    for lowest in PREFERRED_STREAM_FDS {
+        // SAFETY: the call takes no pointers.
+        if let Ok(moved) = checked(unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_DUPFD_CLOEXEC, lowest) })
+        {
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            return Ok((reader, unsafe { OwnedFd::from_raw_fd(moved) }));
+        }
+    }
+    Ok((reader, writer))
+}
+
+pub fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

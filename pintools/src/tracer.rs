@@ -1,0 +1,115 @@
+//! A running traced program: reads its messages, signals its processes, and cleans up after it.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use crate::decode::Decoder;
+use crate::launch::{Launched, checked, launch};
+use crate::{Error, Launch, Observer};
+
+/// `BUFFER_WORDS` in stream.c.
+const MAX_MESSAGE_WORDS: usize = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Delivered,
+    /// Nothing arrived in the time allowed, or a signal ended the wait.
+    Idle,
+    /// Every process has ended. The status is that of the first.
+    Finished(ExitStatus),
+}
+
+/// Dropping a tracer kills whatever it still traces.
+pub struct Tracer {
+    launched: Launched,
+    decoder: Decoder,
+    message: Vec<u64>,
+    /// Descriptors, unlike ids, never come to name an unrelated process.
+    processes: HashMap<u32, OwnedFd>,
+}
+
+impl Tracer {
+    pub fn start(program: Launch) -> Result<Self, Error> {
+        Ok(Self {
+            launched: launch(program)?,
+            decoder: Decoder::default(),
+            message: vec![0; MAX_MESSAGE_WORDS],
+            processes: HashMap::new(),
+        })
+    }
+
+    /// Delivers the events of one message, waiting at most `patience` for it.
+    pub fn step(&mut self, observer: &mut impl Observer, patience: Duration) -> Result<Progress, Error> {
+        match self.receive(patience) {
+            Ok(0) => self.launched.child.wait().map(Progress::Finished).map_err(Error::Channel),
+            Ok(bytes) => {
+                self.decoder.message(&self.message[..bytes / 8], observer)?;
+                while let Some(process) = self.decoder.new_processes.pop() {
+                    self.adopt(process);
+                }
+                Ok(Progress::Delivered)
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                Ok(Progress::Idle)
+            }
+            Err(error) => Err(Error::Channel(error)),
+        }
+    }
+
+    /// Delivers every event, until the last process has ended.
+    pub fn finish(mut self, observer: &mut impl Observer) -> Result<ExitStatus, Error> {
+        loop {
+            if let Progress::Finished(status) = self.step(observer, Duration::from_secs(1))? {
+                return Ok(status);
+            }
+        }
+    }
+
+    /// Sends a signal to every traced process.
+    pub fn signal(&mut self, signal: i32) {
+        self.processes.retain(|_, process| send_signal(process, signal).is_ok());
+        let child = &mut self.launched.child;
+        if !self.processes.contains_key(&child.id()) && matches!(child.try_wait(), Ok(None)) {
+            // SAFETY: the call takes no pointers, and the id of a child is not reused before it is reaped.
+            unsafe { libc::kill(child.id() as i32, signal) };
+        }
+    }
+
+    fn adopt(&mut self, process: u32) {
+        self.processes.retain(|_, process| send_signal(process, 0).is_ok());
+        // SAFETY: the call takes no pointers.
+        if let Ok(fd) = checked(unsafe { libc::syscall(libc::SYS_pidfd_open, process, 0) }) {
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            self.processes.insert(process, unsafe { OwnedFd::from_raw_fd(fd as i32) });
+        }
+    }
+
+    fn receive(&mut self, patience: Duration) -> io::Result<usize> {
+        let fd = self.launched.stream.as_raw_fd();
+        let mut waited_for = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let milliseconds = patience.as_millis().try_into().unwrap_or(i32::MAX);
+        // SAFETY: the pointer is to one pollfd, as the count says.
+        checked(unsafe { libc::poll(&mut waited_for, 1, milliseconds) })?;
+        let (buffer, capacity) = (self.message.as_mut_ptr().cast(), size_of_val(&self.message[..]));
+        // SAFETY: the buffer has `capacity` bytes, and any bytes make valid words.
+        checked(unsafe { libc::recv(fd, buffer, capacity, libc::MSG_DONTWAIT) }).map(|bytes| bytes as usize)
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        // A process that was not adopted yet ends itself when it finds the stream closed.
+        self.signal(libc::SIGKILL);
+        let _ = self.launched.child.wait();
+    }
+}
+
+fn send_signal(process: &OwnedFd, signal: i32) -> io::Result<()> {
+    let no_details = std::ptr::null::<libc::siginfo_t>();
+    // SAFETY: the only pointer is null, which the call allows.
+    checked(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, process.as_raw_fd(), signal, no_details, 0) })
+        .map(drop)
+}
