@@ -2,15 +2,21 @@
 //!
 //! Every address is an ELF virtual address in its module, as `objdump` prints it.
 
+mod merge;
+mod storage;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// How often each instruction did something, by its address.
 pub type SiteCounts = BTreeMap<u64, u64>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Profile {
     /// The canonical path of the program that training started.
     pub program: PathBuf,
@@ -30,6 +36,7 @@ pub struct Profile {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Module {
     /// The canonical path.
     pub path: PathBuf,
@@ -52,7 +59,53 @@ pub struct Module {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Block {
     pub bytes: u32,
     pub runs: u64,
+}
+
+/// Each message is one line: the cause, then the remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read the profile {}: {cause}; check the path", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("cannot write the profile {}: {cause}; choose a file in a writable folder", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("{} is not a profile; make one with `tacit analyze`", .0.display())]
+    NotAProfile(PathBuf),
+    #[error("the profile {} is damaged ({detail}); make a new one with `tacit analyze`", path.display())]
+    Damaged { path: PathBuf, detail: String },
+    #[error("the profile {} has version {version}, which this tacit cannot read; upgrade tacit, or make a new profile", path.display())]
+    Version { path: PathBuf, version: u64 },
+    #[error("{} is larger than any profile ({} MiB); make one with `tacit analyze`", .0.display(), storage::MAX_BYTES >> 20)]
+    TooLarge(PathBuf),
+    #[error("{} exists and is not a profile; remove it, or choose another name", .0.display())]
+    WouldOverwrite(PathBuf),
+    #[error("the profiles are of different programs, {} and {}; keep one profile for each", .0.display(), .1.display())]
+    OtherProgram(PathBuf, PathBuf),
+    #[error("{} has changed since the profile was made; train again from the start", .0.display())]
+    ModuleChanged(PathBuf),
+    #[error("cannot read {}, which the profile lists: {cause}; restore it, or train again", path.display())]
+    ModuleUnreadable { path: PathBuf, cause: io::Error },
+}
+
+impl Profile {
+    /// Fails unless every module's file is still the one that training saw.
+    pub fn check_modules_unchanged(&self) -> Result<(), Error> {
+        for Module { path, sha256, .. } in &self.modules {
+            let unreadable = |cause| Error::ModuleUnreadable { path: path.clone(), cause };
+            // Reading a device or a pipe might never end.
+            if !fs::metadata(path).map_err(unreadable)?.is_file()
+                || sha256_hex(&fs::read(path).map_err(unreadable)?) != *sha256
+            {
+                return Err(Error::ModuleChanged(path.clone()));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
 }

@@ -1,0 +1,122 @@
+//! The profile as a file: versioned JSON, which only its owner can read.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::{Error, Profile};
+
+const FORMAT: &str = "tacit-profile";
+/// Raised only when an older tacit would misread the file. Added fields need no new version.
+const VERSION: u64 = 1;
+pub const MAX_BYTES: u64 = 256 << 20;
+
+#[derive(Deserialize)]
+struct Header {
+    format: String,
+    version: u64,
+}
+
+#[derive(Serialize)]
+struct Stored<'a> {
+    format: &'a str,
+    version: u64,
+    #[serde(flatten)]
+    profile: &'a Profile,
+}
+
+impl Profile {
+    pub fn load(path: &Path) -> Result<Profile, Error> {
+        let bytes = read_bounded(path)?;
+        // The parser's own message may quote the file, which could be a key given by mistake.
+        let damaged = |error: serde_json::Error| Error::Damaged {
+            path: path.to_owned(),
+            detail: format!("line {}, column {}", error.line(), error.column()),
+        };
+        match serde_json::from_slice::<Header>(&bytes) {
+            Ok(Header { format, version: VERSION }) if format == FORMAT => {}
+            Ok(Header { format, version }) if format == FORMAT => {
+                return Err(Error::Version { path: path.to_owned(), version });
+            }
+            Err(error) if bytes.starts_with(format!("{{\"format\":\"{FORMAT}\"").as_bytes()) => {
+                return Err(damaged(error));
+            }
+            _ => return Err(Error::NotAProfile(path.to_owned())),
+        }
+        let profile: Profile = serde_json::from_slice(&bytes).map_err(damaged)?;
+        match profile.inconsistency() {
+            Some(detail) => Err(Error::Damaged { path: path.to_owned(), detail: detail.to_owned() }),
+            None => Ok(profile),
+        }
+    }
+
+    /// Replaces `path` in one step, unless it holds something other than a profile.
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        let file = prepare(path)?;
+        let write = || {
+            let mut writer = BufWriter::new(file.as_file());
+            serde_json::to_writer(&mut writer, &Stored { format: FORMAT, version: VERSION, profile: self })?;
+            writer.write_all(b"\n")?;
+            writer.flush()?;
+            file.as_file().sync_all()
+        };
+        write()
+            .and_then(|()| file.persist(path).map(drop).map_err(io::Error::from))
+            .map_err(|cause| Error::Write { path: path.to_owned(), cause })
+    }
+
+    /// Fails where `save` would, so that a long run is not wasted.
+    pub fn check_can_save(path: &Path) -> Result<(), Error> {
+        prepare(path).map(drop)
+    }
+
+    fn inconsistency(&self) -> Option<&'static str> {
+        let mut blocks = self.modules.iter().flat_map(|module| &module.blocks);
+        if !self.modules.iter().any(|module| module.path == self.program) {
+            Some("its program is not among its modules")
+        } else if blocks.any(|(address, block)| address.checked_add(block.bytes.into()).is_none()) {
+            Some("a block ends beyond all addresses")
+        } else {
+            None
+        }
+    }
+}
+
+fn read_bounded(path: &Path) -> Result<Vec<u8>, Error> {
+    let unreadable = |cause| Error::Read { path: path.to_owned(), cause };
+    let file = File::open(path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
+    let is_too_large = file.metadata().map_err(unreadable)?.len() > MAX_BYTES
+        || file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > MAX_BYTES;
+    if is_too_large { Err(Error::TooLarge(path.to_owned())) } else { Ok(bytes) }
+}
+
+/// Returns a new file beside `path`, with mode 0600.
+fn prepare(path: &Path) -> Result<NamedTempFile, Error> {
+    let unwritable = |cause| Error::Write { path: path.to_owned(), cause };
+    let is_replaceable = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => true,
+        Err(error) => return Err(unwritable(error)),
+        // `mktemp` leaves an empty file.
+        Ok(metadata) => {
+            metadata.is_file()
+                && (metadata.len() == 0
+                    || matches!(
+                        Profile::load(path),
+                        Ok(_) | Err(Error::Damaged { .. } | Error::Version { .. })
+                    ))
+        }
+    };
+    if !is_replaceable {
+        return Err(Error::WouldOverwrite(path.to_owned()));
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // The bare cause, without the temporary name that the crate adds.
+    tempfile::Builder::new()
+        .prefix(".tacit-")
+        .tempfile_in(folder)
+        .map_err(|error| unwritable(error.kind().into()))
+}
