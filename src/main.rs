@@ -1,1 +1,64 @@
-fn main() {}
+//! The `tacit` command: parses arguments, runs a subcommand, and prints any error as one line.
+
+mod analyze;
+mod training;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+const ERROR_STATUS: u8 = 2;
+
+/// Finds side-channel leaks in x86-64 Linux programs and hardens the binaries
+#[derive(Parser)]
+#[command(name = "tacit", version, arg_required_else_help = false)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program, follow its secrets, and write a profile
+    Analyze(analyze::AnalyzeArgs),
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
+            error.exit()
+        }
+        Err(error) => return fail(&usage_message(&error)),
+    };
+    let outcome = match cli.command {
+        Command::Analyze(arguments) => analyze::run(&arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(&format!("{error:#}")),
+    }
+}
+
+fn fail(message: &str) -> ExitCode {
+    say(&format!("tacit: {message}"));
+    ExitCode::from(ERROR_STATUS)
+}
+
+/// Prints one line on stderr. Paths and symbols come from anywhere, so control characters are escaped.
+fn say(line: &str) {
+    let escape = |it: char| if it.is_control() { it.escape_default().to_string() } else { it.to_string() };
+    // With stderr closed, there is nobody to tell.
+    let _ = writeln!(std::io::stderr(), "{}", line.chars().map(escape).collect::<String>());
+}
+
+/// Clap's first paragraph names the cause, and a later one may hold a tip.
+fn usage_message(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let paragraph = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    let cause = paragraph.lines().map(str::trim).collect::<Vec<_>>().join(" ");
+    let tip = text.lines().find_map(|line| line.trim().strip_prefix("tip: "));
+    format!("{cause}; {}", tip.unwrap_or("add --help to see the usage"))
+}

@@ -1,0 +1,226 @@
+//! What system calls do to taint: they deliver secrets, carry them through pipes, and overwrite them.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use tacit_pintools::{Direction, File, Syscall};
+
+use crate::channels::Channels;
+use crate::modules::Modules;
+use crate::process::Process;
+use crate::sources::Sources;
+use crate::taint::{PUBLIC, SECRET, Shadow, Taint};
+
+/// More than a pipe takes at once. A longer write's end counts as public.
+const MAX_WRITE_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy)]
+enum Length {
+    Fixed(u64),
+    /// The call's result, times an element's size.
+    Result(u64),
+}
+
+/// Public data that calls write: the call, the argument that points to it, and its length.
+const OUTPUTS: &[(i64, usize, Length)] = &[
+    (libc::SYS_stat, 1, Length::Fixed(144)),
+    (libc::SYS_fstat, 1, Length::Fixed(144)),
+    (libc::SYS_lstat, 1, Length::Fixed(144)),
+    (libc::SYS_newfstatat, 2, Length::Fixed(144)),
+    (libc::SYS_statx, 4, Length::Fixed(256)),
+    (libc::SYS_statfs, 1, Length::Fixed(120)),
+    (libc::SYS_fstatfs, 1, Length::Fixed(120)),
+    (libc::SYS_getdents64, 1, Length::Result(1)),
+    (libc::SYS_readlink, 1, Length::Result(1)),
+    (libc::SYS_readlinkat, 2, Length::Result(1)),
+    (libc::SYS_getcwd, 0, Length::Result(1)),
+    (libc::SYS_pipe, 0, Length::Fixed(8)),
+    (libc::SYS_pipe2, 0, Length::Fixed(8)),
+    (libc::SYS_socketpair, 3, Length::Fixed(8)),
+    // Of a socket address, the part that every family has.
+    (libc::SYS_accept, 1, Length::Fixed(16)),
+    (libc::SYS_accept4, 1, Length::Fixed(16)),
+    (libc::SYS_getsockname, 1, Length::Fixed(16)),
+    (libc::SYS_getpeername, 1, Length::Fixed(16)),
+    (libc::SYS_getsockopt, 3, Length::Fixed(4)),
+    (libc::SYS_epoll_wait, 1, Length::Result(12)),
+    (libc::SYS_epoll_pwait, 1, Length::Result(12)),
+    (libc::SYS_clock_gettime, 1, Length::Fixed(16)),
+    (libc::SYS_clock_getres, 1, Length::Fixed(16)),
+    (libc::SYS_gettimeofday, 0, Length::Fixed(16)),
+    (libc::SYS_time, 0, Length::Fixed(8)),
+    (libc::SYS_times, 0, Length::Fixed(32)),
+    (libc::SYS_getrusage, 1, Length::Fixed(144)),
+    (libc::SYS_getrlimit, 1, Length::Fixed(16)),
+    (libc::SYS_prlimit64, 3, Length::Fixed(16)),
+    (libc::SYS_sysinfo, 0, Length::Fixed(112)),
+    (libc::SYS_uname, 0, Length::Fixed(390)),
+    (libc::SYS_sched_getaffinity, 2, Length::Result(1)),
+    (libc::SYS_wait4, 1, Length::Fixed(4)),
+    (libc::SYS_waitid, 2, Length::Fixed(28)),
+    (libc::SYS_rt_sigaction, 2, Length::Fixed(32)),
+    (libc::SYS_rt_sigprocmask, 2, Length::Fixed(8)),
+    (libc::SYS_rt_sigtimedwait, 1, Length::Fixed(128)),
+    (libc::SYS_sigaltstack, 1, Length::Fixed(24)),
+];
+
+/// The state outside any one process that calls act on.
+pub struct Kernel {
+    pub sources: Sources,
+    pub channels: Channels,
+    pub secret_syscalls: BTreeSet<u32>,
+    pub unmasked_sources: BTreeSet<String>,
+}
+
+fn span(address: u64, bytes: u64) -> Range<u64> {
+    address..address.saturating_add(bytes)
+}
+
+fn pages(address: u64, bytes: u64) -> Range<u64> {
+    span(address, bytes.saturating_add(0xfff) & !0xfff)
+}
+
+/// Sets the taint of `part` of the bytes that `buffers` hold one after another.
+fn fill_buffers(memory: &mut Shadow, buffers: &[Range<u64>], part: Range<u64>, taint: Taint) {
+    let mut before = 0u64;
+    for buffer in buffers {
+        let length = buffer.end - buffer.start;
+        let address = |offset: u64| buffer.start + offset.saturating_sub(before).min(length);
+        memory.fill(address(part.start)..address(part.end), taint);
+        before = before.saturating_add(length);
+    }
+}
+
+impl Kernel {
+    /// Effects that another thread or process may see before the call returns.
+    pub fn enter(&mut self, process: &mut Process, thread: u32, call: &Syscall) {
+        self.finish_write(process, thread, 0);
+        let [first, second, third, _, fifth, _] = call.arguments;
+        match call.number {
+            libc::SYS_munmap => {
+                process.memory.fill(pages(first, second), PUBLIC);
+                process.layout.unmap(&pages(first, second));
+            }
+            libc::SYS_madvise if third == libc::MADV_DONTNEED as u64 => {
+                process.memory.fill(pages(first, second), PUBLIC);
+            }
+            libc::SYS_mmap => process.thread(thread).mapping = process.opened.get(&(fifth as i32)).cloned(),
+            libc::SYS_close => _ = process.opened.remove(&(first as i32)),
+            libc::SYS_futex => process.memory.mark_atomic(span(first, 4)),
+            libc::SYS_clone | libc::SYS_clone3 | libc::SYS_vfork => {
+                process.registers_at_clone = process.thread(thread).registers.clone();
+            }
+            _ => {}
+        }
+        if let (Some(Direction::OutOfMemory), Some(file)) = (call.direction, call.file)
+            && self.channels.is_channel(file.id)
+        {
+            let mut length = 0;
+            for buffer in &call.buffers {
+                let buffer = span(buffer.start, (buffer.end - buffer.start).min(MAX_WRITE_BYTES));
+                length += buffer.end - buffer.start;
+                if process.memory.union(buffer.clone()) == PUBLIC {
+                    self.channels.write(file.id, PUBLIC, buffer.end - buffer.start);
+                } else {
+                    buffer.for_each(|address| self.channels.write(file.id, process.memory.byte(address), 1));
+                }
+            }
+            process.thread(thread).pending_write = Some((file.id, length));
+        }
+    }
+
+    pub fn exit(
+        &mut self,
+        process: &mut Process,
+        thread: u32,
+        call: &Syscall,
+        result: i64,
+        modules: &Modules,
+    ) {
+        self.finish_write(process, thread, result.max(0) as u64);
+        let Ok(result) = u64::try_from(result) else { return };
+        let [first, second, third, ..] = call.arguments;
+        match (call.number, call.direction, call.file) {
+            (_, Some(Direction::IntoMemory), Some(file)) => {
+                self.read(&mut process.memory, call, file, result)
+            }
+            (libc::SYS_getrandom, ..) => {
+                let is_secret = !is_housekeeping(process, thread, call, modules)
+                    && result > 0
+                    && self.sources.read_random().is_some();
+                process.memory.fill(span(first, result), if is_secret { SECRET } else { PUBLIC });
+                self.secret_syscalls.extend(is_secret.then_some(call.number as u32));
+            }
+            (libc::SYS_mmap, _, file) => {
+                process.memory.fill(pages(result, second), PUBLIC);
+                for (part, name) in file.map(|file| self.sources.read_file(file, second)).unwrap_or_default()
+                {
+                    process.memory.fill(result + part.start..result + part.end, SECRET);
+                    self.unmasked_sources.insert(format!("{name}, which the program maps"));
+                }
+            }
+            (libc::SYS_mremap, ..) => {
+                process.memory.fill(pages(first, third).end..pages(first, second).end, PUBLIC);
+                process.memory.move_pages(pages(first, second.min(third)), result);
+            }
+            (libc::SYS_brk, ..) => {
+                process.memory.fill(pages(0, result).end..process.heap_end, PUBLIC);
+                process.heap_end = result;
+            }
+            _ => {
+                for &(_, argument, length) in OUTPUTS.iter().filter(|output| output.0 == call.number) {
+                    let bytes = match length {
+                        Length::Fixed(bytes) => bytes,
+                        Length::Result(element) => result.saturating_mul(element),
+                    };
+                    process.memory.fill(span(call.arguments[argument], bytes), PUBLIC);
+                }
+            }
+        }
+    }
+
+    /// A write is queued whole on entry, because its reader may be reported first.
+    fn finish_write(&mut self, process: &mut Process, thread: u32, written: u64) {
+        if let Some((end, length)) = process.thread(thread).pending_write.take() {
+            self.channels.retract(end, length.saturating_sub(written));
+        }
+    }
+
+    fn read(&mut self, memory: &mut Shadow, call: &Syscall, file: File, length: u64) {
+        fill_buffers(memory, &call.buffers, 0..length, PUBLIC);
+        let flags = match call.number {
+            libc::SYS_recvfrom => call.arguments[3],
+            libc::SYS_recvmsg => call.arguments[2],
+            _ => 0,
+        };
+        let mut parts = Vec::new();
+        let mut offset = 0;
+        for (taint, run) in self.channels.read(file.id, length, flags & libc::MSG_PEEK as u64 != 0) {
+            parts.push((offset..offset + run, taint));
+            offset += run;
+        }
+        parts.extend(self.sources.read_file(file, length).into_iter().map(|(part, _)| (part, SECRET)));
+        for (part, taint) in parts.into_iter().filter(|&(_, taint)| taint != PUBLIC) {
+            fill_buffers(memory, &call.buffers, part, taint);
+            self.secret_syscalls.insert(call.number as u32);
+        }
+    }
+}
+
+/// Whether a `getrandom` call draws something other than key material. glibc takes one word without
+/// blocking for malloc's tcache key and for temporary names, and hash tables ask for insecure bytes.
+fn is_housekeeping(process: &Process, thread: u32, call: &Syscall, modules: &Modules) -> bool {
+    let [_, length, flags, ..] = call.arguments;
+    let Some(thread) = process.threads.get(&thread) else { return false };
+    let is_in_libc = |address| {
+        process
+            .layout
+            .at(address)
+            .and_then(|placement| placement.module)
+            .is_some_and(|id| modules.files[id].is_libc)
+    };
+    let is_by_libc = is_in_libc(thread.position) && thread.calls.call_sites().take(1).all(is_in_libc);
+    let is_one_word = length == 8 && flags as u32 == libc::GRND_NONBLOCK;
+    flags as u32 & libc::GRND_INSECURE != 0
+        || is_one_word && (is_by_libc || thread.calls.scope.allocator_stack.is_some())
+}

@@ -1,0 +1,246 @@
+//! Applies summaries to a thread's taint, and counts what each instruction does with secrets.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use super::address::captured;
+use super::registers::{Registers, Word};
+use super::shadow::Shadow;
+use super::summary::{Access, Op, Shortcut, Special, Summary};
+use super::{NARROW, PUBLIC, SECRET, Taint, WIDE, low_bytes, repeat, union};
+
+/// Nothing checks the length that a program gives `tacit_classify`, and taint takes room.
+const MAX_MARKED_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SiteCounts {
+    pub secret_stores: u64,
+    pub secret_loads: u64,
+    pub secret_branches: u64,
+    pub secret_addresses: u64,
+    pub stored_to_atomic: bool,
+}
+
+/// What the functions that a thread is inside of change about the rules.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// Inside the allocator, its part of the stack. All else that it reads is metadata, and public.
+    pub allocator_stack: Option<Range<u64>>,
+    /// Inside a declassified function, where it has stored secrets.
+    pub secret_writes: Option<FxHashSet<Range<u64>>>,
+}
+
+/// Everything that one run reads or changes.
+pub struct Machine<'a> {
+    pub registers: &'a mut Registers,
+    pub memory: &'a mut Shadow,
+    pub scope: &'a mut Scope,
+    pub read_only: &'a [Range<u64>],
+    /// The taint of `rdrand` and `rdseed`.
+    pub random: Taint,
+    /// One for each site of the summary.
+    pub counts: &'a mut [SiteCounts],
+    /// The run's captured registers.
+    pub words: &'a [u64],
+}
+
+pub(super) fn span(address: u64, bytes: u64) -> Range<u64> {
+    address..address.saturating_add(bytes)
+}
+
+impl Machine<'_> {
+    #[inline]
+    pub fn run(&mut self, summary: &Summary) {
+        if let Some(shortcut) = &summary.shortcut
+            && self.reads_only_public(shortcut)
+        {
+            return self.take_shortcut(shortcut);
+        }
+        let accesses = &summary.accesses[..];
+        for op in &summary.ops {
+            match *op {
+                Op::Flow(ref flow) => {
+                    let taken = (self.registers[flow.a] | self.registers[flow.b]) & flow.take;
+                    let value = flow.spread.apply(taken).rotate_left(flow.rotate as u32);
+                    self.registers[flow.to] = self.registers[flow.to] & flow.keep | value & flow.put;
+                }
+                Op::Load { to, access } => self.load(to, &accesses[access as usize]),
+                Op::Store { from, access } => self.store(from, &accesses[access as usize]),
+                Op::LoadUnion { to, access } => {
+                    let access = &accesses[access as usize];
+                    self.registers[to] = repeat(self.load_union(access, self.range_of(access)));
+                }
+                Op::StoreUnion { from, access, is_certain } => {
+                    self.store_union(union(self.registers[from]), &accesses[access as usize], is_certain);
+                }
+                Op::Branch { on, site } => self.branch(union(self.registers[on]), site),
+                Op::Special(special) => self.special(special, accesses),
+            }
+        }
+    }
+
+    /// Loads are checked before any store is applied, which at worst declines the shortcut needlessly.
+    #[inline(always)]
+    fn reads_only_public(&mut self, shortcut: &Shortcut) -> bool {
+        for &(word, mask) in &shortcut.inputs {
+            if self.registers[word] & mask != 0 {
+                return false;
+            }
+        }
+        for access in &shortcut.loads {
+            let address = access.address.resolve(self.words);
+            let is_public = match access.bytes {
+                ..=8 => self.memory.load(address, access.bytes as usize) == 0,
+                _ => self.memory.union(span(address, access.bytes.into())) == PUBLIC,
+            };
+            if !is_public {
+                return false;
+            }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn take_shortcut(&mut self, shortcut: &Shortcut) {
+        for &(word, mask) in &shortcut.outputs {
+            self.registers[word] &= !mask;
+        }
+        for access in &shortcut.stores {
+            let address = access.address.resolve(self.words);
+            if access.bytes > 8 {
+                self.memory.fill(span(address, access.bytes.into()), PUBLIC);
+            } else if self.memory.store(address, access.bytes as usize, 0) {
+                self.overwrote_atomic(access, address);
+            }
+        }
+    }
+
+    pub(super) fn range_of(&self, access: &Access) -> Range<u64> {
+        span(access.address.resolve(self.words), access.bytes.into())
+    }
+
+    /// The taint of an access's address, counted if it is a finding.
+    #[inline(always)]
+    pub(super) fn address_taint(&mut self, access: &Access) -> Taint {
+        let word = self.registers[access.depends_on[0]] | self.registers[access.depends_on[1]];
+        if word == 0 {
+            return PUBLIC;
+        }
+        self.counts[access.site as usize].secret_addresses += u64::from(word & repeat(NARROW) != 0);
+        union(word)
+    }
+
+    /// What a load gains from its address.
+    #[inline(always)]
+    pub(super) fn taint_through_address(&mut self, access: &Access, address: u64) -> Taint {
+        match self.address_taint(access) {
+            SECRET if !self.read_only.iter().any(|range| range.contains(&address)) => WIDE,
+            taint => taint,
+        }
+    }
+
+    #[inline(always)]
+    fn is_allocator_metadata(&self, address: u64) -> bool {
+        self.scope.allocator_stack.as_ref().is_some_and(|stack| !stack.contains(&address))
+    }
+
+    #[inline(always)]
+    fn load(&mut self, to: Word, access: &Access) {
+        let address = access.address.resolve(self.words);
+        let gained = repeat(self.taint_through_address(access, address));
+        let visible = if self.is_allocator_metadata(address) { 0 } else { !0 };
+        let (mut offset, mut all) = (0, 0);
+        while offset < access.bytes as usize {
+            let rest = access.bytes as usize - offset;
+            let word = self.memory.load(address.wrapping_add(offset as u64), rest) | gained & low_bytes(rest);
+            self.registers[to + (offset / 8) as Word] = word & visible;
+            all |= word;
+            offset += 8;
+        }
+        self.counts[access.site as usize].secret_loads += u64::from(all & visible != 0);
+    }
+
+    pub(super) fn load_union(&mut self, access: &Access, range: Range<u64>) -> Taint {
+        if self.is_allocator_metadata(range.start) {
+            return PUBLIC;
+        }
+        let taint = self.taint_through_address(access, range.start) | self.memory.union(range);
+        self.counts[usize::from(access.site)].secret_loads += u64::from(taint != PUBLIC);
+        taint
+    }
+
+    /// Which bytes a store changes depends on its address, so what it writes is at least as secret.
+    #[inline(always)]
+    fn store(&mut self, from: Word, access: &Access) {
+        let address = access.address.resolve(self.words);
+        let gained = repeat(self.address_taint(access) & WIDE);
+        let (mut offset, mut all, mut was_atomic) = (0, 0, false);
+        while offset < access.bytes as usize {
+            let rest = access.bytes as usize - offset;
+            let word = (self.registers[from + (offset / 8) as Word] | gained) & low_bytes(rest);
+            was_atomic |= self.memory.store(address.wrapping_add(offset as u64), rest, word);
+            all |= word;
+            offset += 8;
+        }
+        if all != 0 {
+            self.stored_secret(access, span(address, access.bytes as u64));
+        } else if was_atomic {
+            self.overwrote_atomic(access, address);
+        }
+    }
+
+    fn store_union(&mut self, value: Taint, access: &Access, is_certain: bool) {
+        let range = self.range_of(access);
+        let taint = value | self.address_taint(access) & WIDE;
+        if is_certain {
+            self.memory.fill(range.clone(), taint);
+        } else {
+            self.memory.add(range.clone(), taint);
+        }
+        if taint != PUBLIC {
+            self.stored_secret(access, range);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn stored_secret(&mut self, access: &Access, range: Range<u64>) {
+        self.counts[access.site as usize].secret_stores += 1;
+        if let Some(writes) = &mut self.scope.secret_writes {
+            writes.insert(range);
+        }
+    }
+
+    /// Only a plain, public store leaves a word atomic. After any other, the memory has a new use.
+    #[cold]
+    fn overwrote_atomic(&mut self, access: &Access, address: u64) {
+        if access.is_plain_move && self.scope.allocator_stack.is_none() {
+            self.counts[usize::from(access.site)].stored_to_atomic = true;
+            self.memory.mark_atomic(span(address, access.bytes.into()));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn branch(&mut self, taint: Taint, site: u16) {
+        self.counts[site as usize].secret_branches += u64::from(taint & NARROW != 0);
+    }
+
+    #[inline(never)]
+    fn special(&mut self, special: Special, accesses: &[Access]) {
+        let access_at = |index: u16| &accesses[usize::from(index)];
+        match special {
+            Special::String(string) => {
+                self.string(string, access_at(string.source), access_at(string.destination))
+            }
+            Special::SaveState { access, components } => self.save_state(access_at(access), components),
+            Special::RestoreState { access, components } => self.restore_state(access_at(access), components),
+            Special::Atomic { access } => self.memory.mark_atomic(self.range_of(access_at(access))),
+            Special::Random { to } => self.registers[to] = repeat(self.random),
+            Special::Mark { pointer, length, is_secret } => {
+                let length = captured(self.words, length).min(MAX_MARKED_BYTES);
+                let taint = if is_secret { SECRET } else { PUBLIC };
+                self.memory.fill(span(captured(self.words, pointer), length), taint);
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Byte-level taint through x86-64 instructions.
+//!
+//! [`rules`] compiles a block once into a [`Summary`], and [`Machine`] applies that to the
+//! [`Registers`] and the [`Shadow`] memory for each run.
+
+mod address;
+mod builder;
+mod bulk;
+mod machine;
+mod optimise;
+mod registers;
+mod rules;
+mod shadow;
+mod summary;
+
+pub use machine::{Machine, Scope, SiteCounts};
+pub use registers::Registers;
+pub use rules::{Unsupported, compile};
+pub use shadow::Shadow;
+pub use summary::{Exit, Summary};
+
+/// What one byte of the program's state may depend on. Eight of them make a `u64`.
+pub type Taint = u8;
+
+pub const PUBLIC: Taint = 0;
+/// Depends on a secret in any way that data flow shows. Decides masking.
+pub const WIDE: Taint = 1;
+/// Like `WIDE`, but it crosses a load's address only into read-only tables. Decides reports.
+pub const NARROW: Taint = 2;
+pub const SECRET: Taint = WIDE | NARROW;
+
+/// The word whose eight bytes all have this taint.
+pub const fn repeat(taint: Taint) -> u64 {
+    taint as u64 * 0x0101_0101_0101_0101
+}
+
+/// The union of a word's eight bytes.
+pub const fn union(mut word: u64) -> Taint {
+    word |= word >> 32;
+    word |= word >> 16;
+    (word | word >> 8) as Taint
+}
+
+/// Selects the first `bytes` bytes of a word.
+pub const fn low_bytes(bytes: usize) -> u64 {
+    if bytes >= 8 { !0 } else { (1 << (8 * bytes)) - 1 }
+}

@@ -1,0 +1,187 @@
+//! What a block does to taint, as a short list of operations on words.
+
+use super::address::Address;
+use super::registers::Word;
+
+/// An instruction's position in its block.
+pub type Site = u16;
+
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    /// The address of each site.
+    pub sites: Vec<u64>,
+    pub exit: Exit,
+    pub(super) ops: Vec<Op>,
+    pub(super) accesses: Vec<Access>,
+    pub(super) shortcut: Option<Shortcut>,
+}
+
+/// The whole effect of a run that reads nothing secret: what it writes becomes public.
+#[derive(Clone, Debug, Default)]
+pub struct Shortcut {
+    pub inputs: Vec<(Word, u64)>,
+    pub outputs: Vec<(Word, u64)>,
+    pub loads: Vec<Access>,
+    pub stores: Vec<Access>,
+}
+
+/// How the block ends. `slot` is where the return address lies.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Exit {
+    #[default]
+    Other,
+    Call {
+        slot: Address,
+    },
+    /// `result` is where a run holds rax.
+    Return {
+        slot: Address,
+        result: u16,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    pub address: Address,
+    pub bytes: u16,
+    pub site: Site,
+    /// The words whose taint the address has.
+    pub depends_on: [Word; 2],
+    /// A `mov` from a general register or an immediate, which is how C11 stores an atomic.
+    pub is_plain_move: bool,
+}
+
+/// Operations name an access by its index in the summary.
+#[derive(Clone, Copy, Debug)]
+#[repr(u8)]
+pub enum Op {
+    Flow(Flow),
+    /// Fills as many words as the access has bytes for, at most four.
+    Load {
+        to: Word,
+        access: u16,
+    },
+    Store {
+        from: Word,
+        access: u16,
+    },
+    /// Gives every byte of `to` the union of an access of any size.
+    LoadUnion {
+        to: Word,
+        access: u16,
+    },
+    /// Gives every byte of an access the union of `from`. A store that may not happen only adds taint.
+    StoreUnion {
+        from: Word,
+        access: u16,
+        is_certain: bool,
+    },
+    Branch {
+        on: Word,
+        site: Site,
+    },
+    Special(Special),
+}
+
+/// `to = to & keep | spread((a | b) & take).rotate_left(rotate) & put`, with masks of whole bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Flow {
+    pub to: Word,
+    pub a: Word,
+    pub b: Word,
+    pub spread: Spread,
+    pub rotate: u8,
+    pub take: u64,
+    pub put: u64,
+    pub keep: u64,
+}
+
+/// Which other bytes of its word a byte's taint reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spread {
+    None,
+    /// The more significant ones, as a carry does.
+    Upwards,
+    Within2,
+    Within4,
+    All,
+}
+
+/// Operations that rule out the shortcut. A `u16` other than `access` says where a run holds a register.
+#[derive(Clone, Copy, Debug)]
+pub enum Special {
+    String(StringOp),
+    /// `components` holds eax, and is absent for `fxsave` and `fxrstor`.
+    SaveState {
+        access: u16,
+        components: Option<u16>,
+    },
+    RestoreState {
+        access: u16,
+        components: Option<u16>,
+    },
+    Atomic {
+        access: u16,
+    },
+    Random {
+        to: Word,
+    },
+    Mark {
+        pointer: u16,
+        length: u16,
+        is_secret: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StringOp {
+    pub kind: StringKind,
+    /// The first element at rsi and at rdi. An instruction that uses one names it twice.
+    pub source: u16,
+    pub destination: u16,
+    pub repeat: Option<Repeat>,
+}
+
+/// Where a run holds the count and one of the pointers, before the instruction and after.
+#[derive(Clone, Copy, Debug)]
+pub struct Repeat {
+    pub count: [u16; 2],
+    pub pointer: [u16; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StringKind {
+    Move,
+    Store,
+    Load,
+    Compare,
+    Scan,
+}
+
+impl Spread {
+    #[inline(always)]
+    pub fn apply(self, mut word: u64) -> u64 {
+        const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;
+        const LOW_OF_FOUR: u64 = 0x0000_00ff_0000_00ff;
+        match self {
+            Self::None => word,
+            Self::Upwards => {
+                word |= word << 8;
+                word |= word << 16;
+                word | word << 32
+            }
+            Self::Within2 => ((word | word >> 8) & EVEN_BYTES) * 0x0101,
+            Self::Within4 => {
+                word |= word >> 16;
+                ((word | word >> 8) & LOW_OF_FOUR) * 0x0101_0101
+            }
+            Self::All => super::repeat(super::union(word)),
+        }
+    }
+}
+
+impl Summary {
+    pub fn draws_random(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Special(Special::Random { .. })))
+    }
+}

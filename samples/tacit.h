@@ -1,0 +1,31 @@
+/* Tells tacit which bytes of a C or C++ program are secret.
+ *
+ * Each call is one NOP, with the pointer in rdi and the length in rsi. It does nothing when the
+ * program runs on its own or hardened, so the calls can stay in a release build. */
+#ifndef TACIT_H
+#define TACIT_H
+
+#include <stddef.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+/* nopl "TAC?"(%rdi,%rsi,1), as bytes so that it assembles in either syntax. */
+#define TACIT_MARK_(letter, pointer, length) \
+    __asm__ __volatile__(".byte 0x0f, 0x1f, 0x84, 0x37, 0x54, 0x41, 0x43, " #letter \
+                         : \
+                         : "D"(pointer), "S"(length) \
+                         : "memory")
+#else
+#define TACIT_MARK_(letter, pointer, length) ((void)(pointer), (void)(length))
+#endif
+
+/* From here on these bytes are secret, and so is everything computed from them. */
+static __inline__ void tacit_classify(const volatile void *pointer, size_t length) {
+    TACIT_MARK_(0x53, pointer, length);
+}
+
+/* From here on these bytes are public: a ciphertext, a signature or a public key, say. */
+static __inline__ void tacit_declassify(const volatile void *pointer, size_t length) {
+    TACIT_MARK_(0x50, pointer, length);
+}
+
+#endif

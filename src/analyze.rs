@@ -1,0 +1,74 @@
+//! `tacit analyze`: trains once, writes the profile, and prints a summary.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tacit_profile::{Module, Profile};
+
+use crate::say;
+use crate::training::{TrainingArgs, resolve_program};
+
+#[derive(clap::Args)]
+pub struct AnalyzeArgs {
+    /// Where to write the profile
+    #[arg(short, long, value_name = "PROFILE")]
+    output: PathBuf,
+    /// Add this run to the profile, if it exists
+    #[arg(long)]
+    append: bool,
+    /// The program and its arguments
+    #[arg(last = true, required = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    training: TrainingArgs,
+}
+
+pub fn run(arguments: &AnalyzeArgs) -> Result<()> {
+    let output = &arguments.output;
+    Profile::check_can_save(output)?;
+    let mut profile = Profile { program: resolve_program(&arguments.command[0])?, ..Profile::default() };
+    if arguments.append && output.metadata().is_ok_and(|metadata| metadata.len() > 0) {
+        profile.merge(Profile::load(output)?)?;
+        profile.check_modules_unchanged()?;
+    }
+    profile.merge(arguments.training.train(&arguments.command, false)?)?;
+    profile.save(output)?;
+
+    print_sites(&profile);
+    print_notes(&profile, arguments.training.names_a_secret());
+    say(&format!("Wrote {}. It can reveal the secret that it was trained with.", output.display()));
+    Ok(())
+}
+
+fn site_counts(module: &Module) -> [usize; 4] {
+    [&module.secret_stores, &module.secret_loads, &module.secret_branches, &module.secret_addresses]
+        .map(|sites| sites.len())
+}
+
+fn print_sites(profile: &Profile) {
+    say(&format!(
+        "{:>8} {:>8} {:>9} {:>10}  instructions that handled a secret",
+        "stores", "loads", "branches", "addresses"
+    ));
+    for module in &profile.modules {
+        let [stores, loads, branches, addresses] = site_counts(module);
+        say(&format!("{stores:>8} {loads:>8} {branches:>9} {addresses:>10}  {}", module.path.display()));
+    }
+}
+
+fn print_notes(profile: &Profile, named_a_secret: bool) {
+    if profile.modules.iter().all(|module| site_counts(module) == [0; 4]) {
+        say(if named_a_secret {
+            "No instruction handled a secret. Give the program arguments that make it use one."
+        } else {
+            "No instruction handled a secret. Name one, for example with --secret-file."
+        });
+    }
+    for program in &profile.executed_programs {
+        say(&format!("Not analysed: {}, which the program executed.", program.display()));
+    }
+    if profile.ran_generated_code {
+        say("Not in the profile: code that the program generated while it ran.");
+    }
+}
