@@ -105,8 +105,8 @@ impl Training<'_> {
         let mut watcher =
             Watcher { analysis: Analysis::new(&self.program, &self.secrets)?, listening_since: None };
         let outcome = self.supervise(&mut watcher)?;
-        if !watcher.analysis.has_seen_code() && !outcome.timed_out {
-            return Err(Error::NotStarted);
+        if !watcher.analysis.has_seen_code() {
+            return Err(if outcome.timed_out { Error::TimedOut } else { Error::NotStarted });
         }
         self.judge(&outcome)?;
         watcher.analysis.into_profile()

@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use super::address::captured;
 use super::machine::{Machine, span};
-use super::registers::{FLAGS, MXCSR, RAX, RCX, RDI, RSI, VECTORS, Word, X87};
+use super::registers::{
+    ARITHMETIC_FLAGS, DIRECTION_FLAG, FLAGS, MXCSR, RAX, RCX, RDI, RSI, VECTORS, Word, X87,
+};
 use super::summary::{Access, Spread, StringKind, StringOp};
 use super::{PUBLIC, Taint, WIDE, low_bytes, repeat, union};
-
-const ARITHMETIC_FLAGS: u64 = low_bytes(6);
-const DIRECTION_FLAG: u64 = 0xff << 48;
 
 const X87_COMPONENT: u64 = 1;
 const SSE_COMPONENT: u64 = 2;

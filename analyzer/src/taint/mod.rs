@@ -12,6 +12,8 @@ mod registers;
 mod rules;
 mod shadow;
 mod summary;
+#[cfg(test)]
+mod tests;
 
 pub use machine::{Machine, Scope, SiteCounts};
 pub use registers::Registers;

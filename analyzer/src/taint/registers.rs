@@ -27,6 +27,10 @@ pub const ALWAYS_PUBLIC: Word = 84;
 /// Words from here on hold values within one instruction.
 pub const TEMPORARIES: Word = 85;
 
+/// Masks of the `FLAGS` word.
+pub const ARITHMETIC_FLAGS: u64 = super::low_bytes(6);
+pub const DIRECTION_FLAG: u64 = 0xff << 48;
+
 /// Consecutive bytes in [`Registers`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {

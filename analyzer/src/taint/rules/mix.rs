@@ -66,6 +66,8 @@ impl Builder<'_> {
                 }
             }
         }
+        // iced-x86 lists this destination as only written.
+        registers.extend(self.register(0).filter(|_| self.instruction.mnemonic() == Mnemonic::Insertq));
         for register in registers {
             let shared = shared_word(register).map(|word| Span::at(word, 8));
             Span::of(register).into_iter().chain(shared).for_each(|span| self.absorb(inputs, span));

@@ -15,8 +15,8 @@ use tacit_pintools::Block;
 use self::table::Rule;
 use super::builder::Builder;
 use super::optimise::optimise;
-use super::registers::{ALWAYS_PUBLIC, Span, X87};
-use super::summary::{Flow, StringKind, Summary};
+use super::registers::Span;
+use super::summary::{StringKind, Summary};
 
 /// An instruction whose effect on taint cannot be worked out.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ fn rule_for(instruction: &Instruction) -> Rule {
     let is_precise = matches!(instruction.encoding(), EncodingKind::Legacy | EncodingKind::VEX)
         && (0..instruction.op_count()).all(has_own_taint);
     match instruction.mnemonic() {
-        _ if !is_precise => Rule::Mix,
+        mnemonic if !is_precise && table::row(mnemonic).rule != Rule::Float => Rule::Mix,
         Mnemonic::Movsd if instruction.is_string_instruction() => Rule::String(StringKind::Move),
         Mnemonic::Cmpsd if instruction.is_string_instruction() => Rule::String(StringKind::Compare),
         // The one-operand form has a result of twice the width.
@@ -111,7 +111,6 @@ impl Builder<'_> {
             Rule::MaskedMove(width) => self.masked_move(width),
             Rule::ZeroUpper => self.zero_vectors(16),
             Rule::ZeroAll => self.zero_vectors(0),
-            Rule::ResetX87 => self.flow(Flow::new(X87, ALWAYS_PUBLIC)),
             Rule::LoadMxcsr => self.load_mxcsr(),
             Rule::StoreMxcsr => self.store_mxcsr(),
             Rule::SaveState => self.extended_state(true),

@@ -6,7 +6,7 @@ use super::table::Shift;
 use crate::taint::address::Field;
 use crate::taint::builder::{Builder, NOTHING, reads, writes};
 use crate::taint::low_bytes;
-use crate::taint::registers::{ALWAYS_PUBLIC, FLAGS, RAX, Span, Word};
+use crate::taint::registers::{ALWAYS_PUBLIC, ARITHMETIC_FLAGS, FLAGS, RAX, Span, Word};
 use crate::taint::summary::{Exit, Flow, Op, Spread};
 
 impl Builder<'_> {
@@ -82,9 +82,11 @@ impl Builder<'_> {
         let Some(count) = count.filter(|_| shift != Shift::Other) else {
             // A count of zero leaves the flags as they were.
             let old_flags = self.arrange(8, |index| Span::at(FLAGS, 8).byte(index));
-            self.mix();
+            let inputs = self.mix();
+            // So does a rotation through all of a narrow register and the carry, except for OF.
             if count.is_none() || bits < 32 {
-                self.flow(Flow { keep: !0, ..Flow::new(FLAGS, old_flags.word()) });
+                let put = ARITHMETIC_FLAGS;
+                self.flow(Flow { b: inputs, put, keep: !0, ..Flow::new(FLAGS, old_flags.word()) });
             }
             return;
         };
