@@ -1,7 +1,9 @@
 //! The `tacit` command: parses arguments, runs a subcommand, and prints any error as one line.
 
 mod analyze;
+mod harden;
 mod training;
+mod upkeep;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -21,8 +23,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Protect a program and its libraries, into a folder
+    Harden(harden::HardenArgs),
     /// Run a program, follow its secrets, and write a profile
     Analyze(analyze::AnalyzeArgs),
+    /// Check that a hardened folder is intact and its sources are unchanged
+    Verify(upkeep::VerifyArgs),
+    /// Make a hardened folder again from today's sources
+    Rebuild(upkeep::RebuildArgs),
+}
+
+/// How a subcommand that ran to its end came out.
+enum Verdict {
+    Clean,
+    Failed,
 }
 
 fn main() -> ExitCode {
@@ -34,10 +48,16 @@ fn main() -> ExitCode {
         Err(error) => return fail(&usage_message(&error)),
     };
     let outcome = match cli.command {
-        Command::Analyze(arguments) => analyze::run(&arguments),
+        Command::Harden(arguments) => {
+            harden::run(&arguments, &std::env::args_os().skip(2).collect::<Vec<_>>())
+        }
+        Command::Analyze(arguments) => analyze::run(&arguments).map(|()| Verdict::Clean),
+        Command::Verify(arguments) => upkeep::verify(&arguments),
+        Command::Rebuild(arguments) => upkeep::rebuild(&arguments),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(Verdict::Clean) => ExitCode::SUCCESS,
+        Ok(Verdict::Failed) => ExitCode::FAILURE,
         Err(error) => fail(&format!("{error:#}")),
     }
 }

@@ -63,6 +63,20 @@ impl TrainingArgs {
             || !self.secret_arg.is_empty()
     }
 
+    /// Whether a named secret appears in `command`, which then must not be written down.
+    pub fn puts_secret_in(&self, command: &[OsString]) -> bool {
+        let variables = self.secret_env.iter().filter_map(env::var_os).map(|value| value.as_bytes().to_vec());
+        let small_files = self
+            .secret_file
+            .iter()
+            .filter(|file| file.path.metadata().is_ok_and(|it| it.is_file() && it.len() < 1 << 17));
+        let mut values = variables.chain(small_files.filter_map(|file| fs::read(&file.path).ok()));
+        let appears = |value: &[u8]| {
+            command.iter().any(|word| word.as_bytes().windows(value.len().max(1)).any(|part| part == value))
+        };
+        !self.secret_arg.is_empty() || values.any(|value| appears(value.trim_ascii()))
+    }
+
     /// Runs `command`, which is the program and its arguments, under the analysis.
     pub fn train(&self, command: &[OsString], random_by_default: bool) -> Result<Profile> {
         let name = command.first().ok_or(anyhow!("no program was given; name it after --"))?;

@@ -1,1 +1,22 @@
 //! Rewrites x86-64 ELF programs and their libraries.
+//!
+//! `module` takes one file through `elf`, `code`, `mask`, `relocate` and back to `elf`.
+//! `folder` does that for a program and everything that it loads.
+
+mod assembler;
+mod code;
+mod elf;
+mod error;
+mod folder;
+mod mask;
+mod module;
+mod relocate;
+mod summary;
+mod trampolines;
+mod unwind;
+
+pub use error::{Error, Problem};
+pub use folder::{Destination, Drift, Invocation, Job, Manifest, check_can_harden, harden};
+pub use mask::{Generator, Level, Options};
+pub use module::rewrite_library;
+pub use summary::{ModuleSummary, Place, Summary};

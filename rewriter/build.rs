@@ -1,0 +1,42 @@
+//! Builds the runtime as a freestanding, position-independent image.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn rustc(arguments: &[&str], out: &Path) {
+    let status = Command::new(env::var_os("RUSTC").expect("cargo sets RUSTC"))
+        .args([
+            "--edition=2024",
+            "-Copt-level=2",
+            "-Cpanic=abort",
+            "-Ccodegen-units=1",
+            "-Cembed-bitcode=yes",
+        ])
+        .args(["--target=x86_64-unknown-linux-gnu", "-L"])
+        .arg(out)
+        .arg("--out-dir")
+        .arg(out)
+        .args(arguments)
+        .status()
+        .expect("rustc can be started");
+    assert!(status.success(), "building the runtime failed");
+}
+
+fn main() {
+    println!("cargo::rerun-if-changed=abi");
+    println!("cargo::rerun-if-changed=runtime");
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    rustc(&["--crate-name=tacit_abi", "--crate-type=rlib", "abi/src/lib.rs"], &out);
+    rustc(
+        &[
+            "--crate-name=tacit_runtime",
+            "--crate-type=cdylib",
+            "--extern=tacit_abi",
+            "-Clto",
+            "-Clink-args=-nostdlib -Wl,-T,runtime/image.ld,-Bsymbolic,--no-undefined,-z,norelro,--hash-style=gnu,--build-id=none",
+            "runtime/src/lib.rs",
+        ],
+        &out,
+    );
+}

@@ -1,0 +1,162 @@
+//! Finds the hardened program's folder, and sends the loader to the copies in it.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tacit_abi::{LIBRARY_FOLDER, Redirect};
+
+use crate::modules;
+use crate::stop::{Text, stop};
+use crate::sys::{self, nr, peek, symbol};
+
+const PATH_MAX: usize = 4096;
+
+// The linker script puts these first, where the rewriter expects them.
+core::arch::global_asm!(
+    ".section .data.header, \"aw\"; .quad 0",
+    ".section .data.loader_path, \"aw\"; .globl tacit_loader_path; .hidden tacit_loader_path",
+    "tacit_loader_path: .zero {PATH_MAX}",
+    ".globl tacit_library_folder; .hidden tacit_library_folder",
+    "tacit_library_folder: .zero {PATH_MAX}",
+    ".text",
+    PATH_MAX = const PATH_MAX,
+);
+
+/// The loader's base address.
+pub static LOADER: AtomicU64 = AtomicU64::new(0);
+
+/// A path that is always followed by a NUL.
+#[derive(Clone, Copy)]
+pub struct Path {
+    bytes: [u8; PATH_MAX],
+    len: usize,
+}
+
+impl Path {
+    fn new(start: &[u8]) -> Self {
+        let mut path = Self { bytes: [0; PATH_MAX], len: 0 };
+        path.append(start);
+        path
+    }
+
+    fn append(&mut self, more: &[u8]) {
+        if self.len + more.len() >= PATH_MAX {
+            stop!("the path of the hardened program is too long");
+        }
+        self.bytes[self.len..][..more.len()].copy_from_slice(more);
+        self.len += more.len();
+        self.bytes[self.len] = 0;
+    }
+
+    /// Follows `name` as a link in this path's folder would be followed.
+    fn replace_name(&mut self, name: &[u8]) {
+        self.len = if name.starts_with(b"/") { 0 } else { self.len - file_name(self.text()).len() };
+        self.append(name);
+    }
+
+    fn link_target(&self) -> Option<Self> {
+        let mut target = Self::new(b"");
+        let arguments = [self.address(), sys::address_of_mut(&mut target.bytes), PATH_MAX as u64 - 1];
+        target.len = sys::checked(sys::call(nr::READLINK, arguments))? as usize;
+        Some(target)
+    }
+
+    pub fn text(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    pub fn address(&self) -> u64 {
+        sys::address_of(&self.bytes)
+    }
+}
+
+fn file_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+/// The program's own file, found from the name that it was started by if there is no /proc.
+fn own_file(started_as: &[u8]) -> Path {
+    Path::new(b"/proc/self/exe").link_target().unwrap_or_else(|| {
+        let mut path = Path::new(b"");
+        let len = sys::call(nr::GETCWD, [sys::address_of_mut(&mut path.bytes), PATH_MAX as u64]);
+        path.len = sys::checked(len).map_or(0, |len| len as usize - 1);
+        path.append(b"/");
+        path.replace_name(started_as);
+        const MOST_LINKS: usize = 40;
+        for _ in 0..MOST_LINKS {
+            let Some(target) = path.link_target() else { break };
+            path.replace_name(target.text());
+        }
+        path
+    })
+}
+
+/// Records where the libraries are, and opens the loader among them.
+pub fn open_loader(started_as: &[u8], loader: &[u8]) -> u64 {
+    const O_CLOEXEC: u64 = 0x8_0000;
+    let mut folder = own_file(started_as);
+    folder.replace_name(LIBRARY_FOLDER.as_bytes());
+    sys::poke(symbol!("tacit_library_folder"), folder.bytes);
+    let path = path_of_copy(loader);
+    sys::poke(symbol!("tacit_loader_path"), path.bytes);
+    sys::checked(sys::call(nr::OPENAT, [sys::AT_FDCWD, path.address(), O_CLOEXEC]))
+        .unwrap_or_else(|| stop!("cannot open {}; keep the hardened folder together", Text(path.text())))
+}
+
+pub fn libraries() -> &'static [u8] {
+    sys::string_at(symbol!("tacit_library_folder"))
+}
+
+fn path_of_copy(name: &[u8]) -> Path {
+    let mut path = Path::new(libraries());
+    path.append(b"/");
+    path.append(name);
+    path
+}
+
+/// Whether the code at `address` loads libraries. In a static program, any code may.
+pub fn is_loader(address: u64) -> bool {
+    let loader = LOADER.load(Relaxed);
+    loader == 0 || modules::containing(address).is_some_and(|module| module.base == loader)
+}
+
+fn identity(path: &[u8]) -> Option<[u64; 2]> {
+    let mut status = [0u64; 18];
+    sys::checked(sys::call(nr::STAT, [path.as_ptr() as u64, sys::address_of_mut(&mut status)]))?;
+    Some([status[0], status[1]])
+}
+
+/// The rewritten copy of the library at `wanted`, which is followed by a NUL.
+pub fn copy_of(wanted: &[u8]) -> Option<Path> {
+    let (program, header) = modules::program();
+    let redirects = (0..header.redirects.len).step_by(size_of::<Redirect>()).map(|offset| {
+        let redirect: Redirect = peek(program.base + header.redirects.start + offset);
+        [redirect.original, redirect.copy].map(|span| sys::string_at(program.base + span.start))
+    });
+    let by_path = || redirects.clone().find(|[original, _]| *original == wanted);
+    let by_identity = || {
+        let file = identity(wanted)?;
+        redirects.clone().find(|[original, _]| original.starts_with(b"/") && identity(original) == Some(file))
+    };
+    // Only where no such file exists: one of the same name may be another library.
+    let by_name = || {
+        let named = redirects.clone().find(|[original, _]| *original == file_name(wanted));
+        named.filter(|_| identity(wanted).is_none())
+    };
+    let in_folder = wanted.strip_prefix(libraries()).is_some_and(|rest| rest.starts_with(b"/"));
+    if in_folder {
+        return None;
+    }
+    by_path().or_else(by_identity).or_else(by_name).map(|[_, copy]| path_of_copy(copy))
+}
+
+/// Stops the program, which is loading the unprotected library open as `fd`.
+pub fn stop_at_unknown_library(fd: u64) -> ! {
+    let mut link = Path::new(b"/proc/self/fd/");
+    let digits = fd.checked_ilog10().unwrap_or(0);
+    (0..=digits).rev().for_each(|place| link.append(&[b'0' + (fd / 10u64.pow(place) % 10) as u8]));
+    let path = link.link_target().unwrap_or_else(|| Path::new(b"a library"));
+    stop!(
+        "the program loads {}, which was not hardened; add it with `tacit harden --library`",
+        Text(path.text())
+    )
+}

@@ -1,0 +1,113 @@
+//! Divides the address space between the program and its masks.
+//!
+//! A mask page is writable exactly when its data page is. A secret store writes its mask first, so
+//! a store that is going to fault does so before it has changed anything.
+
+use core::arch::asm;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::stop::stop;
+use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, PROT_WRITE, nr};
+
+const TIB: u64 = 1 << 40;
+/// Keeps a byte and its mask apart in the caches and the store buffer. Zero is four times slower.
+const SKEW: u64 = 0x5a_5000;
+/// Leaves the lowest pages, which the kernel does not hand out, without masks.
+const MARGIN: u64 = 1 << 30;
+
+static OFFSET: AtomicU64 = AtomicU64::new(0);
+static START: AtomicU64 = AtomicU64::new(0);
+static END: AtomicU64 = AtomicU64::new(0);
+
+pub fn mask_of(address: u64) -> u64 {
+    address.wrapping_add(OFFSET.load(Relaxed))
+}
+
+/// Whether the range has masks.
+pub fn covers(start: u64, len: u64) -> bool {
+    start >= START.load(Relaxed) && start.checked_add(len).is_some_and(|end| end <= END.load(Relaxed))
+}
+
+/// The address that a faulting instruction meant, if it faulted on that address's mask.
+pub fn data_of(fault: u64) -> Option<u64> {
+    let address = fault.wrapping_sub(OFFSET.load(Relaxed));
+    (!covers(fault, 1) && address < END.load(Relaxed)).then_some(address)
+}
+
+/// Reserves the masks for a program loaded at `image`, and points `gs` at them.
+pub fn reserve(image: u64) {
+    let (start, end, offset) = if image >= 65 * TIB {
+        (64 * TIB + MARGIN, 128 * TIB, SKEW.wrapping_sub(64 * TIB))
+    } else if image < 31 * TIB {
+        (0, 32 * TIB, 32 * TIB + SKEW)
+    } else {
+        stop!(
+            "no room for the masks in this address-space layout; try `ulimit -s 8192`, without `setarch -L`"
+        );
+    };
+    START.store(start, Relaxed);
+    END.store(end, Relaxed);
+    OFFSET.store(offset, Relaxed);
+    let (masks, len) = (mask_of(start), end - start);
+    if sys::map_zeros(masks, len, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE) != Some(masks) {
+        stop!(
+            "cannot reserve address space for the masks; lift `ulimit -v`, and keep the default memory layout"
+        );
+    }
+    advise(masks, len);
+    if start == 0 {
+        fill_holes_above(end);
+    }
+    // SAFETY: the processor and kernel were checked, and nothing uses `gs` yet.
+    unsafe { asm!("wrgsbase {}", in(reg) offset, options(nostack)) };
+}
+
+/// The kernel maps from the top down, so this makes it choose addresses that have masks.
+fn fill_holes_above(limit: u64) {
+    let mut size = 32 * TIB;
+    while size >= PAGE {
+        match sys::map_zeros(0, size, sys::PROT_NONE, MAP_PRIVATE) {
+            Some(address) if address >= limit => {}
+            Some(address) => {
+                sys::call(nr::MUNMAP, [address, size]);
+                size /= 2;
+            }
+            None => size /= 2,
+        }
+    }
+}
+
+fn advise(masks: u64, len: u64) {
+    const MADV_NOHUGEPAGE: u64 = 15;
+    const MADV_DONTDUMP: u64 = 16;
+    sys::call(nr::MADVISE, [masks, len, MADV_NOHUGEPAGE]);
+    sys::call(nr::MADVISE, [masks, len, MADV_DONTDUMP]);
+}
+
+fn out_of_mappings() -> ! {
+    stop!("cannot map masks; raise vm.max_map_count or the memory limit")
+}
+
+/// Gives the masks of some pages the write permission in `protection`.
+pub fn protect(start: u64, len: u64, protection: u64) {
+    if sys::failed(sys::call(nr::MPROTECT, [mask_of(start), len, PROT_READ | protection & PROT_WRITE])) {
+        out_of_mappings();
+    }
+}
+
+/// Replaces the masks of some pages by zeros. `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
+pub fn renew(start: u64, len: u64, protection: u64, sharing: u64) {
+    if len == 0 {
+        return;
+    }
+    if sys::map_zeros(mask_of(start), len, PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED).is_none()
+    {
+        out_of_mappings();
+    }
+    advise(mask_of(start), len);
+}
+
+/// Returns the masks of some pages to the state of unmapped memory.
+pub fn release(start: u64, len: u64) {
+    renew(start, len, PROT_READ, MAP_PRIVATE);
+}

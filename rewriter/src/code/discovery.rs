@@ -1,0 +1,206 @@
+//! Finds a module's instructions.
+//!
+//! Taking data for code does no harm: it is copied and never run, and the original bytes stay
+//! readable. Missing code stops the program if it is reached. So the search errs towards code.
+
+use std::collections::BTreeSet;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+use rustc_hash::FxHashSet;
+
+use crate::elf::{Image, Linkage, Symbol};
+use crate::unwind::Frames;
+
+pub struct Discovered {
+    /// In order of address. They overlap where a jump enters an instruction, as past a `lock` prefix.
+    pub instructions: Vec<Instruction>,
+    /// Where unwind entries and symbols say that functions start.
+    pub function_starts: BTreeSet<u64>,
+    /// Code addresses that the program holds as values.
+    pub pointers: BTreeSet<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Byte {
+    Unknown,
+    Start,
+    Inside,
+}
+
+struct Search<'a> {
+    image: &'a Image<'a>,
+    decoder: Decoder<'a>,
+    bytes: Vec<Byte>,
+    instructions: Vec<Instruction>,
+    /// Values that may be code addresses, still to be tried.
+    candidates: Vec<u64>,
+}
+
+pub fn discover(
+    image: &Image,
+    linkage: &Linkage,
+    frames: &Frames,
+    executed: impl Iterator<Item = u64>,
+) -> Discovered {
+    let text = image.bytes_from(image.text.start);
+    let mut search = Search {
+        image,
+        decoder: Decoder::new(64, text, DecoderOptions::NONE),
+        bytes: vec![Byte::Unknown; text.len()],
+        instructions: Vec::new(),
+        candidates: linkage.pointers.clone(),
+    };
+    let symbols = || linkage.symbols.iter().copied().chain(image.static_symbols());
+    let is_function = |symbol: &Symbol| symbol.is_function && symbol.is_defined;
+    let described = frames.frames.iter().map(|frame| frame.range().start);
+    let mut function_starts: BTreeSet<_> =
+        described.chain(symbols().filter(is_function).map(|symbol| symbol.address)).collect();
+    function_starts.insert(image.entry());
+
+    let pads = frames.frames.iter().flat_map(|frame| frame.landing_pads());
+    function_starts.iter().copied().chain(pads).chain(executed).for_each(|root| search.descend(root));
+    search.candidates.extend(linkage.symbols.iter().map(|symbol| symbol.address).chain([image.entry()]));
+    if !image.is_position_independent() {
+        search.candidates.extend(words_in_data(image));
+    }
+    let mut pointers = BTreeSet::new();
+    search.try_candidates(&mut pointers);
+    search.sweep_gaps();
+    search.try_candidates(&mut pointers);
+
+    function_starts.retain(|&address| search.byte(address) == Some(Byte::Start));
+    pointers.retain(|&address| search.byte(address) == Some(Byte::Start));
+    search.instructions.sort_unstable_by_key(Instruction::ip);
+    Discovered { instructions: search.instructions, function_starts, pointers }
+}
+
+/// Without relocations, any aligned word may be a pointer.
+fn words_in_data(image: &Image) -> impl Iterator<Item = u64> {
+    let addresses = image
+        .loadable()
+        .flat_map(|segment| (segment.address.next_multiple_of(8)..segment.file_range().end).step_by(8));
+    addresses.filter_map(|address| image.word(address)).filter(|word| image.text.contains(word))
+}
+
+/// Whether the next instruction can run after this one.
+pub fn falls_through(instruction: &Instruction) -> bool {
+    use FlowControl::*;
+    !matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
+        && instruction.mnemonic() != Mnemonic::Hlt
+}
+
+pub fn direct_target(instruction: &Instruction) -> Option<u64> {
+    (instruction.op_count() == 1 && instruction.op0_kind() == OpKind::NearBranch64)
+        .then(|| instruction.near_branch64())
+}
+
+/// The addresses that an instruction makes values of.
+pub fn addresses_taken(instruction: &Instruction, image: &Image) -> Option<u64> {
+    if instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand() {
+        return Some(instruction.ip_rel_memory_address());
+    }
+    let moves =
+        matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Push) && !image.is_position_independent();
+    moves.then(|| instruction.try_immediate(instruction.op_count() - 1).ok()).flatten()
+}
+
+/// Whether an application would contain this instruction.
+fn is_plausible(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let is_odd = matches!(instruction.mnemonic(), Retf | Iret | Iretd | Iretq | Int | Int1 | Enter)
+        || instruction.is_call_far_indirect()
+        || instruction.is_jmp_far_indirect()
+        || (instruction.is_privileged() && instruction.mnemonic() != Hlt)
+        // What two zero bytes decode to.
+        || (instruction.code() == iced_x86::Code::Add_rm8_r8 && instruction.len() == 2 && instruction.memory_base() == iced_x86::Register::RAX);
+    !instruction.is_invalid() && !is_odd
+}
+
+impl Search<'_> {
+    fn byte(&self, address: u64) -> Option<Byte> {
+        self.image.code_range(address).map(|_| self.bytes[(address - self.image.text.start) as usize])
+    }
+
+    fn decode(&mut self, address: u64) -> Instruction {
+        self.decoder.set_ip(address);
+        match self.decoder.set_position((address - self.image.text.start) as usize) {
+            Ok(()) => self.decoder.decode(),
+            Err(_) => Instruction::default(),
+        }
+    }
+
+    /// Takes everything reachable from `root` for code.
+    fn descend(&mut self, root: u64) {
+        let mut pending = vec![root];
+        while let Some(address) = pending.pop() {
+            if self.byte(address).is_none_or(|byte| byte == Byte::Start) {
+                continue;
+            }
+            let instruction = self.decode(address);
+            if instruction.is_invalid() {
+                continue;
+            }
+            let bytes = &mut self.bytes[(address - self.image.text.start) as usize..][..instruction.len()];
+            bytes.iter_mut().filter(|byte| **byte == Byte::Unknown).for_each(|byte| *byte = Byte::Inside);
+            bytes[0] = Byte::Start;
+            pending.extend(direct_target(&instruction));
+            pending.extend(falls_through(&instruction).then(|| instruction.next_ip()));
+            self.candidates.extend(addresses_taken(&instruction, self.image));
+            self.instructions.push(instruction);
+        }
+    }
+
+    /// Whether the instructions near `root` are plausible, and fit with the code already found.
+    fn looks_like_code(&mut self, root: u64) -> bool {
+        const ENOUGH: usize = 400;
+        let (mut pending, mut seen) = (vec![root], FxHashSet::default());
+        while let Some(address) = pending.pop() {
+            match self.byte(address) {
+                Some(Byte::Unknown) if seen.insert(address) => {}
+                Some(Byte::Unknown | Byte::Start) => continue,
+                Some(Byte::Inside) | None => return false,
+            }
+            let instruction = self.decode(address);
+            if !is_plausible(&instruction) {
+                return false;
+            }
+            if seen.len() > ENOUGH {
+                break;
+            }
+            pending.extend(direct_target(&instruction));
+            // A call may not return, and then anything may follow it.
+            let is_call = matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
+            pending.extend((falls_through(&instruction) && !is_call).then(|| instruction.next_ip()));
+        }
+        true
+    }
+
+    fn try_candidates(&mut self, pointers: &mut BTreeSet<u64>) {
+        while let Some(address) = self.candidates.pop() {
+            if self.byte(address).is_some() && pointers.insert(address) && self.looks_like_code(address) {
+                self.descend(address);
+            }
+        }
+    }
+
+    /// Finds the cases of jump tables, and assembly that nothing is known to refer to.
+    fn sweep_gaps(&mut self) {
+        for range in &self.image.code_ranges {
+            let mut address = range.start;
+            while address < range.end {
+                if self.byte(address) != Some(Byte::Unknown) {
+                    address += 1;
+                    continue;
+                }
+                let instruction = self.decode(address);
+                if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) {
+                    address = instruction.next_ip();
+                } else if self.looks_like_code(address) {
+                    self.descend(address);
+                } else {
+                    address = (address + 1).next_multiple_of(16);
+                }
+            }
+        }
+    }
+}

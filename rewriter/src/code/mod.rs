@@ -1,0 +1,14 @@
+//! Static analysis of a module's code: where it is, how control flows, which registers are live.
+
+mod discovery;
+mod graph;
+mod jump_tables;
+mod liveness;
+mod loops;
+mod registers;
+
+pub use discovery::{discover, falls_through};
+pub use graph::{Block, BlockId, Exit, Function, Graph};
+pub use liveness::Liveness;
+pub use loops::loops;
+pub use registers::{Effects, Gpr, Registers, Vector};

@@ -1,0 +1,154 @@
+//! What the dynamic section and the relocations say. Works without section headers.
+
+use object::LittleEndian as LE;
+use object::elf::{self, Dyn64, Rela64, Sym64};
+use rustc_hash::FxHashMap;
+
+use super::image::{Image, Symbol, records, string_at};
+
+const DT_RELRSZ: u32 = 35;
+const DT_RELR: u32 = 36;
+
+pub struct Linkage<'a> {
+    /// Tags and values, without the terminator.
+    pub(super) entries: Vec<(u64, u64)>,
+    strings: &'a [u8],
+    pub symbols: Vec<Symbol<'a>>,
+    /// The addresses in this module that relocations put into memory.
+    pub pointers: Vec<u64>,
+    /// For each GOT slot whose symbol this module defines, that definition.
+    pub own_imports: FxHashMap<u64, u64>,
+}
+
+impl<'a> Linkage<'a> {
+    pub fn read(image: &Image<'a>) -> Self {
+        let section = image
+            .segment(elf::PT_DYNAMIC)
+            .map_or(&[][..], |segment| image.bytes(segment.address, segment.file_len));
+        let entries =
+            records::<Dyn64<LE>>(section).iter().map(|entry| (entry.d_tag.get(LE), entry.d_val.get(LE)));
+        let mut linkage = Self {
+            entries: entries.take_while(|&(tag, _)| tag != 0).collect(),
+            strings: &[],
+            symbols: Vec::new(),
+            pointers: Vec::new(),
+            own_imports: FxHashMap::default(),
+        };
+        linkage.strings = linkage.table(image, elf::DT_STRTAB, elf::DT_STRSZ);
+        let symbols = linkage
+            .value(elf::DT_SYMTAB)
+            .map_or(&[][..], |address| records::<Sym64<LE>>(image.bytes_from(address)));
+        let count = linkage.symbol_count(image).unwrap_or(0);
+        linkage.symbols =
+            symbols.iter().take(count).map(|symbol| Symbol::new(symbol, linkage.strings)).collect();
+        linkage.read_relocations(image);
+        linkage
+    }
+
+    pub fn value(&self, tag: u32) -> Option<u64> {
+        self.entries.iter().find(|entry| entry.0 == u64::from(tag)).map(|entry| entry.1)
+    }
+
+    fn strings_tagged(&self, tag: u32) -> impl Iterator<Item = &'a [u8]> {
+        self.entries
+            .iter()
+            .filter(move |entry| entry.0 == u64::from(tag))
+            .map(|entry| string_at(self.strings, entry.1))
+    }
+
+    pub fn soname(&self) -> Option<&'a [u8]> {
+        self.strings_tagged(elf::DT_SONAME).next()
+    }
+
+    pub fn needed(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.strings_tagged(elf::DT_NEEDED)
+    }
+
+    pub fn relocates_text(&self) -> bool {
+        self.value(elf::DT_TEXTREL).is_some() || self.has_flag(elf::DT_FLAGS, elf::DF_TEXTREL)
+    }
+
+    pub fn binds_now(&self) -> bool {
+        self.value(elf::DT_JMPREL).is_none()
+            || self.value(elf::DT_BIND_NOW).is_some()
+            || self.has_flag(elf::DT_FLAGS, elf::DF_BIND_NOW)
+            || self.has_flag(elf::DT_FLAGS_1, elf::DF_1_NOW)
+    }
+
+    fn has_flag(&self, tag: u32, flag: u32) -> bool {
+        self.value(tag).is_some_and(|flags| flags & u64::from(flag) != 0)
+    }
+
+    fn table(&self, image: &Image<'a>, address: u32, len: u32) -> &'a [u8] {
+        self.value(address).zip(self.value(len)).map_or(&[], |(address, len)| image.bytes(address, len))
+    }
+
+    fn symbol_count(&self, image: &Image) -> Option<usize> {
+        let words = |tag| Some(records::<object::U32<LE>>(image.bytes_from(self.value(tag)?)));
+        if let Some(hash) = words(elf::DT_HASH) {
+            return Some(hash.get(1)?.get(LE) as usize);
+        }
+        // The GNU table has no count: the last symbol ends the chain that starts last.
+        let hash = words(elf::DT_GNU_HASH)?;
+        let [buckets, unhashed, filter] = hash.first_chunk::<3>()?.map(|word| word.get(LE) as usize);
+        let (buckets, chains) = hash.get(4 + 2 * filter..)?.split_at_checked(buckets)?;
+        let Some(last_chain) =
+            (buckets.iter().map(|word| word.get(LE)).max()? as usize).checked_sub(unhashed)
+        else {
+            return Some(unhashed);
+        };
+        Some(
+            unhashed
+                + last_chain
+                + chains.get(last_chain..)?.iter().position(|word| word.get(LE) & 1 != 0)?
+                + 1,
+        )
+    }
+
+    fn read_relocations(&mut self, image: &Image<'a>) {
+        let mut tables = vec![
+            self.table(image, elf::DT_RELA, elf::DT_RELASZ),
+            self.table(image, elf::DT_JMPREL, elf::DT_PLTRELSZ),
+        ];
+        if self.entries.is_empty() {
+            // A static program applies its ifunc relocations by itself.
+            let sections = image
+                .sections
+                .iter()
+                .filter(|section| section.kind() == elf::SHT_RELA && section.has(elf::SHF_ALLOC));
+            tables.extend(sections.take(4).map(|section| image.contents(section)));
+        }
+        for relocation in tables.into_iter().flat_map(records::<Rela64<LE>>) {
+            let (slot, addend) = (relocation.r_offset.get(LE), relocation.r_addend.get(LE) as u64);
+            let symbol = self.symbols.get(relocation.r_sym(LE, false) as usize);
+            let definition = symbol.filter(|symbol| symbol.is_defined).map(|symbol| symbol.address);
+            match relocation.r_type(LE, false) {
+                elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => self.pointers.push(addend),
+                elf::R_X86_64_64 => {
+                    self.pointers.extend(definition.map(|address| address.wrapping_add(addend)))
+                }
+                elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT => {
+                    self.pointers.extend(image.word(slot).filter(|&lazy_stub| lazy_stub != 0));
+                    self.own_imports.extend(definition.map(|address| (slot, address)));
+                }
+                _ => {}
+            }
+        }
+        let mut next = 0u64;
+        for entry in records::<object::U64<LE>>(self.table(image, DT_RELR, DT_RELRSZ))
+            .iter()
+            .map(|entry| entry.get(LE))
+        {
+            let (start, bits, words) = if entry & 1 == 0 { (entry, 1, 1) } else { (next, entry >> 1, 63) };
+            let slots = (0..words).filter(|bit| bits >> bit & 1 != 0).map(|bit| start.wrapping_add(8 * bit));
+            self.pointers.extend(slots.filter_map(|slot| image.word(slot)));
+            next = start.wrapping_add(8 * words);
+        }
+        self.pointers.extend(
+            [elf::DT_INIT, elf::DT_FINI, elf::DT_TLSDESC_PLT]
+                .map(|tag| self.value(tag))
+                .into_iter()
+                .flatten(),
+        );
+    }
+}

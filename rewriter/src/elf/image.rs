@@ -1,0 +1,297 @@
+//! A checked view of an input file. Addresses are the file's own virtual addresses.
+
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64, Sym64};
+use object::read::elf::FileHeader;
+
+use super::{page_down, page_up};
+use crate::error::Problem;
+
+/// Everything of a module, with its rewritten code, must be in reach of 32-bit displacements.
+const HIGHEST_ADDRESS: u64 = 1 << 30;
+const MOST_CODE_BYTES: u64 = 128 << 20;
+const MOST_SEGMENTS: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub kind: u32,
+    pub flags: u32,
+    pub offset: u64,
+    pub address: u64,
+    pub file_len: u64,
+    pub len: u64,
+    pub alignment: u64,
+}
+
+impl Segment {
+    pub fn range(&self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.len)
+    }
+
+    pub fn file_range(&self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.file_len)
+    }
+}
+
+#[derive(Clone)]
+pub struct Section<'a> {
+    pub name: &'a [u8],
+    pub header: SectionHeader64<LE>,
+}
+
+impl Section<'_> {
+    pub fn kind(&self) -> u32 {
+        self.header.sh_type.get(LE)
+    }
+
+    pub fn has(&self, flag: u32) -> bool {
+        self.header.sh_flags.get(LE) & u64::from(flag) != 0
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        let start = self.header.sh_addr.get(LE);
+        start..start.saturating_add(self.header.sh_size.get(LE))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Symbol<'a> {
+    pub name: &'a [u8],
+    pub address: u64,
+    pub len: u64,
+    pub is_function: bool,
+    pub is_defined: bool,
+}
+
+impl<'a> Symbol<'a> {
+    pub(super) fn new(symbol: &Sym64<LE>, strings: &'a [u8]) -> Self {
+        Self {
+            name: string_at(strings, symbol.st_name.get(LE).into()),
+            address: symbol.st_value.get(LE),
+            len: symbol.st_size.get(LE),
+            is_function: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC),
+            is_defined: symbol.st_shndx.get(LE) != elf::SHN_UNDEF && symbol.st_type() != elf::STT_TLS,
+        }
+    }
+}
+
+pub(super) fn string_at(table: &[u8], offset: u64) -> &[u8] {
+    const LONGEST: usize = 4096;
+    let rest = table.get(offset as usize..).unwrap_or_default();
+    rest[..rest.len().min(LONGEST)].split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+pub struct Image<'a> {
+    pub data: &'a [u8],
+    pub header: &'a FileHeader64<LE>,
+    pub segments: Vec<Segment>,
+    pub sections: Vec<Section<'a>>,
+    /// The executable segment.
+    pub text: Range<u64>,
+    /// The parts of `text` that may hold instructions, in order.
+    pub code_ranges: Vec<Range<u64>>,
+}
+
+impl<'a> Image<'a> {
+    pub fn parse(data: &'a [u8]) -> Result<Self, Problem> {
+        let header = FileHeader64::<LE>::parse(data).map_err(Problem::malformed)?;
+        header.endian().map_err(Problem::malformed)?;
+        if header.e_machine(LE) != elf::EM_X86_64 || !matches!(header.e_type(LE), elf::ET_EXEC | elf::ET_DYN)
+        {
+            return Err(Problem::malformed("not a program or library for this architecture"));
+        }
+        let segments = header.program_headers(LE, data).map_err(Problem::malformed)?;
+        if segments.len() > MOST_SEGMENTS {
+            return Err(Problem::TooLarge("more than 64 segments"));
+        }
+        let table = header.sections(LE, data).map_err(Problem::malformed)?;
+        let sections = table.iter().map(|header| Section {
+            name: table.section_name(LE, header).unwrap_or_default(),
+            header: *header,
+        });
+        let mut image = Self {
+            data,
+            header,
+            segments: segments.iter().map(read_segment).collect(),
+            sections: sections.collect(),
+            text: 0..0,
+            code_ranges: Vec::new(),
+        };
+        image.check_segments()?;
+        image.find_code()?;
+        Ok(image)
+    }
+
+    fn check_segments(&self) -> Result<(), Problem> {
+        let mut previous_end = 0;
+        for segment in self.loadable() {
+            if segment.range().end > HIGHEST_ADDRESS {
+                return Err(Problem::TooLarge("it occupies addresses beyond 1 GiB"));
+            }
+            let in_file =
+                segment.offset.checked_add(segment.file_len).is_some_and(|end| end <= self.data.len() as u64);
+            let congruent = segment.offset % super::PAGE == segment.address % super::PAGE;
+            if !in_file || !congruent || segment.file_len > segment.len || segment.address < previous_end {
+                return Err(Problem::malformed("a segment is truncated or misplaced"));
+            }
+            previous_end = segment.range().end;
+        }
+        Ok(())
+    }
+
+    fn find_code(&mut self) -> Result<(), Problem> {
+        let executable: Vec<_> =
+            self.loadable().filter(|segment| segment.flags & elf::PF_X != 0).copied().collect();
+        let text = match executable[..] {
+            [text] if text.flags & elf::PF_W != 0 => {
+                return Err(Problem::unsupported("its code is writable"));
+            }
+            [text] if text.file_len > MOST_CODE_BYTES => {
+                return Err(Problem::TooLarge("more than 128 MiB of code"));
+            }
+            [text] if text.file_len > 0 => text,
+            [] | [_] => return Err(Problem::NoCode),
+            _ => return Err(Problem::unsupported("it has more than one executable segment")),
+        };
+        self.text = text.file_range();
+        let sections =
+            self.sections.iter().filter(|section| section.has(elf::SHF_EXECINSTR)).map(Section::range);
+        let mut ranges: Vec<_> =
+            sections.filter(|range| self.text.start <= range.start && range.end <= self.text.end).collect();
+        ranges.sort_by_key(|range| range.start);
+        if ranges.is_empty() {
+            let headers_end = self.header.e_phoff.get(LE)
+                + size_of::<ProgramHeader64<LE>>() as u64 * self.segments.len() as u64;
+            let skipped = if text.offset == 0 { headers_end.min(text.file_len) } else { 0 };
+            ranges.push(self.text.start + skipped..self.text.end);
+        }
+        // Only alignment lies between neighbouring code sections.
+        for range in ranges {
+            match self.code_ranges.last_mut() {
+                Some(last)
+                    if range.start <= last.end
+                        || !self.sections.iter().any(|other| {
+                            other.has(elf::SHF_ALLOC)
+                                && (last.end..range.start).contains(&other.range().start)
+                        }) =>
+                {
+                    last.end = last.end.max(range.end)
+                }
+                _ => self.code_ranges.push(range),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn loadable(&self) -> impl DoubleEndedIterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.kind == elf::PT_LOAD)
+    }
+
+    pub fn segment(&self, kind: u32) -> Option<&Segment> {
+        self.segments.iter().find(|segment| segment.kind == kind)
+    }
+
+    pub fn section(&self, name: &str) -> Option<&Section<'a>> {
+        self.sections.iter().find(|section| section.name == name.as_bytes())
+    }
+
+    pub fn is_position_independent(&self) -> bool {
+        self.header.e_type(LE) == elf::ET_DYN
+    }
+
+    pub fn entry(&self) -> u64 {
+        self.header.e_entry(LE)
+    }
+
+    pub fn interpreter(&self) -> Option<&'a [u8]> {
+        self.segment(elf::PT_INTERP).map(|segment| string_at(self.data, segment.offset))
+    }
+
+    pub fn is_hardened(&self) -> bool {
+        self.loadable()
+            .next_back()
+            .is_some_and(|last| self.bytes_from(last.address).starts_with(&tacit_abi::MAGIC))
+    }
+
+    /// The pages of the executable segment.
+    pub fn text_pages(&self) -> Range<u64> {
+        page_down(self.text.start)..page_up(self.text.end)
+    }
+
+    pub fn code_range(&self, address: u64) -> Option<&Range<u64>> {
+        self.code_ranges.iter().find(|range| range.contains(&address))
+    }
+
+    /// The pages from the first writable segment to the last.
+    pub fn writable_pages(&self) -> Range<u64> {
+        let writable = || self.loadable().filter(|segment| segment.flags & elf::PF_W != 0);
+        writable()
+            .next()
+            .zip(writable().next_back())
+            .map_or(0..0, |(first, last)| page_down(first.address)..page_up(last.range().end))
+    }
+
+    /// Whether these bytes can never carry a mask.
+    pub fn is_constant(&self, bytes: Range<u64>) -> bool {
+        let overlaps = |other: &Range<u64>| bytes.start < other.end && other.start < bytes.end;
+        self.file_offset(bytes.start).is_some()
+            && !overlaps(&self.writable_pages())
+            && !self.code_ranges.iter().any(overlaps)
+    }
+
+    pub fn file_offset(&self, address: u64) -> Option<usize> {
+        let segment = self.loadable().find(|segment| segment.file_range().contains(&address))?;
+        Some((segment.offset + (address - segment.address)) as usize)
+    }
+
+    /// The file's bytes from `address` to the end of its segment; empty where there are none.
+    pub fn bytes_from(&self, address: u64) -> &'a [u8] {
+        self.loadable().find(|segment| segment.file_range().contains(&address)).map_or(&[], |segment| {
+            &self.data[(segment.offset + (address - segment.address)) as usize
+                ..(segment.offset + segment.file_len) as usize]
+        })
+    }
+
+    pub fn bytes(&self, address: u64, len: u64) -> &'a [u8] {
+        let bytes = self.bytes_from(address);
+        &bytes[..bytes.len().min(len as usize)]
+    }
+
+    pub fn word(&self, address: u64) -> Option<u64> {
+        self.bytes_from(address).first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
+    }
+
+    pub(super) fn contents(&self, section: &Section) -> &'a [u8] {
+        let (offset, len) =
+            (section.header.sh_offset.get(LE) as usize, section.header.sh_size.get(LE) as usize);
+        self.data.get(offset..offset.saturating_add(len)).unwrap_or_default()
+    }
+
+    /// The symbols that stripping removes.
+    pub fn static_symbols(&self) -> impl Iterator<Item = Symbol<'a>> {
+        let table = self.sections.iter().find(|section| section.kind() == elf::SHT_SYMTAB);
+        let strings = table.and_then(|table| self.sections.get(table.header.sh_link.get(LE) as usize));
+        let [table, strings] =
+            [table, strings].map(|section| section.map_or(&[][..], |section| self.contents(section)));
+        records::<Sym64<LE>>(table).iter().map(move |symbol| Symbol::new(symbol, strings))
+    }
+}
+
+/// As many whole records as the bytes hold.
+pub(super) fn records<T: object::Pod>(bytes: &[u8]) -> &[T] {
+    object::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(records, _)| records)
+}
+
+fn read_segment(header: &ProgramHeader64<LE>) -> Segment {
+    Segment {
+        kind: header.p_type.get(LE),
+        flags: header.p_flags.get(LE),
+        offset: header.p_offset.get(LE),
+        address: header.p_vaddr.get(LE),
+        file_len: header.p_filesz.get(LE),
+        len: header.p_memsz.get(LE),
+        alignment: header.p_align.get(LE),
+    }
+}

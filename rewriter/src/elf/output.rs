@@ -1,0 +1,376 @@
+//! Writes a rewritten module: the original file, then the new segments.
+//!
+//! ```text
+//! original segments | runtime data | runtime code, rewritten code | header and tables
+//! ```
+//! Only the program carries the runtime.
+
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64};
+use tacit_abi::{MAGIC, ModuleHeader, ProgramHeader, Redirect, Span};
+
+use super::image::{Image, Segment, Symbol};
+use super::runtime::{LOADER_PATH, ProgramSettings, RUNTIME};
+use super::sections::SectionTable;
+use super::{Linkage, PAGE, page_down, page_up};
+use crate::error::Problem;
+use crate::unwind::Tables;
+
+const FILE_HEADER_BYTES: u64 = 64;
+const SEGMENT_BYTES: u64 = 56;
+
+/// Where the new segments go. The rewritten code must know this before it can be linked.
+pub struct Layout {
+    runtime: Option<u64>,
+    pub code: u64,
+    header: u64,
+    text_masks: u64,
+    pub jump_table: u64,
+    safe_points: u64,
+    /// The unwind tables come last, as their size depends on their address.
+    pub unwind: u64,
+}
+
+impl Layout {
+    pub fn new(image: &Image, is_program: bool, code_len: u64) -> Result<Self, Problem> {
+        let start = page_up(image.loadable().next_back().map_or(0, |last| last.range().end));
+        let runtime_len = if is_program { RUNTIME.code_address + RUNTIME.code.len() as u64 } else { 0 };
+        let code = (start + runtime_len).next_multiple_of(64);
+        let header = page_up(code + code_len);
+        let text_len = image.text_pages().end - image.text_pages().start;
+        let text_masks = header + PAGE;
+        let jump_table = text_masks + text_len;
+        let safe_points = jump_table + 4 * text_len;
+        let unwind = (safe_points + code_len.div_ceil(8)).next_multiple_of(8);
+        if unwind > 15 << 27 {
+            return Err(Problem::TooLarge("its rewritten code would pass 2 GiB"));
+        }
+        Ok(Self {
+            runtime: is_program.then_some(start),
+            code,
+            header,
+            text_masks,
+            jump_table,
+            safe_points,
+            unwind,
+        })
+    }
+
+    fn start(&self) -> u64 {
+        self.runtime.unwrap_or(self.code)
+    }
+}
+
+pub struct Additions<'a> {
+    pub name: &'a [u8],
+    pub code: &'a [u8],
+    /// What replaces each of the image's code ranges.
+    pub trampolines: &'a [Vec<u8>],
+    /// The offset in `code` of each address that an indirect jump may reach.
+    pub entrances: &'a [(u64, u32)],
+    pub safe_points: &'a [u8],
+    pub unwind: &'a Tables,
+    /// The original's functions, at their new addresses.
+    pub symbols: &'a [Symbol<'a>],
+    pub program: Option<&'a ProgramSettings>,
+    /// Lazy binding saves registers unmasked, so it is turned off where the file has room to say so.
+    pub bind_now: bool,
+}
+
+/// The output so far. New segments keep one distance between address and offset.
+pub(super) struct File {
+    pub bytes: Vec<u8>,
+    new_offset: u64,
+    new_address: u64,
+}
+
+impl File {
+    pub fn offset_of(&self, new_address: u64) -> u64 {
+        new_address - self.new_address + self.new_offset
+    }
+
+    fn end_address(&self) -> u64 {
+        self.bytes.len() as u64 - self.new_offset + self.new_address
+    }
+
+    fn put(&mut self, new_address: u64, bytes: &[u8]) {
+        self.patch(self.offset_of(new_address) as usize, bytes);
+    }
+
+    fn patch(&mut self, offset: usize, bytes: &[u8]) {
+        self.bytes.resize(self.bytes.len().max(offset + bytes.len()), 0);
+        self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Adds to the last segment.
+    pub fn append(&mut self, bytes: &[u8], alignment: u64) -> Span {
+        let start = self.end_address().next_multiple_of(alignment);
+        self.put(start, bytes);
+        Span { start, len: bytes.len() as u64 }
+    }
+
+    fn append_string(&mut self, text: &[u8]) -> Span {
+        Span { len: text.len() as u64, ..self.append(&[text, b"\0"].concat(), 1) }
+    }
+
+    fn segment(&self, kind: u32, flags: u32, range: Range<u64>, alignment: u64) -> Segment {
+        let len = range.end - range.start;
+        Segment {
+            kind,
+            flags,
+            offset: self.offset_of(range.start),
+            address: range.start,
+            file_len: len,
+            len,
+            alignment,
+        }
+    }
+}
+
+/// Returns the file, and whether it binds all its symbols at start.
+pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Additions) -> (Vec<u8>, bool) {
+    let mut file = File {
+        bytes: image.data.to_vec(),
+        new_offset: page_up(image.data.len() as u64),
+        new_address: layout.start(),
+    };
+    let mut sections = SectionTable::new(image);
+    let mut dynamic = linkage.entries.clone();
+    let dynamic_room = image
+        .segment(elf::PT_DYNAMIC)
+        .map_or(0, |segment| image.bytes(segment.address, segment.file_len).len() / 16);
+    let binds_now = linkage.binds_now() || (additions.bind_now && bind_now(&mut dynamic, dynamic_room));
+
+    place_code(image, layout, additions, &mut file, &mut sections);
+    let rest = file.end_address();
+    let name = file.append_string(additions.name);
+    let mut segments = segments(image, layout, additions, &file);
+    let program = additions.program.map(|settings| ProgramHeader {
+        spare_dynamic_entry: spare_dynamic_entry(image, linkage, dynamic.len(), dynamic_room),
+        dynamic_strings: linkage.value(elf::DT_STRTAB).unwrap_or(0),
+        ..program_header(image, settings, &mut file)
+    });
+    // With room for the last segment, and for the two entries that only the loader is shown.
+    let shown_table = file.append(&vec![0; (segments.len() + 3) * SEGMENT_BYTES as usize], 8).start;
+    sections.add(".tacit.settings", elf::SHF_ALLOC, rest..file.end_address(), &file);
+
+    let table_end = FILE_HEADER_BYTES + (segments.len() as u64 + 1) * SEGMENT_BYTES;
+    let has_room = sections.make_room(table_end, &mut file, &mut segments, &mut dynamic);
+    let last = segments.iter().rposition(|segment| segment.kind == elf::PT_LOAD).map_or(0, |index| index + 1);
+    segments.insert(last, file.segment(elf::PT_LOAD, elf::PF_R, layout.header..file.end_address(), PAGE));
+
+    let shown = encode_segments(&shown_segments(image, layout, &segments, shown_table, &file));
+    file.put(shown_table, &shown);
+    let table_offset = if has_room { FILE_HEADER_BYTES } else { file.bytes.len().next_multiple_of(8) as u64 };
+    file.patch(table_offset as usize, &encode_segments(&segments));
+    if let Some(offset) =
+        image.segment(elf::PT_DYNAMIC).and_then(|segment| image.file_offset(segment.address))
+    {
+        dynamic.resize(dynamic_room, (0, 0));
+        file.patch(offset, &words(dynamic.iter().flat_map(|&(tag, value)| [tag, value])));
+    }
+
+    file.put(layout.header, plain_bytes(&module_header(image, layout, additions, name)));
+    if let Some(program) = program {
+        let program =
+            ProgramHeader { segments: Span { start: shown_table, len: shown.len() as u64 }, ..program };
+        file.put(layout.header + size_of::<ModuleHeader>() as u64, plain_bytes(&program));
+    }
+
+    let mut header: FileHeader64<LE> = *image.header;
+    header.e_phoff.set(LE, table_offset);
+    header.e_phnum.set(LE, segments.len() as u16);
+    if let Some(runtime) = layout.runtime {
+        header.e_entry.set(LE, runtime + RUNTIME.entry);
+    }
+    sections.finish(additions.symbols, &mut file, &mut header);
+    file.patch(0, object::bytes_of(&header));
+    (file.bytes, binds_now)
+}
+
+/// Writes the runtime, the rewritten code, the trampolines and the tables that describe them.
+fn place_code(
+    image: &Image,
+    layout: &Layout,
+    additions: &Additions,
+    file: &mut File,
+    sections: &mut SectionTable,
+) {
+    const CODE: u32 = elf::SHF_ALLOC | elf::SHF_EXECINSTR;
+    let mut place = |file: &mut File, name, flags, address, bytes: &[u8]| {
+        file.put(address, bytes);
+        sections.add(name, flags, address..address + bytes.len() as u64, file);
+    };
+    if let Some(runtime) = layout.runtime {
+        place(file, ".tacit.data", elf::SHF_ALLOC | elf::SHF_WRITE, runtime, RUNTIME.data);
+        file.put(runtime, &(layout.header - runtime).to_le_bytes());
+        place(file, ".tacit.runtime", CODE, runtime + RUNTIME.code_address, RUNTIME.code);
+    }
+    place(file, SectionTable::CODE, CODE, layout.code, additions.code);
+
+    let text = image.text_pages().start;
+    file.put(layout.safe_points, additions.safe_points);
+    for (range, trampolines) in image.code_ranges.iter().zip(additions.trampolines) {
+        let masks: Vec<u8> =
+            image.bytes_from(range.start).iter().zip(trampolines).map(|(old, new)| old ^ new).collect();
+        file.put(layout.text_masks + (range.start - text), &masks);
+        image.file_offset(range.start).into_iter().for_each(|offset| file.patch(offset, trampolines));
+    }
+    for &(address, offset) in additions.entrances {
+        file.put(layout.jump_table + 4 * (address - text), &offset.to_le_bytes());
+    }
+    let tables = additions.unwind;
+    let mut address = layout.unwind;
+    let mut parts = vec![(".tacit.tables", layout.header..address)];
+    for (name, bytes) in [
+        (".gcc_except_table", &tables.handlers),
+        (".eh_frame", &tables.frames),
+        (".eh_frame_hdr", &tables.index),
+    ] {
+        file.put(address, bytes);
+        parts.push((name, address..address + bytes.len() as u64));
+        address += bytes.len() as u64;
+    }
+    parts.into_iter().for_each(|(name, range)| sections.add(name, elf::SHF_ALLOC, range, file));
+}
+
+/// The file's program headers, but for the last loadable segment, which is still growing.
+fn segments(image: &Image, layout: &Layout, additions: &Additions, file: &File) -> Vec<Segment> {
+    // The properties promise landing pads and shadow-stack safety, which trampolines lack.
+    let dropped = [elf::PT_PHDR, elf::PT_INTERP, elf::PT_GNU_PROPERTY, elf::PT_GNU_EH_FRAME];
+    let mut segments: Vec<_> =
+        image.segments.iter().filter(|segment| !dropped.contains(&segment.kind)).copied().collect();
+    let properties = image.segment(elf::PT_GNU_PROPERTY).map(Segment::range);
+    segments.retain(|segment| segment.kind != elf::PT_NOTE || Some(segment.range()) != properties);
+    if image.segment(elf::PT_GNU_STACK).is_none() {
+        let stack = Segment {
+            kind: elf::PT_GNU_STACK,
+            flags: 0,
+            offset: 0,
+            address: 0,
+            file_len: 0,
+            len: 0,
+            alignment: 16,
+        };
+        segments.push(stack);
+    }
+    for segment in segments.iter_mut().filter(|segment| segment.kind == elf::PT_GNU_STACK) {
+        segment.flags = elf::PF_R | elf::PF_W;
+    }
+    let code_start = layout.runtime.map_or(layout.code, |runtime| runtime + RUNTIME.code_address);
+    let data = layout.runtime.map(|start| (elf::PF_W, start..start + RUNTIME.data.len() as u64));
+    let code = (elf::PF_X, code_start..layout.code + additions.code.len() as u64);
+    let added = data
+        .into_iter()
+        .chain([code])
+        .map(|(flag, range)| file.segment(elf::PT_LOAD, elf::PF_R | flag, range, PAGE));
+    let last = segments.iter().rposition(|segment| segment.kind == elf::PT_LOAD).map_or(0, |index| index + 1);
+    segments.splice(last..last, added);
+    let index = layout.unwind + (additions.unwind.handlers.len() + additions.unwind.frames.len()) as u64;
+    segments.push(file.segment(
+        elf::PT_GNU_EH_FRAME,
+        elf::PF_R,
+        index..index + additions.unwind.index.len() as u64,
+        4,
+    ));
+    segments
+}
+
+/// The kernel must start the runtime, not an interpreter, but the loader must think that it was one.
+fn shown_segments(
+    image: &Image,
+    layout: &Layout,
+    segments: &[Segment],
+    table: u64,
+    file: &File,
+) -> Vec<Segment> {
+    let (Some(runtime), Some(_)) = (layout.runtime, image.interpreter()) else { return segments.to_vec() };
+    let own =
+        file.segment(elf::PT_PHDR, elf::PF_R, table..table + (segments.len() as u64 + 2) * SEGMENT_BYTES, 8);
+    let interpreter =
+        file.segment(elf::PT_INTERP, elf::PF_R, runtime + LOADER_PATH..runtime + LOADER_PATH + 1, 1);
+    [&[own, interpreter], segments].concat()
+}
+
+fn module_header(image: &Image, layout: &Layout, additions: &Additions, name: Span) -> ModuleHeader {
+    let span = |range: Range<u64>| Span { start: range.start, len: range.end - range.start };
+    ModuleHeader {
+        magic: MAGIC,
+        address: layout.header,
+        name,
+        start: image.loadable().next().map_or(0, |first| page_down(first.address)),
+        writable: span(image.writable_pages()),
+        text: span(image.text_pages()),
+        text_masks: layout.text_masks,
+        jump_table: layout.jump_table,
+        code: Span { start: layout.code, len: additions.code.len() as u64 },
+        safe_points: layout.safe_points,
+    }
+}
+
+fn program_header(image: &Image, settings: &ProgramSettings, file: &mut File) -> ProgramHeader {
+    let mut redirects = Vec::new();
+    for (original, copy) in &settings.redirects {
+        redirects.extend(plain_bytes(&Redirect {
+            original: file.append_string(original),
+            copy: file.append_string(copy),
+        }));
+    }
+    let mut secret_syscalls = [0u64; 8];
+    for &number in settings.secret_syscalls.range(..512) {
+        secret_syscalls[number as usize / 64] |= 1 << (number % 64);
+    }
+    ProgramHeader {
+        entry: image.entry(),
+        loader: file.append_string(&settings.loader),
+        redirects: file.append(&redirects, 8),
+        secret_syscalls,
+        uses_glibc: settings.uses_glibc.into(),
+        ..ProgramHeader::default()
+    }
+}
+
+fn bind_now(dynamic: &mut Vec<(u64, u64)>, room: usize) -> bool {
+    let position = |tag: u32| dynamic.iter().position(|entry| entry.0 == u64::from(tag));
+    let entry = (elf::DT_BIND_NOW.into(), 0);
+    match (position(elf::DT_FLAGS), position(elf::DT_FLAGS_1), position(elf::DT_RELACOUNT)) {
+        (Some(flags), ..) => dynamic[flags].1 |= u64::from(elf::DF_BIND_NOW),
+        (_, Some(flags), _) => dynamic[flags].1 |= u64::from(elf::DF_1_NOW),
+        _ if dynamic.len() + 1 < room => dynamic.push(entry),
+        // That count only speeds the loader up.
+        (.., Some(count)) => dynamic[count] = entry,
+        _ => return false,
+    }
+    true
+}
+
+fn spare_dynamic_entry(image: &Image, linkage: &Linkage, used: usize, room: usize) -> u64 {
+    let has_path = linkage.value(elf::DT_RPATH).or(linkage.value(elf::DT_RUNPATH)).is_some();
+    let writable =
+        image.segment(elf::PT_DYNAMIC).filter(|segment| image.writable_pages().contains(&segment.address));
+    writable.filter(|_| used + 1 < room && !has_path).map_or(0, |segment| segment.address + 16 * used as u64)
+}
+
+fn words(values: impl IntoIterator<Item = u64>) -> Vec<u8> {
+    values.into_iter().flat_map(u64::to_le_bytes).collect()
+}
+
+fn encode_segments(segments: &[Segment]) -> Vec<u8> {
+    words(segments.iter().flat_map(|segment| {
+        let Segment { kind, flags, offset, address, file_len, len, alignment } = *segment;
+        [u64::from(kind) | u64::from(flags) << 32, offset, address, address, file_len, len, alignment]
+    }))
+}
+
+/// The records of `tacit_abi`, which have no padding.
+trait Record {}
+impl Record for ModuleHeader {}
+impl Record for ProgramHeader {}
+impl Record for Redirect {}
+
+fn plain_bytes<T: Record>(record: &T) -> &[u8] {
+    // SAFETY: these are `repr(C)` structures of eight-byte fields, so every byte is initialised.
+    unsafe { std::slice::from_raw_parts(std::ptr::from_ref(record).cast(), size_of::<T>()) }
+}

@@ -1,0 +1,166 @@
+//! The record in a hardened folder of what it holds, and of what it was made from.
+
+use std::fmt;
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tacit_abi::LIBRARY_FOLDER;
+use tacit_profile::sha256_hex;
+
+use crate::error::Error;
+use crate::mask::Options;
+
+pub const FILE_NAME: &str = "tacit-manifest.json";
+const VERSION: u32 = 1;
+const MOST_BYTES: u64 = 16 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// Within the folder.
+    pub path: PathBuf,
+    pub sha256: String,
+    pub source: PathBuf,
+    pub source_sha256: String,
+    /// The links by which the source was found. An upgrade may point them elsewhere.
+    pub opened_as: Vec<PathBuf>,
+}
+
+/// How to repeat the job.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Invocation {
+    pub directory: PathBuf,
+    /// The options of `tacit harden`, less those that say where to write.
+    pub options: Vec<String>,
+    /// The program and its arguments; empty if they held a secret.
+    pub command: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    version: u32,
+    pub options: Options,
+    pub invocation: Invocation,
+    files: Vec<Entry>,
+}
+
+/// A way in which a folder differs from its manifest.
+pub enum Drift {
+    Damaged(PathBuf),
+    Foreign(PathBuf),
+    Outdated { copy: PathBuf, source: PathBuf },
+    SourceMissing { copy: PathBuf, source: PathBuf },
+}
+
+impl fmt::Display for Drift {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Damaged(path) => {
+                write!(out, "{} is missing, or has changed since tacit wrote it", path.display())
+            }
+            Self::Foreign(path) => write!(out, "{} was not written by tacit", path.display()),
+            Self::Outdated { copy, source } => {
+                write!(out, "{} is out of date: {} has changed", copy.display(), source.display())
+            }
+            Self::SourceMissing { copy, source } => {
+                write!(
+                    out,
+                    "{} may be out of date: {} is not on this machine",
+                    copy.display(),
+                    source.display()
+                )
+            }
+        }
+    }
+}
+
+/// The hash of a regular file. Reading anything else might never end.
+fn hash_of(path: &Path) -> Option<String> {
+    path.is_file().then(|| fs::read(path).ok()).flatten().map(|bytes| sha256_hex(&bytes))
+}
+
+impl Manifest {
+    pub(super) fn new(files: Vec<Entry>, options: Options, invocation: Invocation) -> Self {
+        Self { version: VERSION, options, invocation, files }
+    }
+
+    pub(super) fn to_bytes(&self) -> Result<Vec<u8>, Error> {
+        let json = serde_json::to_string_pretty(self);
+        json.map(|text| (text + "\n").into_bytes())
+            .map_err(|_| Error::Refused("a path is not valid UTF-8; rename the file or its folder".into()))
+    }
+
+    pub fn load(folder: &Path) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let path = folder.join(FILE_NAME);
+        if !fs::metadata(&path).is_ok_and(|metadata| metadata.is_file() && metadata.len() <= MOST_BYTES) {
+            return Err(Error::Refused(format!(
+                "{} has no {FILE_NAME}; name a folder that `tacit harden` wrote",
+                folder.display()
+            )));
+        }
+        let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
+        let damaged = |detail: &dyn fmt::Display| {
+            Error::Refused(format!("{} is damaged ({detail}); harden into a new folder", path.display()))
+        };
+        let version = serde_json::from_slice::<Versioned>(&bytes).map_err(|error| damaged(&error))?.version;
+        if version != VERSION {
+            return Err(Error::Refused(format!(
+                "{} has version {version}, which this tacit cannot read; upgrade tacit",
+                path.display()
+            )));
+        }
+        let manifest: Self = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+        let stays_inside =
+            |entry: &Entry| entry.path.components().all(|part| matches!(part, Component::Normal(_)));
+        if manifest.files.is_empty() || !manifest.files.iter().all(stays_inside) {
+            return Err(damaged(&"its list of files is not a folder's"));
+        }
+        Ok(manifest)
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.files.len()
+    }
+
+    /// The files in the folder that are not listed, relative to it.
+    pub(super) fn foreign_files(&self, folder: &Path) -> Result<Vec<PathBuf>, Error> {
+        let mut foreign = Vec::new();
+        for part in ["", LIBRARY_FOLDER].map(Path::new).into_iter().filter(|part| folder.join(part).is_dir())
+        {
+            for entry in fs::read_dir(folder.join(part)).map_err(Error::io("read", folder))? {
+                let entry = entry.map_err(Error::io("read", folder))?;
+                let (path, is_folder) =
+                    (part.join(entry.file_name()), entry.file_type().is_ok_and(|kind| kind.is_dir()));
+                let is_listed =
+                    path == Path::new(FILE_NAME) || self.files.iter().any(|file| file.path == path);
+                if if is_folder { path != Path::new(LIBRARY_FOLDER) } else { !is_listed } {
+                    foreign.push(path);
+                }
+            }
+        }
+        foreign.sort();
+        Ok(foreign)
+    }
+
+    pub fn verify(&self, folder: &Path) -> Result<Vec<Drift>, Error> {
+        let mut drifts: Vec<_> = self.foreign_files(folder)?.into_iter().map(Drift::Foreign).collect();
+        for file in &self.files {
+            if hash_of(&folder.join(&file.path)).as_ref() != Some(&file.sha256) {
+                drifts.push(Drift::Damaged(file.path.clone()));
+            }
+            let mut sources = file.opened_as.iter().chain([&file.source]);
+            drifts.extend(sources.find_map(|source| {
+                match (hash_of(source), file.path.clone(), source.clone()) {
+                    (Some(hash), ..) if hash == file.source_sha256 => None,
+                    (Some(_), copy, source) => Some(Drift::Outdated { copy, source }),
+                    (None, copy, source) => Some(Drift::SourceMissing { copy, source }),
+                }
+            }));
+        }
+        Ok(drifts)
+    }
+}

@@ -1,0 +1,223 @@
+//! Finds and reads the files that a program needs.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tacit_profile::sha256_hex;
+
+use super::Job;
+use crate::elf::{Image, Linkage};
+use crate::error::{Error, Problem};
+use crate::module::check_supported;
+
+const MOST_FILE_BYTES: u64 = 2 << 30;
+const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
+
+pub struct Source {
+    /// Canonical.
+    pub path: PathBuf,
+    pub opened_as: BTreeSet<PathBuf>,
+    pub data: Vec<u8>,
+    /// The name of its copy.
+    pub name: OsString,
+    pub is_loader: bool,
+    facts: Facts,
+}
+
+/// What a file's headers say about its place among the others.
+#[derive(Default)]
+struct Facts {
+    soname: Option<OsString>,
+    needed: Vec<OsString>,
+    interpreter: Option<PathBuf>,
+    imports: BTreeSet<Vec<u8>>,
+    is_from_glibc: bool,
+}
+
+pub struct Sources {
+    /// The program comes first.
+    pub all: Vec<Source>,
+    pub uses_glibc: bool,
+    pub starts_threads: bool,
+}
+
+/// Refuses a program that cannot be hardened, before time goes into training it.
+pub fn check_can_harden(program: &Path) -> Result<(), Error> {
+    const SET_ID: u32 = 0o6000;
+    if fs::metadata(program).map_err(Error::io("read", program))?.permissions().mode() & SET_ID != 0 {
+        return Err(Problem::unsupported(
+            "it is set-user-ID or set-group-ID, and its copy would load code from a movable folder",
+        )
+        .of(program));
+    }
+    let Some(loader) = Source::read(program)?.facts.interpreter else { return Ok(()) };
+    if Source::read(&loader)?.facts.soname.as_deref().map(OsStr::as_bytes) != Some(GLIBC_LOADER) {
+        return Err(
+            Problem::unsupported(format!("its loader, {}, is not glibc's", loader.display())).of(program)
+        );
+    }
+    Ok(())
+}
+
+fn os_string(bytes: &[u8]) -> OsString {
+    OsStr::from_bytes(bytes).to_owned()
+}
+
+impl Facts {
+    fn read(data: &[u8]) -> Result<Self, Problem> {
+        let image = Image::parse(data)?;
+        let linkage = Linkage::read(&image);
+        check_supported(&image, &linkage)?;
+        let imports = linkage.symbols.iter().filter(|symbol| !symbol.is_defined);
+        Ok(Self {
+            soname: linkage.soname().map(os_string),
+            needed: linkage.needed().map(os_string).collect(),
+            interpreter: image.interpreter().map(|path| os_string(path).into()),
+            imports: imports.map(|symbol| symbol.name.to_vec()).collect(),
+            is_from_glibc: image.interpreter().is_some()
+                || data.windows(14).any(|text| text == b"GLIBC_TUNABLES"),
+        })
+    }
+}
+
+impl Source {
+    fn read(opened_as: &Path) -> Result<Self, Error> {
+        let path = fs::canonicalize(opened_as).map_err(Error::io("find", opened_as))?;
+        let metadata = fs::metadata(&path).map_err(Error::io("read", &path))?;
+        if !metadata.is_file() {
+            return Err(Problem::malformed("not a regular file").of(&path));
+        }
+        if metadata.len() > MOST_FILE_BYTES {
+            return Err(Problem::TooLarge("it is larger than 2 GiB").of(&path));
+        }
+        let data = fs::read(&path).map_err(Error::io("read", &path))?;
+        let facts = match Facts::read(&data) {
+            Err(Problem::NoCode) => Facts::default(),
+            facts => facts.map_err(|problem| problem.of(&path))?,
+        };
+        let soname = facts.soname.as_deref().and_then(|soname| Path::new(soname).file_name());
+        let name = soname.or(opened_as.file_name()).unwrap_or_default().to_owned();
+        Ok(Self { opened_as: [opened_as.to_owned()].into(), path, data, name, is_loader: false, facts })
+    }
+}
+
+impl Sources {
+    pub fn collect(job: &Job) -> Result<Self, Error> {
+        let program = &job.profile.program;
+        check_can_harden(program)?;
+        let mut first = Source::read(program)?;
+        first.name = job.name.clone();
+        let loader = first.facts.interpreter.clone();
+        let mut sources =
+            Self { uses_glibc: first.facts.is_from_glibc, all: vec![first], starts_threads: false };
+        if let Some(loader) = &loader {
+            sources.add(loader)?.is_loader = true;
+        }
+        for module in &job.profile.modules {
+            // The name that the loader asked for makes the better name for the copy.
+            let is_current = |path: &&PathBuf| fs::canonicalize(path).is_ok_and(|path| path == module.path);
+            let source = sources.add(module.opened_as.iter().find(is_current).unwrap_or(&module.path))?;
+            source.opened_as.extend(module.opened_as.iter().cloned());
+            if sha256_hex(&source.data) != module.sha256 {
+                return Err(Error::Refused(format!(
+                    "{} has changed since training; train again",
+                    module.path.display()
+                )));
+            }
+        }
+        for file in job.profile.modules.is_empty().then_some(program).into_iter().chain(&job.libraries) {
+            let file = std::path::absolute(file).map_err(Error::io("find", file))?;
+            sources.add(&file)?;
+            for dependency in loader.as_ref().map_or(Ok(Vec::new()), |loader| dependencies(loader, &file))? {
+                sources.add(&dependency)?;
+            }
+        }
+        if let Some(unwinder) = sources.unwinder() {
+            sources.add(&unwinder)?;
+        }
+        sources.starts_threads = sources.imports_any(&["pthread_create", "thrd_create"]);
+        Ok(sources)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<&mut Source, Error> {
+        let canonical = fs::canonicalize(path).map_err(Error::io("find", path))?;
+        let index = self.all.iter().position(|source| source.path == canonical).unwrap_or(self.all.len());
+        if index == self.all.len() {
+            let mut source = Source::read(path)?;
+            while self.all[1..].iter().any(|other| other.name == source.name) {
+                source.name.push("+");
+            }
+            self.all.push(source);
+        }
+        self.all[index].opened_as.insert(path.to_owned());
+        Ok(&mut self.all[index])
+    }
+
+    fn imports_any(&self, names: &[&str]) -> bool {
+        self.all.iter().any(|source| names.iter().any(|name| source.facts.imports.contains(name.as_bytes())))
+    }
+
+    /// The C library loads the unwinder only when one of these is first called.
+    fn unwinder(&self) -> Option<PathBuf> {
+        let libc = self.all.iter().find(|source| source.name == "libc.so.6")?;
+        let unwinder = libc.path.with_file_name("libgcc_s.so.1");
+        (self.imports_any(&["pthread_cancel", "pthread_exit", "backtrace"]) && unwinder.exists())
+            .then_some(unwinder)
+    }
+
+    pub fn loader(&self) -> Option<&Source> {
+        self.all.iter().find(|source| source.is_loader)
+    }
+
+    pub fn redirects(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let needed: BTreeSet<_> =
+            self.all.iter().flat_map(|source| &source.facts.needed).map(OsString::as_os_str).collect();
+        let mut redirects = Vec::new();
+        for source in &self.all[1..] {
+            let paths = source.opened_as.iter().chain([&source.path]);
+            let names =
+                paths.clone().filter_map(|path| path.file_name()).filter(|name| needed.contains(name));
+            let originals: BTreeSet<_> = paths
+                .map(|path| path.as_os_str())
+                .chain(names)
+                .chain(source.facts.soname.as_deref())
+                .collect();
+            redirects.extend(
+                originals
+                    .into_iter()
+                    .map(|original| (original.as_bytes().to_vec(), source.name.as_bytes().to_vec())),
+            );
+        }
+        redirects
+    }
+}
+
+/// Asks the loader which libraries it would load for `file`. None of their code runs.
+fn dependencies(loader: &Path, file: &Path) -> Result<Vec<PathBuf>, Error> {
+    let listed = Command::new(loader)
+        .arg("--list")
+        .arg(file)
+        .stdin(Stdio::null())
+        .output()
+        .map_err(Error::io("run", loader))?;
+    if !listed.status.success() {
+        let said = String::from_utf8_lossy(&listed.stderr);
+        return Err(Error::Refused(format!(
+            "cannot find the libraries of {}: {}",
+            file.display(),
+            said.trim()
+        )));
+    }
+    // Each line reads "NAME => PATH (ADDRESS)" or "PATH (ADDRESS)".
+    let paths = listed.stdout.split(|&byte| byte == b'\n').filter_map(|line| {
+        let line = line[..line.windows(4).rposition(|text| text == b" (0x")?].trim_ascii_start();
+        let path = line.windows(4).position(|text| text == b" => ").map_or(line, |arrow| &line[arrow + 4..]);
+        path.contains(&b'/').then(|| os_string(path).into())
+    });
+    Ok(paths.collect())
+}

@@ -1,0 +1,181 @@
+//! The masking pass, after Cipherfix: every byte of memory is stored XORed with the byte at the
+//! same address behind `gs`.
+//!
+//! Every load decodes and every store maintains its mask, so results never depend on training.
+//! Training decides only which stores draw a fresh mask, and which write zero.
+
+mod access;
+mod control;
+mod forms;
+mod generator;
+mod operands;
+mod policy;
+mod scratch;
+mod stack;
+mod strings;
+mod templates;
+#[cfg(test)]
+mod tests;
+mod vector_select;
+
+use std::ops::Range;
+
+use iced_x86::{Code, Instruction};
+use serde::{Deserialize, Serialize};
+use tacit_abi::{RED_ZONE, request, tls};
+
+use crate::assembler::{Assembler, Heat, Label, Memory, emit};
+use crate::code::{Effects, Gpr, Registers};
+pub use forms::Form;
+pub use policy::{Freshness, Policy, Site};
+use scratch::Borrowed;
+pub use templates::loads_through_memory;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    /// Masks only the bytes that a store writes.
+    Fast,
+    /// Gives every secret store at least 32 fresh mask bits.
+    #[default]
+    Enhanced,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Generator {
+    #[default]
+    Aes,
+    Xorshift,
+    Rdrand,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub level: Level,
+    pub generator: Generator,
+    /// Treat every store as secret.
+    pub mask_all: bool,
+}
+
+/// One original instruction, and what is known about it.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub instruction: &'a Instruction,
+    /// Its effects, then those of the rest of its block.
+    pub effects: &'a [Effects],
+    pub live_before: Registers,
+    pub live_after: Registers,
+    pub site: Site,
+}
+
+/// Emits the masked equivalent of one instruction after another.
+pub struct Masker<'a> {
+    pub asm: Assembler,
+    options: Options,
+    /// Whether some bytes of the module can never carry a mask.
+    is_constant: &'a (dyn Fn(Range<u64>) -> bool + Sync),
+    /// The module's pages of original code.
+    text: Range<u64>,
+    borrowed: Borrowed,
+    /// What the current instruction leaves free, and what follows it.
+    live: Registers,
+    ahead: &'a [Effects],
+    /// Whether the flags matter at this point of the template.
+    flags_matter: bool,
+    site: Site,
+}
+
+impl<'a> Masker<'a> {
+    pub fn new(
+        options: Options,
+        text: Range<u64>,
+        is_constant: &'a (dyn Fn(Range<u64>) -> bool + Sync),
+    ) -> Self {
+        Self {
+            asm: Assembler::default(),
+            options,
+            is_constant,
+            text,
+            borrowed: Borrowed::default(),
+            live: Registers::ALL,
+            ahead: &[],
+            flags_matter: true,
+            site: Site::default(),
+        }
+    }
+
+    /// Emits the instruction's template, or a stop if it has none, and returns which it was.
+    /// Direct jumps and calls are left to the caller, who knows their targets.
+    pub fn instruction(&mut self, step: Step<'a>) -> Form {
+        let form = Form::of(step.instruction);
+        if form != Form::Unsupported {
+            if self.borrowed.parks_nothing() {
+                self.asm.mark_safe_point();
+            }
+            // The spill slots may run out, and are all free again once everything is given back.
+            for is_retry in [false, true] {
+                let (checkpoint, before) = (self.asm.checkpoint(), self.borrowed.clone());
+                if is_retry {
+                    self.settle();
+                }
+                self.begin(step);
+                self.template(step, form);
+                if !self.asm.failed {
+                    self.end(step);
+                    return form;
+                }
+                self.asm.roll_back(&checkpoint);
+                self.borrowed = before;
+            }
+        }
+        self.stop(request::UNSUPPORTED, step.instruction.ip());
+        Form::Unsupported
+    }
+
+    /// Stops the program with a message about an original address.
+    pub fn stop(&mut self, reason: u32, address: u64) {
+        emit!(self.asm, Code::Mov_rm64_imm32, Memory::thread(tls::ARGUMENT).data(), address as i32);
+        self.request(reason);
+    }
+
+    fn request(&mut self, request: u32) {
+        let stack = Gpr::RSP.full();
+        emit!(self.asm, Code::Mov_rm32_imm32, Memory::thread(tls::REQUEST).data(), request);
+        emit!(self.asm, Code::Lea_r64_m, stack, Memory::at(stack, -i64::from(RED_ZONE)).data());
+        emit!(self.asm, Code::Call_rm64, Memory::thread(tls::GATE).data());
+    }
+
+    /// Emits `body` out of line, at `label`. It must end in a jump.
+    pub fn out_of_line(&mut self, label: Label, body: impl FnOnce(&mut Self)) {
+        let heat = std::mem::replace(&mut self.asm.heat, Heat::Cold);
+        debug_assert_eq!(heat, Heat::Hot, "cold code has no second buffer to branch to");
+        self.asm.bind(label);
+        body(self);
+        self.asm.heat = heat;
+    }
+}
+
+/// The forms of one operation on 1, 2, 4 and 8 bytes.
+struct BySize([Code; 4]);
+
+impl BySize {
+    const LOAD: Self =
+        Self([Code::Movzx_r32_rm8, Code::Movzx_r32_rm16, Code::Mov_r32_rm32, Code::Mov_r64_rm64]);
+    const STORE: Self = Self([Code::Mov_rm8_r8, Code::Mov_rm16_r16, Code::Mov_rm32_r32, Code::Mov_rm64_r64]);
+    const STORE_CONSTANT: Self =
+        Self([Code::Mov_rm8_imm8, Code::Mov_rm16_imm16, Code::Mov_rm32_imm32, Code::Mov_rm64_imm32]);
+    const XOR: Self = Self([Code::Xor_r8_rm8, Code::Xor_r16_rm16, Code::Xor_r32_rm32, Code::Xor_r64_rm64]);
+    const COMPARE_CONSTANT: Self =
+        Self([Code::Cmp_rm8_imm8, Code::Cmp_rm16_imm8, Code::Cmp_rm32_imm8, Code::Cmp_rm64_imm8]);
+
+    fn of(&self, bytes: usize) -> Code {
+        self.0[bytes.ilog2() as usize]
+    }
+}
+
+/// Splits a size into offsets and sizes that one general register can move.
+fn words(bytes: usize) -> impl Iterator<Item = (usize, usize)> {
+    let piece = move |offset: usize| (offset < bytes).then(|| (offset, 1 << (bytes - offset).min(8).ilog2()));
+    std::iter::successors(piece(0), move |(offset, size)| piece(offset + size))
+}

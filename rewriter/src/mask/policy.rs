@@ -1,0 +1,201 @@
+//! Decides which stores draw fresh masks.
+
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+
+use super::Form;
+use super::forms::memory_operand;
+use crate::code::{Exit, Function, Gpr, Graph, Registers};
+use crate::elf::Linkage;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Freshness {
+    #[default]
+    Public,
+    /// Fresh until another thread or process can reach the memory. Such a store may be an atomic
+    /// one, which must not be split from its mask.
+    WhileAlone,
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Site {
+    pub freshness: Freshness,
+    /// It writes to a stack frame whose address is never taken.
+    pub is_private: bool,
+    /// Its function sets the direction flag.
+    pub may_run_backwards: bool,
+}
+
+pub struct Policy {
+    /// One for each instruction.
+    pub sites: Vec<Site>,
+    /// How many times training ran each instruction.
+    pub runs: Vec<u64>,
+    /// Stores that draw fresh masks although training saw no secret there.
+    pub presumed: usize,
+}
+
+fn writes_memory(instruction: &Instruction) -> bool {
+    match Form::of(instruction) {
+        Form::Store | Form::Update => true,
+        Form::Stack => instruction.mnemonic() == Mnemonic::Push || memory_operand(instruction).is_some(),
+        Form::String | Form::Selective => {
+            matches!(instruction.op0_kind(), OpKind::MemoryESRDI | OpKind::Memory)
+        }
+        _ => false,
+    }
+}
+
+/// How a function uses its stack frame.
+struct FrameUse {
+    has_frame_pointer: bool,
+    escapes: bool,
+}
+
+impl FrameUse {
+    fn of<'a>(instructions: impl Iterator<Item = &'a Instruction> + Clone) -> Self {
+        let sets_frame_pointer = |instruction: &Instruction| {
+            instruction.mnemonic() == Mnemonic::Mov
+                && (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP)
+        };
+        let has_frame_pointer = instructions.clone().take(6).any(sets_frame_pointer);
+        let is_frame = |register: Register| {
+            register == Register::RSP || (has_frame_pointer && register == Register::RBP)
+        };
+        let takes_address = |instruction: &Instruction| match instruction.mnemonic() {
+            Mnemonic::Lea => is_frame(instruction.memory_base()) || is_frame(instruction.memory_index()),
+            Mnemonic::Push => instruction.op0_register() == Register::RSP,
+            _ => (1..instruction.op_count()).any(|operand| is_frame(instruction.op_register(operand))),
+        };
+        let escapes = instructions
+            .into_iter()
+            .any(|instruction| takes_address(instruction) && !is_frame(instruction.op0_register()));
+        Self { has_frame_pointer, escapes }
+    }
+
+    fn contains(&self, store: &Instruction) -> bool {
+        let base = store.memory_base();
+        store.mnemonic() == Mnemonic::Push
+            || (store.segment_prefix() == Register::None
+                && (base == Register::RSP || (self.has_frame_pointer && base == Register::RBP)))
+    }
+}
+
+/// A caller's value, which may be a secret in any run.
+fn saves_register(instruction: &Instruction, frame: &FrameUse, position: usize) -> bool {
+    const PROLOGUE: usize = 12;
+    let is_callee_saved = |register: Register| {
+        register.is_gpr64() && (Registers::CALLEE_SAVED - Gpr::RSP).intersects(Gpr::of(register))
+    };
+    match instruction.mnemonic() {
+        Mnemonic::Push => is_callee_saved(instruction.op0_register()),
+        Mnemonic::Mov => {
+            position < PROLOGUE && frame.contains(instruction) && is_callee_saved(instruction.op1_register())
+        }
+        _ => false,
+    }
+}
+
+impl Policy {
+    pub fn decide(graph: &Graph, linkage: &Linkage, trained: &tacit_profile::Module, mask_all: bool) -> Self {
+        let mut runs = vec![0u64; graph.instructions.len()];
+        for (&start, block) in &trained.blocks {
+            let first = graph.instructions.partition_point(|instruction| instruction.ip() < start);
+            let ran = graph.instructions[first..]
+                .iter()
+                .take_while(|instruction| instruction.ip() - start < block.bytes.into());
+            runs[first..][..ran.count()]
+                .iter_mut()
+                .for_each(|count| *count = count.saturating_add(block.runs.max(1)));
+        }
+        let near_secrets = near_secrets(graph, linkage, trained, &runs);
+        let mut policy = Self { sites: vec![Site::default(); runs.len()], runs, presumed: 0 };
+        for (function, is_near) in graph.functions.iter().zip(near_secrets) {
+            let indices = function.blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
+            let instructions = indices.clone().map(|index| &graph.instructions[index]);
+            let may_run_backwards = instructions
+                .clone()
+                .any(|instruction| matches!(instruction.mnemonic(), Mnemonic::Std | Mnemonic::Popfq));
+            let frame = (is_near || mask_all).then(|| FrameUse::of(instructions));
+            for (position, index) in indices.enumerate() {
+                let (instruction, site) = (&graph.instructions[index], &mut policy.sites[index]);
+                site.may_run_backwards = may_run_backwards;
+                let Some(frame) = frame.as_ref().filter(|_| writes_memory(instruction)) else { continue };
+                site.is_private = frame.contains(instruction) && !frame.escapes;
+                if trained.atomic_stores.contains(&instruction.ip())
+                    && !trained.secret_stores.contains_key(&instruction.ip())
+                {
+                    continue;
+                }
+                if trained.secret_stores.contains_key(&instruction.ip()) {
+                    site.freshness = if trained.atomic_stores.contains(&instruction.ip()) {
+                        Freshness::WhileAlone
+                    } else {
+                        Freshness::Always
+                    };
+                } else if mask_all || policy.runs[index] == 0 || saves_register(instruction, frame, position)
+                {
+                    site.freshness =
+                        if frame.contains(instruction) { Freshness::Always } else { Freshness::WhileAlone };
+                    policy.presumed += 1;
+                }
+            }
+        }
+        policy
+    }
+}
+
+/// For each function: whether it touched a secret, or is called by one that did. Through functions
+/// that never ran, calls are followed to any depth, as another input may take that whole path.
+fn near_secrets(
+    graph: &Graph,
+    linkage: &Linkage,
+    trained: &tacit_profile::Module,
+    runs: &[u64],
+) -> Vec<bool> {
+    let function_at = |address: u64| {
+        graph.index_of(address).map(|index| graph.blocks[graph.block_containing(index)].function)
+    };
+    let callees = |function: &Function| -> Vec<usize> {
+        let targets = function.blocks.iter().filter_map(|&block| match graph.blocks[block].exit {
+            Exit::Call(target) | Exit::Jump(target) => target,
+            _ => None,
+        });
+        // A library calls its own exported functions through its PLT.
+        let behind_stub = |target: usize| {
+            let stub = &graph.blocks[target];
+            let is_stub = stub.exit == Exit::IndirectJump
+                && stub.instructions.len() <= 2
+                && graph.last_of(stub).is_ip_rel_memory_operand();
+            is_stub.then(|| {
+                linkage
+                    .own_imports
+                    .get(&graph.last_of(stub).ip_rel_memory_address())
+                    .and_then(|&address| function_at(address))
+            })
+        };
+        targets
+            .filter_map(|target| behind_stub(target).unwrap_or(Some(graph.blocks[target].function)))
+            .collect()
+    };
+    let has_run = |function: &Function| {
+        function.blocks.iter().any(|&block| runs[graph.blocks[block].instructions.start] > 0)
+    };
+
+    let mut near = vec![false; graph.functions.len()];
+    let touching = trained
+        .secret_stores
+        .keys()
+        .chain(trained.secret_loads.keys())
+        .filter_map(|&address| function_at(address));
+    let mut callers: Vec<_> =
+        touching.filter(|&function| !std::mem::replace(&mut near[function], true)).collect();
+    while let Some(caller) = callers.pop() {
+        for callee in callees(&graph.functions[caller]) {
+            if !std::mem::replace(&mut near[callee], true) && !has_run(&graph.functions[callee]) {
+                callers.push(callee);
+            }
+        }
+    }
+    near
+}

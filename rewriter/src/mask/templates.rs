@@ -1,0 +1,327 @@
+//! Templates for instructions with one explicit memory operand.
+//!
+//! Most instructions also have a register form. Their template decodes the operand into a spare
+//! register, runs that form, and stores the register if it was written.
+
+use iced_x86::{Code, EncodingKind, Instruction, Mnemonic, OpKind};
+use tacit_abi::{request, tls};
+
+use super::access::{Value, vector_xor};
+use super::forms::{Class, Form, register_class};
+use super::operands::{is_high_byte, with_memory, with_register};
+use super::{BySize, Freshness, Masker, Step, words};
+use crate::assembler::{Memory, Target, emit};
+use crate::code::{Gpr, Registers, Vector};
+
+/// Moves between a vector register's low bytes and memory. As loads, they zero the rest.
+fn is_vector_move(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let moves = matches!(
+        instruction.mnemonic(),
+        Movaps
+            | Movapd
+            | Movups
+            | Movupd
+            | Movdqa
+            | Movdqu
+            | Movd
+            | Movq
+            | Movss
+            | Movsd
+            | Lddqu
+            | Movntdq
+            | Movntdqa
+            | Movntps
+            | Movntpd
+            | Movntss
+            | Movntsd
+            | Vmovaps
+            | Vmovapd
+            | Vmovups
+            | Vmovupd
+            | Vmovdqa
+            | Vmovdqu
+            | Vmovd
+            | Vmovq
+            | Vmovss
+            | Vmovsd
+            | Vlddqu
+            | Vmovntdq
+            | Vmovntdqa
+            | Vmovntps
+            | Vmovntpd
+    );
+    moves && (0..2).any(|operand| instruction.op_register(operand).is_vector_register())
+}
+
+/// The half of a register that `movlps`, `movhps` and their kin move: whether it is the high one.
+fn moved_half(instruction: &Instruction) -> Option<bool> {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        Movlps | Movlpd | Vmovlps | Vmovlpd => Some(false),
+        Movhps | Movhpd | Vmovhps | Vmovhpd => Some(true),
+        _ => None,
+    }
+}
+
+/// Whether a store without a register form can still be masked.
+pub fn has_store_template(instruction: &Instruction) -> bool {
+    is_vector_move(instruction)
+        || moved_half(instruction).is_some()
+        || matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movnti | Mnemonic::Movbe)
+}
+
+/// The register form of a vector load that is encoded for memory alone, or means something else there.
+fn vector_twin(instruction: &Instruction) -> Option<Instruction> {
+    let is_legacy = instruction.encoding() == EncodingKind::Legacy;
+    let mut twin = *instruction;
+    let code = match (instruction.code(), moved_half(instruction)) {
+        (_, Some(false)) if is_legacy => Code::Movsd_xmm_xmmm64,
+        (_, Some(false)) => Code::VEX_Vmovsd_xmm_xmm_xmm,
+        (_, Some(true)) if is_legacy => Code::Movlhps_xmm_xmm,
+        (_, Some(true)) => Code::VEX_Vmovlhps_xmm_xmm_xmm,
+        (Code::VEX_Vbroadcastss_xmm_m32, _) => Code::VEX_Vbroadcastss_xmm_xmm,
+        (Code::VEX_Vbroadcastss_ymm_m32, _) => Code::VEX_Vbroadcastss_ymm_xmm,
+        (Code::VEX_Vbroadcastsd_ymm_m64, _) => Code::VEX_Vbroadcastsd_ymm_xmm,
+        (code @ (Code::Insertps_xmm_xmmm32_imm8 | Code::VEX_Vinsertps_xmm_xmm_xmmm32_imm8), _) => {
+            twin.set_immediate8(instruction.immediate8() & 0x3f);
+            code
+        }
+        _ if is_vector_move(instruction) => Code::Movdqa_xmm_xmmm128,
+        _ => return None,
+    };
+    twin.set_code(code);
+    Some(twin)
+}
+
+/// Whether a load goes through the thread's operand slot, where it lies unmasked.
+pub fn loads_through_memory(instruction: &Instruction) -> bool {
+    register_class(instruction).is_none()
+        && vector_twin(instruction).is_none()
+        && !matches!(
+            instruction.mnemonic(),
+            Mnemonic::Mov | Mnemonic::Movbe | Mnemonic::Vbroadcastf128 | Mnemonic::Vbroadcasti128
+        )
+}
+
+impl Masker<'_> {
+    pub(super) fn template(&mut self, step: Step, form: Form) {
+        let instruction = step.instruction;
+        match form {
+            Form::Padding | Form::Unsupported => {}
+            Form::Unchanged => {
+                if instruction.mnemonic() == Mnemonic::Vzeroupper {
+                    self.settle();
+                }
+                self.asm.put(*instruction);
+            }
+            Form::Load | Form::Store | Form::PlainStore | Form::Update
+                if self.is_always_public(instruction) =>
+            {
+                self.asm.put(*instruction);
+            }
+            Form::Load => self.load(step),
+            Form::Store if self.site.freshness != Freshness::Public => self.secret_store(step),
+            Form::Store | Form::PlainStore => {
+                let to = self.address(instruction);
+                self.asm.put(*instruction);
+                self.clear_mask(to, instruction.memory_size().size());
+            }
+            Form::Update => self.update(step),
+            Form::InPlace => self.in_place(instruction),
+            Form::Stack => self.stack(step),
+            Form::String => self.string(step),
+            Form::Selective => self.selective(instruction),
+            Form::Return => self.function_return(instruction),
+            Form::Indirect => self.indirect(instruction),
+            Form::Syscall => self.syscall(),
+            Form::Cpuid => self.request(request::CPUID),
+        }
+    }
+
+    fn load(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let destination = instruction.op0_register();
+        if let Some(Class::General(size)) =
+            register_class(instruction).filter(|_| !is_vector_move(instruction))
+        {
+            return self.load_general(instruction, size);
+        }
+        let from = self.address(instruction);
+        // Legacy encodings keep the destination's upper half; VEX ones, as used here, zero it.
+        let may_zero_upper = instruction.encoding() != EncodingKind::Legacy
+            || (destination.is_xmm() && !step.live_after.intersects(Vector::of(destination).upper_half()));
+        match instruction.mnemonic() {
+            _ if is_vector_move(instruction) && may_zero_upper => {
+                self.load_vector(Vector::of(destination), from, bytes)
+            }
+            Mnemonic::Pxor | Mnemonic::Xorps | Mnemonic::Vpxor | Mnemonic::Vxorps if may_zero_upper => {
+                self.asm.put(*instruction);
+                emit!(self.asm, vector_xor(bytes), destination, destination, from.mask());
+            }
+            Mnemonic::Vbroadcastf128 | Mnemonic::Vbroadcasti128 => {
+                let low = Vector::of(destination);
+                self.load_vector(low, from, bytes);
+                emit!(
+                    self.asm,
+                    Code::VEX_Vinserti128_ymm_ymm_xmmm128_imm8,
+                    destination,
+                    destination,
+                    low.xmm(),
+                    1
+                );
+            }
+            Mnemonic::Mov | Mnemonic::Movbe => {
+                let value = self.gpr();
+                self.load_gpr(value, from, bytes);
+                if instruction.mnemonic() == Mnemonic::Movbe {
+                    self.swap_bytes(value, bytes);
+                }
+                emit!(self.asm, BySize::STORE.of(bytes), destination, value.sized(bytes));
+            }
+            _ if loads_through_memory(instruction) => {
+                let (slot, word) = (Memory::thread(tls::OPERAND), self.gpr());
+                for (offset, size) in words(bytes) {
+                    self.load_gpr(word, from.plus(offset), size);
+                    emit!(self.asm, BySize::STORE.of(size), slot.plus(offset).data(), word.sized(size));
+                }
+                self.asm.put(with_memory(instruction, slot));
+            }
+            _ => {
+                let value = self.vector();
+                self.load_vector(value, from, bytes);
+                let size = if register_class(instruction) == Some(Class::Vector(32)) { 32 } else { 16 };
+                self.asm
+                    .put(with_register(&vector_twin(instruction).unwrap_or(*instruction), value.sized(size)));
+            }
+        }
+    }
+
+    fn load_general(&mut self, instruction: &Instruction, size: usize) {
+        let (destination, bytes) = (instruction.op0_register(), instruction.memory_size().size());
+        let is_whole = destination.is_gpr() && destination.size() >= 4 && Gpr::of(destination) != Gpr::RSP;
+        if is_whole && matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movzx) {
+            let from = self.address(instruction);
+            return self.load_gpr(Gpr::of(destination), from, bytes);
+        }
+        let xors_in_place = instruction.mnemonic() == Mnemonic::Xor
+            && (destination.size() >= 4 || !is_high_byte(destination))
+            && Gpr::of(destination) != Gpr::RSP
+            && !super::operands::written(instruction).uses(Gpr::of(destination));
+        if xors_in_place {
+            let from = self.address(instruction);
+            self.asm.put(*instruction);
+            return emit!(self.asm, instruction.code(), destination, from.mask());
+        }
+        let value = self.stand_in(instruction);
+        let from = self.address(instruction);
+        self.load_gpr(value, from, bytes);
+        self.asm.put(with_register(instruction, value.sized(size)));
+    }
+
+    fn swap_bytes(&mut self, value: Gpr, bytes: usize) {
+        emit!(
+            self.asm,
+            if bytes == 8 { Code::Bswap_r64 } else { Code::Bswap_r32 },
+            value.sized(bytes.max(4))
+        );
+        if bytes == 2 {
+            emit!(self.asm, Code::VEX_Rorx_r32_rm32_imm8, value.dword(), value.dword(), 16);
+        }
+    }
+
+    fn secret_store(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let source = instruction.op1_register();
+        self.flags_matter = step.live_after.intersects(Registers::FLAGS);
+        let to = self.address(instruction);
+        let is_move = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movnti);
+        if is_vector_move(instruction) || moved_half(instruction) == Some(false) {
+            let register = Vector::of(source);
+            self.store_vector(to, Value { register, is_spare: !step.live_after.intersects(register) }, bytes);
+        } else if moved_half(instruction).is_some() {
+            let high = self.vector();
+            emit!(self.asm, Code::VEX_Vpunpckhqdq_xmm_xmm_xmmm128, high.xmm(), source, source);
+            self.store_vector(to, Value::spare(high), bytes);
+        } else if is_move
+            && instruction.op1_kind() == OpKind::Register
+            && source.is_gpr()
+            && !is_high_byte(source)
+        {
+            let register = Gpr::of(source);
+            self.store_gpr(
+                to,
+                Value { register, is_spare: !(step.live_after | Gpr::RSP).intersects(register) },
+                bytes,
+            );
+        } else if let Some(Class::Vector(size)) = register_class(instruction) {
+            let value = self.vector();
+            self.asm.put(with_register(instruction, value.sized(size)));
+            self.store_vector(to, Value::spare(value), bytes);
+        } else {
+            let value = self.gpr();
+            match register_class(instruction) {
+                _ if is_high_byte(source) => {
+                    emit!(self.asm, Code::VEX_Rorx_r32_rm32_imm8, value.dword(), Gpr::of(source).dword(), 8)
+                }
+                // A byte register would depend on the old contents of the whole one.
+                _ if is_move && bytes < 4 && instruction.op1_kind() != OpKind::Register => {
+                    emit!(self.asm, Code::Mov_r32_imm32, value.dword(), instruction.immediate(1) as u32);
+                }
+                Some(Class::General(size)) => self.asm.put(with_register(instruction, value.sized(size))),
+                _ if instruction.mnemonic() == Mnemonic::Movbe => {
+                    emit!(self.asm, Code::Mov_r64_rm64, value.full(), Gpr::of(source).full());
+                    self.swap_bytes(value, bytes);
+                }
+                _ => self.asm.failed = true,
+            }
+            self.store_gpr(to, Value::spare(value), bytes);
+        }
+    }
+
+    fn update(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let value = self.stand_in(instruction);
+        let place = self.address(instruction);
+        self.load_gpr(value, place, bytes);
+        self.asm.put(with_register(instruction, value.sized(bytes)));
+        self.flags_matter = step.live_after.intersects(Registers::FLAGS);
+        self.store_gpr(place, Value::spare(value), bytes);
+    }
+
+    /// Has the runtime remove any mask from the operand, then runs the instruction as it is.
+    fn in_place(&mut self, instruction: &Instruction) {
+        let (place, bytes) = (self.address(instruction), instruction.memory_size().size());
+        let unmask = |masker: &mut Self| {
+            masker.isolated(|masker| {
+                let address = masker.gpr().full();
+                emit!(masker.asm, Code::Lea_r64_m, address, place.data());
+                emit!(masker.asm, Code::Mov_rm64_r64, Memory::thread(tls::ARGUMENT).data(), address);
+            });
+            masker.request(if bytes == 0 {
+                request::UNMASK_XSAVE
+            } else {
+                request::UNMASK | (bytes as u32) << 8
+            });
+        };
+        if (1..=16).contains(&bytes) {
+            self.with_flags_saved(|masker| {
+                let (masked, done) = (masker.asm.new_label(), masker.asm.new_label());
+                for (offset, size) in words(bytes) {
+                    emit!(masker.asm, BySize::COMPARE_CONSTANT.of(size), place.plus(offset).mask(), 0);
+                    masker.asm.branch(Code::Jne_rel32_64, Target::Label(masked));
+                }
+                masker.asm.bind(done);
+                masker.out_of_line(masked, |masker| {
+                    unmask(masker);
+                    masker.asm.jump(Target::Label(done));
+                });
+            });
+        } else {
+            unmask(self);
+            // Saving or restoring state involves every vector register.
+            self.settle();
+        }
+        self.asm.put(*instruction);
+    }
+}

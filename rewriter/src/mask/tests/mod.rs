@@ -1,0 +1,249 @@
+//! Runs each template and the original instruction on the real processor, from random registers,
+//! flags, memory, masks and liveness, and compares everything that is live afterwards.
+
+mod case;
+mod instructions;
+mod machine;
+
+use capstone::prelude::*;
+use iced_x86::{Decoder, DecoderOptions};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::code::Vector;
+use case::{Case, STACK_TOP};
+use machine::{Machine, State};
+
+const DIRECTION_FLAG: u64 = 0x400;
+
+/// Everything about a run that is not in the case.
+#[derive(Clone, Debug)]
+struct Setting {
+    options: Options,
+    sites: Vec<Site>,
+    live_at_end: Registers,
+    is_alone: bool,
+}
+
+impl Setting {
+    fn random(case: &Case, rng: &mut StdRng) -> Self {
+        let has_rdrand = is_x86_feature_detected!("rdrand");
+        let generator = match rng.random_range(0..40) {
+            0 if has_rdrand => Generator::Rdrand,
+            1..6 => Generator::Xorshift,
+            _ => Generator::Aes,
+        };
+        let level = if rng.random_bool(0.2) { Level::Fast } else { Level::Enhanced };
+        let may_run_backwards = case.start.flags & DIRECTION_FLAG != 0 || rng.random_bool(0.2);
+        let mut site = |_| {
+            let freshness = *[Freshness::Public, Freshness::WhileAlone, Freshness::Always, Freshness::Always]
+                .choose(rng)
+                .unwrap();
+            Site { freshness, is_private: rng.random_bool(0.2), may_run_backwards }
+        };
+        let sites = case.instructions.iter().map(&mut site).collect();
+        // Often nearly everything is live, to force parking and spilling.
+        let mut live = Registers::NONE;
+        for kind in [Registers::GENERAL, Registers::VECTORS, Registers::FLAGS] {
+            let [a, b, c]: [u64; 3] = rng.random();
+            live |= kind & Registers(*[!0, a | b | c, a, 0].choose(rng).unwrap());
+        }
+        Self {
+            options: Options { level, generator, mask_all: false },
+            sites,
+            live_at_end: live - case.undefined,
+            is_alone: rng.random_bool(0.7),
+        }
+    }
+}
+
+/// The masked form of the case's first `count` instructions.
+fn masked(case: &Case, count: usize, setting: &Setting, machine: &Machine) -> Assembler {
+    let mut live = vec![setting.live_at_end; case.effects.len() + 1];
+    for (index, effects) in case.effects.iter().enumerate().rev() {
+        live[index] = effects.live_before(live[index + 1]);
+    }
+    let mut masker = Masker::new(setting.options, 0..0, &|_| false);
+    machine.enter(&mut masker.asm);
+    for (index, instruction) in case.instructions[..count].iter().enumerate() {
+        let (effects, site) = (&case.effects[index..], setting.sites[index]);
+        let form = masker.instruction(Step {
+            instruction,
+            effects,
+            live_before: live[index],
+            live_after: live[index + 1],
+            site,
+        });
+        assert_ne!(form, Form::Unsupported, "no template for {instruction} with {setting:?}");
+    }
+    masker.settle();
+    machine.leave(&mut masker.asm);
+    masker.asm
+}
+
+fn difference(expected: &State, got: &State, live: Registers) -> Option<String> {
+    for number in 0..16 {
+        let (index, vector) = (usize::from(number), Vector(number));
+        let (wanted, found) = (expected.vectors[index].split_at(16), got.vectors[index].split_at(16));
+        if (live | Gpr::RSP).intersects(Gpr(number)) && expected.gprs[index] != got.gprs[index] {
+            return Some(format!(
+                "{:?} is {:#x}, not {:#x}",
+                Gpr(number).full(),
+                got.gprs[index],
+                expected.gprs[index]
+            ));
+        }
+        if (live.intersects(Registers::from(vector) - vector.upper_half()) && wanted.0 != found.0)
+            || (live.intersects(vector.upper_half()) && wanted.1 != found.1)
+        {
+            return Some(format!("{vector:?} differs"));
+        }
+    }
+    // iced's order: OF, SF, ZF, AF, CF, PF.
+    for (index, bit) in [11, 7, 6, 4, 0, 2].into_iter().enumerate() {
+        if live.intersects(Registers::flags(1 << index)) && (expected.flags ^ got.flags) >> bit & 1 != 0 {
+            return Some(format!("flag bit {bit} differs"));
+        }
+    }
+    // The x87 status, tags and registers. Memory below the red zone is the runtime's to use.
+    let defined = STACK_TOP - 256..;
+    let x87 = |state: &State| [&state.x87[2..5], &state.x87[32..160]].concat();
+    (x87(expected) != x87(got)).then(|| "the x87 state differs".into()).or_else(|| {
+        (expected.memory[defined.clone()] != got.decoded()[defined]).then(|| "memory differs".into())
+    })
+}
+
+/// The mask bytes that the last instruction must replace, and whether with fresh ones.
+fn renewed_masks(
+    case: &Case,
+    setting: &Setting,
+    after: &State,
+    machine: &Machine,
+) -> Option<(Range<usize>, bool)> {
+    let (last, site) = (case.instructions.last()?, setting.sites.last()?);
+    let (start, bytes) = match Form::of(last) {
+        Form::Store | Form::Update => (case.last_operand?, last.memory_size().size()),
+        Form::Stack if last.mnemonic() == iced_x86::Mnemonic::Push => {
+            ((after.gprs[4] - machine.arena()) as usize, 8)
+        }
+        _ => return None,
+    };
+    let is_widened =
+        bytes < 4 && setting.options.level == Level::Enhanced && (setting.is_alone || site.is_private);
+    match site.freshness {
+        Freshness::Public => Some((start..start + bytes, false)),
+        _ if is_widened => Some((start & !3..(start & !3) + 4, true)),
+        Freshness::WhileAlone if !setting.is_alone => Some((start..start + bytes, false)),
+        // One or two bytes can repeat by chance.
+        _ => (bytes >= 4).then_some((start..start + bytes, true)),
+    }
+}
+
+fn listing(code: &[u8]) -> String {
+    Decoder::new(64, code, DecoderOptions::NONE)
+        .into_iter()
+        .skip(39)
+        .map(|instruction| format!("    {instruction}\n"))
+        .collect()
+}
+
+/// Capstone must see the same instructions as iced, wherever it knows them.
+fn check_with_second_decoder(capstone: &Capstone, code: &[u8], case: &Case) {
+    for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
+        let decoded = capstone.disasm_count(&code[instruction.ip() as usize..], 0, 1).unwrap();
+        let is_original =
+            case.instructions.iter().any(|original| original.mnemonic() == instruction.mnemonic());
+        assert!(!instruction.is_invalid());
+        assert!(
+            is_original || decoded.first().map(|other| other.len()) == Some(instruction.len()),
+            "Capstone disagrees on {instruction}"
+        );
+    }
+}
+
+fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRng) -> bool {
+    if case.instructions[0].is_string_instruction() && rng.random_bool(0.3) {
+        case.start.flags |= DIRECTION_FLAG;
+    }
+    let mut original = Assembler::default();
+    machine.enter(&mut original);
+    case.instructions.iter().for_each(|instruction| original.put(*instruction));
+    machine.leave(&mut original);
+    let expected = machine.run(&original, &case.start).0;
+
+    let setting = Setting::random(&case, rng);
+    let mut start = case.start.clone();
+    rng.fill(&mut start.masks[..]);
+    start.memory.iter_mut().zip(&start.masks).for_each(|(data, mask)| *data ^= mask);
+    let run = |count: usize, seed: u64| {
+        machine.prepare_thread(&mut StdRng::seed_from_u64(seed), setting.is_alone);
+        let (state, code) = machine.run(&masked(&case, count, &setting, machine), &start);
+        (state, code.to_vec())
+    };
+    let (count, seed) = (case.instructions.len(), rng.random());
+    let (got, code) = run(count, seed);
+    let describe = || {
+        format!(
+            "{:#?}\n{setting:x?}\n{}",
+            case.instructions.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            listing(&code)
+        )
+    };
+    if let Some(difference) = difference(&expected, &got, setting.live_at_end) {
+        panic!("{difference} after {}", describe());
+    }
+    if rng.random_bool(0.05) {
+        check_with_second_decoder(capstone, &code, &case);
+    }
+
+    let Some((bytes, is_fresh)) = renewed_masks(&case, &setting, &got, machine) else { return false };
+    if !is_fresh {
+        assert!(got.masks[bytes].iter().all(|&mask| mask == 0), "a public store left a mask: {}", describe());
+        return false;
+    }
+    // Fresh means unlike the mask just before, and unlike the one that another seed gives.
+    for other in [run(count - 1, seed).0, run(count, !seed).0] {
+        let mut words = bytes.clone().step_by(4).map(|start| start..start + 4);
+        assert!(
+            words.all(|word| got.masks[word.clone()] != other.masks[word]),
+            "a mask is stale: {}",
+            describe()
+        );
+    }
+    true
+}
+
+#[test]
+fn templates_match_the_processor_and_draw_fresh_masks() {
+    if !(is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("aes")
+        && is_x86_feature_detected!("bmi2"))
+    {
+        return eprintln!("skipped: masking needs AVX2, AES-NI and BMI2");
+    }
+    let setting =
+        |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let mut rng = StdRng::seed_from_u64(setting("TACIT_TEST_SEED", 1));
+    let (machine, samples) = (Machine::new(), instructions::sample(&mut rng));
+    let capstone = Capstone::new().x86().mode(arch::x86::ArchMode::Mode64).build().unwrap();
+    let (mut cases, mut fresh) = (0, 0);
+    for forms in &samples.by_code {
+        let rounds = setting("TACIT_TEST_ROUNDS", 40) * if Form::of(&forms[0]) == Form::Load { 1 } else { 4 };
+        let before = cases;
+        for _ in 0..rounds {
+            if let Some(case) = Case::around(*forms.choose(&mut rng).unwrap(), &samples, &machine, &mut rng) {
+                fresh += usize::from(check(case, &machine, &capstone, &mut rng));
+                cases += 1;
+            }
+        }
+        assert!(cases > before, "{:?} was never run", forms[0].code());
+    }
+    eprintln!(
+        "{} forms, {cases} cases, {fresh} fresh masks; skipped: {:?}",
+        samples.by_code.len(),
+        samples.skipped_features
+    );
+    assert!(samples.by_code.len() > 1200 && fresh > 10_000);
+}

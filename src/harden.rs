@@ -1,0 +1,237 @@
+//! `tacit harden`: trains, or reads profiles, then writes the hardened folder and a summary.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tacit_profile::Profile;
+use tacit_rewriter::{
+    Destination, Generator, Invocation, Job, Level, Options, Summary, check_can_harden, harden,
+};
+use tempfile::NamedTempFile;
+
+use crate::training::{TrainingArgs, resolve_program};
+use crate::{Verdict, say};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Defense {
+    /// Mask secret writes against ciphertext side channels
+    Mask,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LevelName {
+    /// Mask only the bytes written
+    Fast,
+    /// Give every secret write at least 32 fresh mask bits
+    Enhanced,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum GeneratorName {
+    /// One AES round for each mask
+    Aes,
+    /// xorshift128+
+    Xorshift,
+    /// The processor's generator; very slow
+    Rdrand,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tacit harden --secret-file a.key -o out -- ./signer a.key message\n  out/signer b.key message"
+)]
+pub struct HardenArgs {
+    /// The folder to write
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// The defences to apply
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "mask")]
+    defense: Vec<Defense>,
+    /// How much of memory a secret write masks
+    #[arg(long, default_value = "enhanced")]
+    level: LevelName,
+    /// Where masks come from
+    #[arg(long, default_value = "aes")]
+    rng: GeneratorName,
+    /// Use this profile from `tacit analyze` instead of training
+    #[arg(long, value_name = "FILE")]
+    profile: Vec<PathBuf>,
+    /// Treat every store as secret, without training
+    #[arg(long)]
+    mask_all: bool,
+    /// Also harden this library, which training did not load
+    #[arg(long, value_name = "PATH")]
+    library: Vec<PathBuf>,
+    /// Write the closing summary as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// Exit with status 1 if anything known is left unprotected
+    #[arg(long)]
+    strict: bool,
+    /// The program and its arguments
+    #[arg(last = true, required_unless_present = "profile", value_name = "PROGRAM")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    training: TrainingArgs,
+}
+
+/// `words` is the command line after `harden`, to be recorded for `tacit rebuild`.
+pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
+    let trains = arguments.profile.is_empty() && !arguments.mask_all;
+    if !trains && arguments.training.names_a_secret() {
+        bail!(
+            "secrets are named for training, which --profile and --mask-all skip; leave out one or the other"
+        );
+    }
+    let mut profile = arguments.stored_profile()?;
+    check_can_harden(&profile.program)?;
+    let destination = Destination::check(&arguments.output)?;
+    let summary_file =
+        arguments.summary.as_deref().map(|path| SummaryFile::create(path, &arguments.output)).transpose()?;
+    if trains {
+        profile = arguments.training.train(&arguments.command, true)?;
+    }
+
+    // A program may act on the name that it is started by, so a link's name is kept.
+    let name = arguments
+        .command
+        .first()
+        .map_or(profile.program.as_path(), Path::new)
+        .file_name()
+        .unwrap_or_default()
+        .to_owned();
+    let job = Job {
+        name,
+        libraries: arguments.library.clone(),
+        options: arguments.options(),
+        invocation: arguments.invocation(words, trains),
+        profile,
+    };
+    let summary = harden(&job, &destination)?;
+    summary_file.map(|file| file.write(&summary)).transpose()?;
+    print_summary(&summary, &arguments.output.join(&job.name));
+    Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
+}
+
+impl HardenArgs {
+    /// The merged profiles. Without any, the result only names the program.
+    fn stored_profile(&self) -> Result<Profile> {
+        let named = self.command.first().map(|name| resolve_program(name)).transpose()?;
+        let mut merged = named.map(|program| Profile { program, ..Profile::default() });
+        for path in &self.profile {
+            let profile = Profile::load(path)?;
+            profile.check_modules_unchanged()?;
+            match &mut merged {
+                Some(merged) => merged.merge(profile)?,
+                None => merged = Some(profile),
+            }
+        }
+        merged.context("no program was given; name it after --")
+    }
+
+    fn options(&self) -> Options {
+        Options {
+            level: match self.level {
+                LevelName::Fast => Level::Fast,
+                LevelName::Enhanced => Level::Enhanced,
+            },
+            generator: match self.rng {
+                GeneratorName::Aes => Generator::Aes,
+                GeneratorName::Xorshift => Generator::Xorshift,
+                GeneratorName::Rdrand => Generator::Rdrand,
+            },
+            mask_all: self.mask_all,
+        }
+    }
+
+    fn invocation(&self, words: &[OsString], trains: bool) -> Invocation {
+        let mut options = Vec::new();
+        let mut words = words.iter().take_while(|word| *word != "--").map(|word| word.to_string_lossy());
+        while let Some(word) = words.next() {
+            match &*word {
+                "-o" | "--output" | "--summary" => drop(words.next()),
+                joined
+                    if ["-o", "--output=", "--summary="].iter().any(|option| joined.starts_with(option)) => {}
+                _ => options.push(word.into_owned()),
+            }
+        }
+        let used = &self.command[..if trains { self.command.len() } else { self.command.len().min(1) }];
+        let command = used.iter().map(|word| word.to_str().map(String::from)).collect::<Option<_>>();
+        Invocation {
+            directory: std::env::current_dir().unwrap_or_default(),
+            options,
+            command: command.filter(|_| !self.training.puts_secret_in(used)).unwrap_or_default(),
+        }
+    }
+}
+
+/// Made before the work, so that a bad path costs nothing, and put in place after it.
+struct SummaryFile<'a> {
+    path: &'a Path,
+    temporary: Option<NamedTempFile>,
+}
+
+impl<'a> SummaryFile<'a> {
+    fn create(path: &'a Path, output: &Path) -> Result<Self> {
+        let absolute = std::path::absolute(path).with_context(|| Self::complaint(path))?;
+        if absolute.starts_with(std::path::absolute(output)?) || path.is_dir() {
+            bail!("{}; choose a file outside the hardened folder", Self::complaint(path));
+        }
+        // A terminal or a pipe is written to, not replaced.
+        let is_stream = path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file());
+        let temporary =
+            (!is_stream).then(|| NamedTempFile::new_in(absolute.parent().unwrap_or(&absolute))).transpose();
+        let temporary = temporary.map_err(|cause| {
+            anyhow::anyhow!("{} ({}); choose another file", Self::complaint(path), cause.kind())
+        })?;
+        Ok(Self { path, temporary })
+    }
+
+    fn complaint(path: &Path) -> String {
+        format!("cannot write the summary {}", path.display())
+    }
+
+    fn write(self, summary: &Summary) -> Result<()> {
+        let json = serde_json::to_string_pretty(summary)? + "\n";
+        let written = match self.temporary {
+            Some(mut file) => {
+                file.write_all(json.as_bytes()).and_then(|()| Ok(file.persist(self.path).map(drop)?))
+            }
+            None => std::fs::write(self.path, json),
+        };
+        written.with_context(|| Self::complaint(self.path))
+    }
+}
+
+fn print_summary(summary: &Summary, program: &Path) {
+    say(&format!("{:>9} {:>7} {:>9} {:>6}  module", "accesses", "secret", "presumed", "traps"));
+    for module in &summary.modules {
+        let (accesses, secret, presumed) =
+            (module.memory_accesses, module.secret_stores, module.presumed_stores);
+        say(&format!("{accesses:>9} {secret:>7} {presumed:>9} {:>6}  {}", module.trap_count(), module.name));
+    }
+    say("Every access decodes or keeps its mask. Secret and presumed stores draw fresh masks.");
+    let traps: usize = summary.modules.iter().map(|module| module.trap_count()).sum();
+    say(&format!("Instructions without a template, which stop the program if reached: {traps}."));
+    say(if summary.unprotected.is_empty() {
+        "Nothing known is left unprotected."
+    } else {
+        "Left unprotected:"
+    });
+    summary.unprotected.iter().for_each(|line| say(&format!("  - {line}")));
+    summary.notes.iter().for_each(|line| say(&format!("Note: {line}")));
+    say(&format!("Next, run it with the original's arguments: {}", shell_word(program)));
+}
+
+fn shell_word(path: &Path) -> String {
+    let is_plain = path
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(byte));
+    let text = path.to_string_lossy();
+    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,77 @@
+//! `tacit verify` and `tacit rebuild`: keep a hardened folder in step with its sources.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+use tacit_rewriter::Manifest;
+
+use crate::harden::HardenArgs;
+use crate::{Verdict, harden, say, usage_message};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tacit verify out || tacit rebuild out")]
+pub struct VerifyArgs {
+    /// A folder that `tacit harden` wrote
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tacit rebuild out")]
+pub struct RebuildArgs {
+    /// A folder that `tacit harden` wrote
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// The command to train with, in place of the recorded one
+    #[arg(last = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn verify(arguments: &VerifyArgs) -> Result<Verdict> {
+    let folder = &arguments.folder;
+    let manifest = Manifest::load(folder)?;
+    let drifts = manifest.verify(folder)?;
+    drifts.iter().for_each(|drift| say(&drift.to_string()));
+    if drifts.is_empty() {
+        say(&format!(
+            "{} is intact, and all {} of its sources are current.",
+            folder.display(),
+            manifest.file_count()
+        ));
+        return Ok(Verdict::Clean);
+    }
+    say(&format!("To make it again: tacit rebuild {}", folder.display()));
+    Ok(Verdict::Failed)
+}
+
+pub fn rebuild(arguments: &RebuildArgs) -> Result<Verdict> {
+    #[derive(Parser)]
+    #[command(no_binary_name = true)]
+    struct Recorded {
+        #[command(flatten)]
+        harden: HardenArgs,
+    }
+
+    let folder = std::path::absolute(&arguments.folder)?;
+    let recorded = Manifest::load(&folder)?.invocation;
+    let mut words: Vec<OsString> = vec!["-o".into(), folder.into()];
+    words.extend(recorded.options.iter().map(OsString::from).chain(["--".into()]));
+    if !arguments.command.is_empty() {
+        words.extend(arguments.command.iter().cloned());
+    } else if recorded.command.is_empty()
+        && !recorded.options.iter().any(|option| option.starts_with("--profile"))
+    {
+        bail!("the training command held a secret, so it was not recorded; give it again after --");
+    } else {
+        words.extend(recorded.command.iter().map(OsString::from));
+    }
+    let directory = recorded.directory.display();
+    std::env::set_current_dir(&recorded.directory)
+        .with_context(|| format!("cannot return to {directory}, where the folder was made"))?;
+    match Recorded::try_parse_from(&words) {
+        Ok(parsed) => harden::run(&parsed.harden, &words),
+        Err(error) => bail!("the recorded command is not valid: {}", usage_message(&error)),
+    }
+}
