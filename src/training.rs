@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Result, anyhow, bail};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use tacit_analyzer::{Randomness, SecretFile, Secrets, Training, check_program};
+use tacit_analyzer::{Randomness, SecretFile, SecretValue, Secrets, Training, check_program};
 use tacit_profile::Profile;
 
 #[derive(clap::Args)]
@@ -30,6 +30,9 @@ pub struct TrainingArgs {
     /// This argument of the program is secret; the first is 1
     #[arg(long, value_name = "N")]
     secret_arg: Vec<u64>,
+    /// The bytes that this file gives in hex are secret, wherever the program produces them
+    #[arg(long, value_name = "HEX_FILE")]
+    secret_value: Vec<PathBuf>,
     /// Random numbers from the kernel or the CPU are secret (the default in harden)
     #[arg(long, conflicts_with = "no_secret_random")]
     secret_random: bool,
@@ -61,6 +64,7 @@ impl TrainingArgs {
             || !self.secret_fd.is_empty()
             || !self.secret_env.is_empty()
             || !self.secret_arg.is_empty()
+            || !self.secret_value.is_empty()
     }
 
     /// Whether a named secret appears in `command`, which then must not be written down.
@@ -90,7 +94,7 @@ impl TrainingArgs {
         let training = Training {
             program: resolve_program(name)?,
             arguments: command.to_vec(),
-            secrets: self.secrets(random_by_default),
+            secrets: self.secrets(random_by_default)?,
             drive: self.drive.clone(),
             timeout: self.timeout,
             show_output: self.show_output,
@@ -101,8 +105,10 @@ impl TrainingArgs {
         Ok(training.run()?)
     }
 
-    fn secrets(&self, random_by_default: bool) -> Secrets {
-        Secrets {
+    fn secrets(&self, random_by_default: bool) -> Result<Secrets> {
+        let values = self.secret_value.iter().map(|path| SecretValue::from_hex_file(path));
+        Ok(Secrets {
+            values: values.collect::<Result<_, _>>()?,
             files: self.secret_file.clone(),
             descriptors: self.secret_fd.iter().copied().chain(self.secret_stdin.then_some(0)).collect(),
             variables: self.secret_env.clone(),
@@ -115,7 +121,7 @@ impl TrainingArgs {
                 Randomness::Public
             },
             declassified: self.declassify.clone(),
-        }
+        })
     }
 }
 

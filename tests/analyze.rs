@@ -16,13 +16,14 @@ fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("samples").join(name)
 }
 
-/// A working folder with the file `key`, and the folder `tmp` for tacit's temporary files.
+/// A working folder with the files `key` and `key.hex`, and the folder `tmp` for tacit's temporary files.
 struct Folder(TempDir);
 
 impl Folder {
     fn new() -> Self {
         let folder = Self(TempDir::new().unwrap());
         fs::write(folder.path("key"), KEY).unwrap();
+        fs::write(folder.path("key.hex"), KEY.map(|byte| format!("{byte:02x}")).concat() + "\n").unwrap();
         fs::create_dir(folder.path("tmp")).unwrap();
         folder
     }
@@ -166,6 +167,11 @@ fn secret_random() {
 }
 
 #[test]
+fn secret_value() {
+    assert_eq!(Vec::from_iter(check("value").unmasked_sources), ["the value in key.hex"]);
+}
+
+#[test]
 fn classification() {
     check("declassify");
 }
@@ -300,6 +306,7 @@ fn bad_options_are_refused() {
         ("-o profile --secret-fd 55", "not open"),
         ("-o profile --secret-env ABSENT", "unset"),
         ("-o profile --secret-arg 2", "argument 2"),
+        ("-o profile --secret-value key", "in hex"),
         ("-o key", "is not a profile"),
         ("-o tmp", "is not a profile"),
         ("-o absent/profile", "cannot write"),
@@ -318,6 +325,7 @@ fn bad_runs_are_refused_and_leave_the_old_profile() {
         ("--timeout 0.5 -- ./sample wait", "timed out"),
         ("--secret-file profile -- ./sample succeed", "never read the secret file profile"),
         ("--secret-file key:1.. -- ./sample succeed", "never read the secret part of key"),
+        ("--secret-value key.hex -- ./sample succeed", "never read the value in key.hex"),
         ("--secret-stdin -- ./sample succeed", "never read its standard input"),
         ("--secret-random -- ./sample succeed", "never read random numbers"),
         ("--declassify absent -- ./sample succeed", "the function absent"),

@@ -174,12 +174,7 @@ impl Analysis {
         .run(&summary);
     }
 
-    fn classify_string(
-        &mut self,
-        origin: Origin,
-        bytes: Range<u64>,
-        read: impl Fn(&mut Sources) -> Option<&str>,
-    ) {
+    fn classify(&mut self, origin: Origin, bytes: Range<u64>, read: impl Fn(&mut Sources) -> Option<&str>) {
         if let Some(process) = self.processes.get_mut(&origin.process)
             && !bytes.is_empty()
             && let Some(name) = read(&mut self.kernel.sources)
@@ -224,12 +219,9 @@ impl Observer for Analysis {
             Event::Mapping { address, offset, path } => self.map(origin, address, offset, path),
             Event::Block(block) => self.define(origin, block),
             Event::Fault { run, address } => self.run_until(origin, run, address),
-            Event::Argument { index, bytes } => {
-                self.classify_string(origin, bytes, |it| it.read_argument(index))
-            }
-            Event::Variable { name, value } => {
-                self.classify_string(origin, value, |it| it.read_variable(name))
-            }
+            Event::Argument { index, bytes } => self.classify(origin, bytes, |it| it.read_argument(index)),
+            Event::Variable { name, value } => self.classify(origin, value, |it| it.read_variable(name)),
+            Event::Value { index, bytes } => self.classify(origin, bytes, |it| it.read_value(index)),
             other => self.process_event(origin, other),
         }
     }

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 
 pub use program::check_program;
-pub use sources::{Randomness, SecretFile, Secrets};
+pub use sources::{Randomness, SecretFile, SecretValue, Secrets};
 pub use training::Training;
 
 /// Each message is one line: the cause, then the remedy.
@@ -29,8 +29,10 @@ pub enum Error {
     Tracer(#[from] tacit_pintools::Error),
     #[error("{} {problem}", path.display())]
     Program { path: PathBuf, problem: String },
-    #[error("cannot use the secret file {}: {cause}; check the path given to --secret-file", path.display())]
+    #[error("cannot use the secret file {}: {cause}; check its path", path.display())]
     SecretFile { path: PathBuf, cause: io::Error },
+    #[error("{} does not hold {} to {} bytes in hex; make one with `xxd -p`", .0.display(), sources::VALUE_BYTES.start(), sources::VALUE_BYTES.end())]
+    NotHex(PathBuf),
     #[error("descriptor {0} is not open; open it for tacit, as in `{0}<key`, and the program inherits it")]
     ClosedDescriptor(i32),
     #[error("the environment variable {0} is unset or empty; export it before running tacit")]

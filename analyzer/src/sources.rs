@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::ops::Range;
+use std::io::Read;
+use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 
 use tacit_pintools::{File, FileId};
@@ -12,8 +13,12 @@ use crate::Error;
 /// `/dev/random` and `/dev/urandom`.
 const RANDOM_DEVICES: [u64; 2] = [libc::makedev(1, 8), libc::makedev(1, 9)];
 
+/// A shorter value would turn up by chance.
+pub const VALUE_BYTES: RangeInclusive<usize> = 8..=4096;
+const MAX_HEX_FILE_BYTES: u64 = 1 << 20;
+
 /// What the user calls secret. `tacit_classify` always counts.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Secrets {
     pub files: Vec<SecretFile>,
     /// Descriptors that the program inherits from this process.
@@ -21,6 +26,7 @@ pub struct Secrets {
     pub variables: Vec<OsString>,
     /// Positions in the program's `argv`.
     pub arguments: Vec<u64>,
+    pub values: Vec<SecretValue>,
     pub random: Randomness,
     /// Functions whose results are public.
     pub declassified: Vec<String>,
@@ -31,6 +37,30 @@ pub struct SecretFile {
     pub path: PathBuf,
     /// The whole file if `None`.
     pub bytes: Option<Range<u64>>,
+}
+
+/// Bytes that are secret wherever the program produces them.
+#[derive(Clone)]
+pub struct SecretValue {
+    pub(crate) path: PathBuf,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl SecretValue {
+    /// Reads hex digits. White space and colons between them, as OpenSSL prints keys, are ignored.
+    pub fn from_hex_file(path: &Path) -> Result<Self, Error> {
+        let mut text = Vec::new();
+        fs::File::open(path)
+            .and_then(|file| file.take(MAX_HEX_FILE_BYTES).read_to_end(&mut text))
+            .map_err(|cause| Error::SecretFile { path: path.to_owned(), cause })?;
+        let digits = text.iter().filter(|&&it| !it.is_ascii_whitespace() && it != b':');
+        let digits: Option<Vec<u32>> = digits.map(|&it| char::from(it).to_digit(16)).collect();
+        let digits = digits
+            .filter(|digits| digits.len() % 2 == 0 && VALUE_BYTES.contains(&(digits.len() / 2)))
+            .ok_or_else(|| Error::NotHex(path.to_owned()))?;
+        let bytes = digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect();
+        Ok(Self { path: path.to_owned(), bytes })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,6 +76,7 @@ enum Place {
     File { id: FileId, bytes: Range<u64>, streamed: u64 },
     Variable(OsString),
     Argument(u64),
+    Value(usize),
     Random,
 }
 
@@ -87,6 +118,9 @@ impl Sources {
         for &index in &secrets.arguments {
             add(Place::Argument(index), format!("argument {index}"), true);
         }
+        for (index, value) in secrets.values.iter().enumerate() {
+            add(Place::Value(index), format!("the value in {}", value.path.display()), true);
+        }
         if secrets.random != Randomness::Public {
             add(Place::Random, "random numbers".into(), secrets.random == Randomness::Secret);
         }
@@ -122,7 +156,7 @@ impl Sources {
         self.0.iter().any(|source| matches!(source.place, Place::Random))
     }
 
-    /// Each of these three notes that the program has the source, and returns its name if it is secret.
+    /// Each of these four notes that the program has the source, and returns its name if it is secret.
     pub fn read_random(&mut self) -> Option<&str> {
         self.read(|place| matches!(place, Place::Random))
     }
@@ -133,6 +167,10 @@ impl Sources {
 
     pub fn read_argument(&mut self, index: u64) -> Option<&str> {
         self.read(|place| matches!(place, Place::Argument(secret) if *secret == index))
+    }
+
+    pub fn read_value(&mut self, index: usize) -> Option<&str> {
+        self.read(|place| matches!(place, Place::Value(secret) if *secret == index))
     }
 
     fn read(&mut self, is_wanted: impl Fn(&Place) -> bool) -> Option<&str> {

@@ -122,6 +122,7 @@ impl Training<'_> {
             arguments: self.arguments.clone(),
             stdin: Stdio::inherit(),
             stdout: self.stdout(),
+            values: self.secrets.values.iter().map(|value| value.bytes.clone()).collect(),
         })?;
         let (started, mut last_event) = (Instant::now(), Instant::now());
         let (mut driver, mut outcome) = (None::<Driver>, Outcome::default());

@@ -12,7 +12,6 @@
 #define FIRST_VECTOR_BIT 32
 #define VECTOR_COUNT 16
 #define VECTOR_WORDS 4
-#define MAX_INSTRUCTIONS 256 /* as in the launcher's -max_bb_instrs */
 #define MAX_INSTRUCTION_BYTES 15
 
 #define REG opnd_create_reg
@@ -190,6 +189,7 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
     for (uint i = 0; i < plan->capture_count; i++) offset = insert_capture(context, block, &plan->captures[i], offset);
     insert_claim(context, block, start, id, plan->run_words * 8);
     dr_thread_free(context, plan, sizeof *plan);
+    values_instrument(context, block);
 
     for (instr_t *next, *instruction = instrlist_first_app(block); instruction; instruction = next) {
         next = instr_get_next_app(instruction);

@@ -1,5 +1,5 @@
 /* The client's entry point, and the events of processes, threads and signals.
- * Its one argument is the descriptor of the socket to the reader. */
+ * Its arguments are the descriptor of the socket to the reader, and any file of values to look for. */
 #include "client.h"
 #include <elf.h>
 #include <signal.h>
@@ -131,10 +131,11 @@ static void on_kernel_transfer(void *context, const dr_kernel_xfer_info_t *info)
 DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     (void)id;
     dr_set_client_name("tacit", "");
-    if (argc != 2 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 ||
+    if (argc < 2 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 ||
         !dr_raw_tls_calloc(&tls_segment, &tls_offset, sizeof(struct slots) / sizeof(void *), 0))
         dr_abort();
     stream_start_process();
+    if (argc > 2) values_init(argv[2]);
     machine_init();
     syscalls_init();
     dr_register_thread_init_event(on_thread_start);

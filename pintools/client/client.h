@@ -4,9 +4,11 @@
 
 #include "dr_api.h"
 #include <stddef.h>
+#include <stdint.h>
 
 #define STREAM_VERSION 1
 #define MAX_PATH_BYTES 4096
+#define MAX_INSTRUCTIONS 256 /* in a block, as in the launcher's -max_bb_instrs */
 
 enum record_kind {
     RECORD_PROGRAM = 1,
@@ -25,6 +27,7 @@ enum record_kind {
     RECORD_CHANNEL,
     RECORD_SIGNAL,
     RECORD_SIGNAL_RETURN,
+    RECORD_VALUE,
 };
 
 /* Per-thread words that instrumented code reaches through DynamoRIO's segment register. */
@@ -46,6 +49,12 @@ struct thread {
     uint64 syscall_number, syscall_arguments[6];
     uint64 fork_id;
     uint cpuid_leaf, cpuid_subleaf;
+    /* Of the current block, while there are values to look for. */
+    struct store {
+        const byte *start;
+        size_t bytes;
+    } stores[MAX_INSTRUCTIONS];
+    uint store_count;
 };
 
 #define SLOT(field) slot_operand(offsetof(struct slots, field))
@@ -91,5 +100,10 @@ void machine_adjust(void *context, instrlist_t *block, instr_t *instruction);
 
 /* syscalls.c */
 void syscalls_init(void);
+
+/* values.c */
+void values_init(const char *path);
+void values_search(struct thread *thread, const byte *start, size_t bytes);
+void values_instrument(void *context, instrlist_t *block);
 
 #endif

@@ -159,6 +159,8 @@ static void after_syscall(void *context, int number) {
         if (number == SYS_socketpair) report_channel(thread, (int *)arguments[3]);
     }
     EMIT(thread, RECORD_SYSCALL_EXIT, NULL, 0, result);
+    if (result > 0 && (number == SYS_read || number == SYS_pread64 || number == SYS_recvfrom))
+        values_search(thread, (byte *)arguments[1], result);
 }
 
 static bool every_syscall(void *context, int number) {

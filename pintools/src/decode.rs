@@ -34,6 +34,7 @@ mod kind {
     pub const CHANNEL: u8 = 14;
     pub const SIGNAL: u8 = 15;
     pub const SIGNAL_RETURN: u8 = 16;
+    pub const VALUE: u8 = 17;
 }
 
 const FAULT_HEADER: u64 = RECORD_FLAG | 2 << 8 | kind::FAULT as u64;
@@ -165,6 +166,9 @@ impl Decoder {
             (kind::SIGNAL, &[number, frame]) => Event::Signal { number: number as i32, frame },
             // By now the handler has popped its return address.
             (kind::SIGNAL_RETURN, &[stack]) => Event::SignalReturn { frame: stack.wrapping_sub(8) },
+            (kind::VALUE, &[index, address, length]) => {
+                Event::Value { index: index as usize, bytes: span(address, length) }
+            }
             _ => return None,
         };
         observer.event(origin, event);

@@ -80,6 +80,11 @@ pub enum Event<'a> {
     Channel {
         ends: [FileId; 2],
     },
+    /// Memory now holds one of [`Launch::values`](crate::Launch::values).
+    Value {
+        index: usize,
+        bytes: Range<u64>,
+    },
     /// A handler starts, with its stack pointer at `frame`.
     Signal {
         number: i32,

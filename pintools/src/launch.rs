@@ -1,10 +1,10 @@
 //! Unpacks the embedded DynamoRIO and starts a program under it.
 
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
-use std::io;
+use std::fs::{self, OpenOptions, Permissions};
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -21,6 +21,8 @@ const OPTIONS: &str = "-code_api -disable_traces -max_elide_jmp 0 -max_elide_cal
                        -disable_rseq";
 /// Out of the program's way, and below the descriptors that DynamoRIO takes under the usual limit.
 const PREFERRED_STREAM_FDS: [i32; 3] = [900, 100, 3];
+/// As in values.c.
+const MAX_VALUES_BYTES: usize = 1 << 16;
 const SOCKET_BUFFER_BYTES: libc::c_int = 4 << 20;
 
 /// What to run. The program inherits the caller's environment and standard error.
@@ -31,6 +33,8 @@ pub struct Launch {
     pub arguments: Vec<OsString>,
     pub stdin: Stdio,
     pub stdout: Stdio,
+    /// Byte strings to look for in what the program writes to memory. Any at all slow it down.
+    pub values: Vec<Vec<u8>>,
 }
 
 pub struct Launched {
@@ -49,6 +53,8 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
     let client =
         client.to_str().filter(|path| !path.contains(['\'', '"', '`', ';'])).ok_or(Error::AwkwardFolder)?;
 
+    let values = store_values(folder.path(), &launch.values)?;
+
     let (stream, program_end) = socket_pair().map_err(Error::Channel)?;
     let program_fd = program_end.as_raw_fd();
     let mut command = Command::new(dynamorio);
@@ -58,7 +64,7 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
         .stdin(launch.stdin)
         .stdout(launch.stdout)
         .env("DYNAMORIO_EXE_PATH", &launch.program)
-        .env("DYNAMORIO_OPTIONS", format!("{OPTIONS} -client_lib '{client};0;{program_fd}'"))
+        .env("DYNAMORIO_OPTIONS", format!("{OPTIONS} -client_lib '{client};0;{program_fd}{values}'"))
         .env("DYNAMORIO_CONFIGDIR", folder.path())
         .env("DYNAMORIO_TAKEOVER_IN_INIT", "1");
     // SAFETY: the closure makes one async-signal-safe call, which takes no pointers.
@@ -72,6 +78,22 @@ fn unpack(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
     fs::write(&path, bytes)?;
     fs::set_permissions(&path, Permissions::from_mode(0o755))?;
     Ok(path)
+}
+
+/// Returns the client's argument for them. They go in a private file, not in the environment.
+fn store_values(folder: &Path, values: &[Vec<u8>]) -> Result<String, Error> {
+    if values.is_empty() {
+        return Ok(String::new());
+    }
+    let entries = values.iter().flat_map(|value| [&(value.len() as u16).to_le_bytes()[..], value].concat());
+    let entries: Vec<u8> = entries.collect();
+    if entries.len() > MAX_VALUES_BYTES || values.iter().any(Vec::is_empty) {
+        return Err(Error::Values);
+    }
+    let path = folder.join("values");
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
+    file.and_then(|mut file| file.write_all(&entries)).map_err(Error::Unpack)?;
+    Ok(format!(" \"{}\"", path.display()))
 }
 
 /// Returns the reader's end and the program's. Messages arrive whole and in the order of sending.

@@ -21,6 +21,8 @@ pub enum Error {
     AwkwardFolder,
     #[error("cannot start the tracer: {0}; set TMPDIR to a folder that allows execution")]
     Start(io::Error),
+    #[error("the values to look for are empty, or exceed 64 KiB together; name fewer")]
+    Values,
     #[error("cannot talk to the traced program: {0}; check the limits on open files and memory")]
     Channel(io::Error),
     #[error("the tracer sent {0}; the program may have overwritten the tracer's memory")]

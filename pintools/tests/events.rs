@@ -83,8 +83,14 @@ fn trace(task: &str, expected_status: i32) -> Recorder {
     );
 
     let arguments = vec![program.clone().into(), task.into()];
-    let tracer =
-        Tracer::start(Launch { program, arguments, stdin: Stdio::null(), stdout: Stdio::null() }).unwrap();
+    let tracer = Tracer::start(Launch {
+        program,
+        arguments,
+        stdin: Stdio::null(),
+        stdout: Stdio::null(),
+        values: Vec::new(),
+    })
+    .unwrap();
     let mut recorder = Recorder::default();
     assert_eq!(tracer.finish(&mut recorder).unwrap().code(), Some(expected_status));
     recorder

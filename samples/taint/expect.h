@@ -2,7 +2,7 @@
  *
  * Each macro puts a symbol `expect.KIND.LINE.N` on one instruction, which must also have run.
  * A sample's "analyze:" comments give tacit's arguments, and its "build:" comments the compiler's;
- * every combination is tried. The file `key` holds 32 bytes. */
+ * every combination is tried. The file `key` holds 32 bytes, and `key.hex` the same in hex. */
 #include "../tacit.h"
 #include <fcntl.h>
 #include <stdint.h>
