@@ -189,13 +189,12 @@ impl Analysis {
         match event {
             Event::ThreadStart { is_vfork } => {
                 self.threaded |= !is_vfork;
-                process.start_thread(origin.thread);
+                process.start_thread(origin.thread, is_vfork);
             }
-            Event::ThreadExit => {
-                process.threads.remove(&origin.thread);
-                if process.threads.is_empty() {
-                    self.processes.remove(&origin.process);
-                }
+            Event::ThreadExit => _ = process.threads.remove(&origin.thread),
+            // A process may be without threads for a moment, while a new one has yet to report.
+            Event::SyscallEntry(call) if call.number == libc::SYS_exit_group && !process.thread(origin.thread).is_vfork => {
+                self.processes.remove(&origin.process);
             }
             Event::Forking { fork } => _ = self.forks.insert(fork, (process.clone(), origin.thread)),
             Event::SyscallEntry(call) => self.kernel.enter(process, origin.thread, call),

@@ -33,6 +33,8 @@ pub struct Process {
 pub struct Thread {
     pub registers: Registers,
     pub calls: CallStack,
+    /// Really a child process, which shares the memory until it executes a program.
+    pub is_vfork: bool,
     /// The address of the last block run.
     pub position: u64,
     /// A write to a channel that has not returned yet, and its length.
@@ -54,8 +56,8 @@ impl Process {
         self.threads.entry(id).or_default()
     }
 
-    pub fn start_thread(&mut self, id: u32) {
-        self.threads.insert(id, Thread { registers: self.registers_at_clone.clone(), ..Thread::default() });
+    pub fn start_thread(&mut self, id: u32, is_vfork: bool) {
+        self.threads.insert(id, Thread { registers: self.registers_at_clone.clone(), is_vfork, ..Thread::default() });
     }
 
     pub fn enter_handler(&mut self, id: u32, frame: u64) {

@@ -44,7 +44,14 @@ impl Tracer {
     /// Delivers the events of one message, waiting at most `patience` for it.
     pub fn step(&mut self, observer: &mut impl Observer, patience: Duration) -> Result<Progress, Error> {
         match self.receive(patience) {
-            Ok(0) => self.launched.child.wait().map(Progress::Finished).map_err(Error::Channel),
+            Ok(0) => match self.launched.child.try_wait().map_err(Error::Channel)? {
+                Some(status) => Ok(Progress::Finished(status)),
+                // The stream closes a little before its last process can be reaped.
+                None => {
+                    std::thread::sleep(Duration::from_millis(1));
+                    Ok(Progress::Idle)
+                }
+            },
             Ok(bytes) => {
                 self.decoder.message(&self.message[..bytes / 8], observer)?;
                 while let Some(process) = self.decoder.new_processes.pop() {

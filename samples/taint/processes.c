@@ -36,6 +36,8 @@ int main(int argc, char **argv) {
     PUBLIC(got[2]);
     CHECK(wait(&status) > 0 && status == 0 && system("exit 0") == 0);
 
+    if (vfork() == 0) _exit(0);
+
     bytes[1] = classified(1);
     CHECK(write(pipe_ends[1], bytes + 1, 1) == 1 && dup2(pipe_ends[0], 0) == 0);
     for (int fd = 3; fd < 1024; fd++) close(fd);

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
 
 #define THREADS 80
 
@@ -36,6 +37,11 @@ static void atomic_words(void) {
     __asm__ volatile(LABEL(ordinary_store) "movl $0, %0" : "=m"(block[0]));
 }
 
+static void *outlive_main(void *argument) {
+    SECRET(relay[THREADS]);
+    return argument;
+}
+
 int main(void) {
     pthread_t threads[THREADS];
     pthread_barrier_init(&all_started, NULL, THREADS);
@@ -43,6 +49,7 @@ int main(void) {
     relay[0] = classified(1);
     atomic_store_explicit(&turn, 0, memory_order_release);
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
-    SECRET(relay[THREADS]);
     atomic_words();
+    CHECK(pthread_create(&threads[0], NULL, outlive_main, NULL) == 0);
+    syscall(SYS_exit, 0);
 }
