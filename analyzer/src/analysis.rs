@@ -193,7 +193,9 @@ impl Analysis {
             }
             Event::ThreadExit => _ = process.threads.remove(&origin.thread),
             // A process may be without threads for a moment, while a new one has yet to report.
-            Event::SyscallEntry(call) if call.number == libc::SYS_exit_group && !process.thread(origin.thread).is_vfork => {
+            Event::SyscallEntry(call)
+                if call.number == libc::SYS_exit_group && !process.thread(origin.thread).is_vfork =>
+            {
                 self.processes.remove(&origin.process);
             }
             Event::Forking { fork } => _ = self.forks.insert(fork, (process.clone(), origin.thread)),

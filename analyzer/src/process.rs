@@ -57,7 +57,8 @@ impl Process {
     }
 
     pub fn start_thread(&mut self, id: u32, is_vfork: bool) {
-        self.threads.insert(id, Thread { registers: self.registers_at_clone.clone(), is_vfork, ..Thread::default() });
+        self.threads
+            .insert(id, Thread { registers: self.registers_at_clone.clone(), is_vfork, ..Thread::default() });
     }
 
     pub fn enter_handler(&mut self, id: u32, frame: u64) {

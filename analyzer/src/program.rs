@@ -14,7 +14,9 @@ const CLASS_OFFSET: usize = 4;
 const MACHINE_OFFSET: usize = 18;
 
 pub fn check_program(path: &Path) -> Result<(), Error> {
-    let problem = if path.is_file() {
+    let problem = if path.to_str().is_none() {
+        Some("has a path that is not UTF-8, which a profile cannot hold; rename it".into())
+    } else if path.is_file() {
         fs::read(path).map_or_else(
             |cause| Some(format!("cannot be read: {cause}; check its permissions")),
             |data| problem_with(&data),
