@@ -34,6 +34,7 @@ struct Search<'a> {
     instructions: Vec<Instruction>,
     /// Values that may be code addresses, still to be tried.
     candidates: Vec<u64>,
+    function_ends: FxHashSet<u64>,
 }
 
 pub fn discover(
@@ -49,6 +50,7 @@ pub fn discover(
         bytes: vec![Byte::Unknown; text.len()],
         instructions: Vec::new(),
         candidates: linkage.pointers.clone(),
+        function_ends: frames.frames.iter().map(|frame| frame.range().end).collect(),
     };
     let symbols = || linkage.symbols.iter().copied().chain(image.static_symbols());
     let is_function = |symbol: &Symbol| symbol.is_function && symbol.is_defined;
@@ -144,7 +146,11 @@ impl Search<'_> {
             bytes.iter_mut().filter(|byte| **byte == Byte::Unknown).for_each(|byte| *byte = Byte::Inside);
             bytes[0] = Byte::Start;
             pending.extend(direct_target(&instruction));
-            pending.extend(falls_through(&instruction).then(|| instruction.next_ip()));
+            // A call that ends a function does not return, and padding follows it.
+            let goes_on = falls_through(&instruction)
+                && !(instruction.mnemonic() == Mnemonic::Call
+                    && self.function_ends.contains(&instruction.next_ip()));
+            pending.extend(goes_on.then(|| instruction.next_ip()));
             self.candidates.extend(addresses_taken(&instruction, self.image));
             self.instructions.push(instruction);
         }

@@ -58,6 +58,18 @@ impl Masker<'_> {
 
     /// The operand's address, in the usual segment and with 64-bit registers.
     pub(super) fn address(&mut self, instruction: &Instruction) -> Memory {
+        let memory = self.briefly(|masker| {
+            let memory = masker.operand_address(instruction);
+            if has_bit_offset(instruction) { masker.word_of_bit(instruction, memory) } else { memory }
+        });
+        [memory.base, memory.index]
+            .into_iter()
+            .filter(|register| register.is_gpr())
+            .for_each(|register| self.pin(Gpr::of(register)));
+        memory
+    }
+
+    fn operand_address(&mut self, instruction: &Instruction) -> Memory {
         let mut memory = written(instruction);
         // Templates add small offsets, which must not overflow the displacement.
         let is_far = memory.base != Register::RIP
@@ -82,8 +94,12 @@ impl Masker<'_> {
             let thread = self.gpr().full();
             emit!(self.asm, Code::Mov_r64_rm64, thread, Memory::thread(tls::THREAD_POINTER).data());
             memory = Memory::at(thread, memory.displacement).indexed(memory.base, 1);
+            if is_complex {
+                emit!(self.asm, Code::Lea_r64_m, thread, memory.data());
+                memory = Memory::at(thread, 0);
+            }
         }
-        if has_bit_offset(instruction) { self.word_of_bit(instruction, memory) } else { memory }
+        memory
     }
 
     /// A bit offset in a register reaches beyond the operand.
@@ -98,7 +114,13 @@ impl Masker<'_> {
         emit!(self.asm, Code::Mov_rm64_imm32, base, (8 * offset.size()).ilog2() as i32);
         emit!(self.asm, Code::VEX_Sarx_r64_rm64_r64, index, index, base);
         emit!(self.asm, Code::Lea_r64_m, base, memory.data());
-        Memory::at(base, 0).indexed(index, offset.size() as u32)
+        emit!(
+            self.asm,
+            Code::Lea_r64_m,
+            base,
+            Memory::at(base, 0).indexed(index, offset.size() as u32).data()
+        );
+        Memory::at(base, 0)
     }
 
     /// A general register to stand in for the memory operand. Beside `ah` and its kin, only the

@@ -100,13 +100,13 @@ impl Policy {
     pub fn decide(graph: &Graph, linkage: &Linkage, trained: &tacit_profile::Module, mask_all: bool) -> Self {
         let mut runs = vec![0u64; graph.instructions.len()];
         for (&start, block) in &trained.blocks {
-            let first = graph.instructions.partition_point(|instruction| instruction.ip() < start);
-            let ran = graph.instructions[first..]
-                .iter()
-                .take_while(|instruction| instruction.ip() - start < block.bytes.into());
-            runs[first..][..ran.count()]
-                .iter_mut()
-                .for_each(|count| *count = count.saturating_add(block.runs.max(1)));
+            let ran = std::iter::successors(graph.index_of(start), |&index| {
+                graph.index_of(graph.instructions[index].next_ip())
+            });
+            for index in ran.take_while(|&index| graph.instructions[index].ip() - start < block.bytes.into())
+            {
+                runs[index] = runs[index].saturating_add(block.runs.max(1));
+            }
         }
         let near_secrets = near_secrets(graph, linkage, trained, &runs);
         let mut policy = Self { sites: vec![Site::default(); runs.len()], runs, presumed: 0 };

@@ -112,6 +112,9 @@ impl Machine {
     /// Code that loads the state, to come before the snippet.
     pub fn enter(&self, asm: &mut Assembler) {
         use std::mem::offset_of;
+        // Even empty registers keep their bits, which MMX reads.
+        emit!(asm, Code::Fninit);
+        (0..8).for_each(|_| emit!(asm, Code::Fldln2));
         emit!(asm, Code::Fninit);
         [Code::Fldpi, Code::Fld1, Code::Fldl2e].into_iter().for_each(|load| emit!(asm, load));
         emit!(asm, Code::Mov_rm64_r64, self.field(offset_of!(State, host_stack)), Register::RSP);

@@ -144,7 +144,7 @@ fn renewed_masks(
 fn listing(code: &[u8]) -> String {
     Decoder::new(64, code, DecoderOptions::NONE)
         .into_iter()
-        .skip(39)
+        .skip(48)
         .map(|instruction| format!("    {instruction}\n"))
         .collect()
 }
