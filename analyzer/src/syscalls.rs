@@ -9,7 +9,7 @@ use crate::channels::Channels;
 use crate::modules::Modules;
 use crate::process::Process;
 use crate::sources::Sources;
-use crate::taint::{PUBLIC, SECRET, Shadow, Taint};
+use crate::taint::{PUBLIC, SECRET, Shadow, Taint, span};
 
 /// More than a pipe takes at once. A longer write's end counts as public.
 const MAX_WRITE_BYTES: u64 = 1 << 30;
@@ -70,10 +70,6 @@ pub struct Kernel {
     pub channels: Channels,
     pub secret_syscalls: BTreeSet<u32>,
     pub unmasked_sources: BTreeSet<String>,
-}
-
-fn span(address: u64, bytes: u64) -> Range<u64> {
-    address..address.saturating_add(bytes)
 }
 
 fn pages(address: u64, bytes: u64) -> Range<u64> {

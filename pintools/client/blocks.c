@@ -104,7 +104,9 @@ static void plan_block(void *context, instrlist_t *block, struct plan *plan) {
     plan_capture(plan, NULL, wanted);
 }
 
-static reg_id_t register_outside(uint64 registers) { return DR_REG_RAX + __builtin_ctzll(~(registers | GPR(RSP))); }
+static reg_id_t register_outside(uint64 registers) {
+    return DR_REG_RAX + __builtin_ctzll(~(registers | GPR(RSP)));
+}
 
 /* The record was claimed at the block's entry, so `offset` counts back from the cursor. */
 static int insert_capture(void *context, instrlist_t *block, const struct capture *capture, int offset) {
@@ -176,7 +178,8 @@ static uint define_block(struct thread *thread, app_pc start, struct plan *plan)
     return id;
 }
 
-dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace, bool translating) {
+dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace,
+                                 bool translating) {
     (void)for_trace;
     if (!instrlist_first_app(block)) return DR_EMIT_DEFAULT;
     app_pc start = dr_fragment_app_pc(tag);
@@ -186,7 +189,8 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
     uint id = translating ? 0 : define_block(thread_of(context), start, plan);
 
     int offset = 8 - (int)plan->run_words * 8;
-    for (uint i = 0; i < plan->capture_count; i++) offset = insert_capture(context, block, &plan->captures[i], offset);
+    for (uint i = 0; i < plan->capture_count; i++)
+        offset = insert_capture(context, block, &plan->captures[i], offset);
     insert_claim(context, block, start, id, plan->run_words * 8);
     dr_thread_free(context, plan, sizeof *plan);
     values_instrument(context, block);

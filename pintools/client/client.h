@@ -62,7 +62,8 @@ struct thread {
 
 /* Sends a record whose fixed words are the remaining arguments. */
 #define EMIT(thread, kind, tail, tail_bytes, ...) \
-    emit(thread, kind, (const uint64[]){__VA_ARGS__}, COUNT(((const uint64[]){__VA_ARGS__})), tail, tail_bytes)
+    emit(thread, kind, (const uint64[]){__VA_ARGS__}, COUNT(((const uint64[]){__VA_ARGS__})), tail, \
+         tail_bytes)
 
 /* client.c */
 struct thread *thread_of(void *context);
@@ -89,7 +90,8 @@ void stream_make_room(void *context, struct thread *thread);
 uint stream_process(void);
 
 /* blocks.c */
-dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace, bool translating);
+dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace,
+                                 bool translating);
 
 /* machine.c */
 void machine_init(void);

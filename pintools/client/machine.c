@@ -56,7 +56,8 @@ static void after_cpuid(void) {
 
 static void replace(void *context, instrlist_t *block, instr_t *instruction, instr_t *emulation) {
     instrlist_meta_preinsert(block, instruction, emulation);
-    instrlist_replace(block, instruction, INSTR_XL8(INSTR_CREATE_nop(context), instr_get_app_pc(instruction)));
+    instr_t *nop = INSTR_XL8(INSTR_CREATE_nop(context), instr_get_app_pc(instruction));
+    instrlist_replace(block, instruction, nop);
     instr_destroy(context, instruction);
 }
 
@@ -70,8 +71,10 @@ void machine_adjust(void *context, instrlist_t *block, instr_t *instruction) {
                                 DR_CLEANCALL_READS_APP_CONTEXT | DR_CLEANCALL_WRITES_APP_CONTEXT, 0);
     } else if (opcode == OP_wrgsbase && opnd_is_reg_64bit(instr_get_src(instruction, 0))) {
         /* Run as they are, these two would reach DynamoRIO's own base. */
-        replace(context, block, instruction, INSTR_CREATE_mov_st(context, gs_base, instr_get_src(instruction, 0)));
+        replace(context, block, instruction,
+                INSTR_CREATE_mov_st(context, gs_base, instr_get_src(instruction, 0)));
     } else if (opcode == OP_rdgsbase && opnd_is_reg_64bit(instr_get_dst(instruction, 0))) {
-        replace(context, block, instruction, INSTR_CREATE_mov_ld(context, instr_get_dst(instruction, 0), gs_base));
+        replace(context, block, instruction,
+                INSTR_CREATE_mov_ld(context, instr_get_dst(instruction, 0), gs_base));
     }
 }

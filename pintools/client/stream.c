@@ -63,7 +63,8 @@ static void take_turn(void *context, struct thread *thread) {
         if ((int)(thread->ticket - serving) <= 0) break;
         struct timespec patience = {SECONDS_UNTIL_TURN_IS_TAKEN, 0};
         dr_mark_safe_to_suspend(context, true); /* fork and exit suspend every other thread */
-        long result = raw_syscall(SYS_futex, (long)&now_serving, FUTEX_WAIT_PRIVATE, serving, (long)&patience);
+        long result =
+            raw_syscall(SYS_futex, (long)&now_serving, FUTEX_WAIT_PRIVATE, serving, (long)&patience);
         dr_mark_safe_to_suspend(context, false);
         if (result == -ETIMEDOUT) pass_turn(serving);
     }

@@ -82,7 +82,8 @@ static void report_entry(void *context, struct thread *thread) {
 
 static bool copies_memory(const struct thread *thread) {
     uint64 flags = thread->syscall_arguments[0];
-    if (thread->syscall_number == SYS_clone3 && !dr_safe_read((void *)flags, sizeof flags, &flags, NULL)) return false;
+    if (thread->syscall_number == SYS_clone3 && !dr_safe_read((void *)flags, sizeof flags, &flags, NULL))
+        return false;
     return thread->syscall_number == SYS_fork || (thread->syscall_number != SYS_vfork && !(flags & CLONE_VM));
 }
 
@@ -116,7 +117,8 @@ static bool before_syscall(void *context, int number) {
     if (number == SYS_fork || number == SYS_vfork || number == SYS_clone || number == SYS_clone3) {
         machine_before_clone();
         if (copies_memory(thread)) {
-            thread->fork_id = (uint64)stream_process() << 32 | __atomic_fetch_add(&forks, 1, __ATOMIC_RELAXED);
+            uint serial = __atomic_fetch_add(&forks, 1, __ATOMIC_RELAXED);
+            thread->fork_id = (uint64)stream_process() << 32 | serial;
             EMIT(thread, RECORD_FORKING, NULL, 0, thread->fork_id);
         }
     }

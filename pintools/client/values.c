@@ -57,7 +57,8 @@ void values_search(struct thread *thread, const byte *start, size_t bytes) {
 static void note_store(reg_t base, reg_t index, reg_t scale, reg_t displacement, reg_t bytes) {
     struct thread *thread = thread_of(dr_get_current_drcontext());
     if (thread->store_count < COUNT(thread->stores))
-        thread->stores[thread->store_count++] = (struct store){(byte *)(base + index * scale + displacement), bytes};
+        thread->stores[thread->store_count++] =
+            (struct store){(byte *)(base + index * scale + displacement), bytes};
 }
 
 static void note_string_store(reg_t start, reg_t count, reg_t element) {
@@ -66,11 +67,14 @@ static void note_string_store(reg_t start, reg_t count, reg_t element) {
 
 static void examine_stores(void) {
     struct thread *thread = thread_of(dr_get_current_drcontext());
-    for (uint i = 0; i < thread->store_count; i++) values_search(thread, thread->stores[i].start, thread->stores[i].bytes);
+    for (uint i = 0; i < thread->store_count; i++)
+        values_search(thread, thread->stores[i].start, thread->stores[i].bytes);
     thread->store_count = 0;
 }
 
-static opnd_t register_or_zero(reg_id_t reg) { return reg_is_gpr(reg) ? opnd_create_reg(reg) : OPND_CREATE_INTPTR(0); }
+static opnd_t register_or_zero(reg_id_t reg) {
+    return reg_is_gpr(reg) ? opnd_create_reg(reg) : OPND_CREATE_INTPTR(0);
+}
 
 static void insert_note(void *context, instrlist_t *block, instr_t *store, opnd_t target) {
     opnd_t bytes = OPND_CREATE_INTPTR(opnd_size_in_bytes(opnd_get_size(target)));
@@ -79,7 +83,8 @@ static void insert_note(void *context, instrlist_t *block, instr_t *store, opnd_
     opnd_t index = register_or_zero(has_registers ? opnd_get_index(target) : DR_REG_NULL);
     ptr_int_t displacement = has_registers ? opnd_get_disp(target) : (ptr_int_t)opnd_get_addr(target);
     if (instr_is_rep_string_op(store))
-        dr_insert_clean_call(context, block, store, note_string_store, false, 3, base, opnd_create_reg(DR_REG_RCX), bytes);
+        dr_insert_clean_call(context, block, store, note_string_store, false, 3, base,
+                             opnd_create_reg(DR_REG_RCX), bytes);
     else
         dr_insert_clean_call(context, block, store, note_store, false, 5, base, index,
                              OPND_CREATE_INTPTR(has_registers ? opnd_get_scale(target) : 0),

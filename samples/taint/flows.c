@@ -54,9 +54,11 @@ static void strings(uint8_t secret) {
     PUBLIC(to[3]);
 
     target = from, count = -1;
-    __asm__ volatile(LABEL(public_branch) "repne scasb" : "+D"(target), "+c"(count) : "a"(0) : "memory", "cc");
+    __asm__ volatile(LABEL(public_branch) "repne scasb"
+                     : "+D"(target), "+c"(count) : "a"(0) : "memory", "cc");
     target = from, count = -1;
-    __asm__ volatile(LABEL(secret_branch) "repne scasb" : "+D"(target), "+c"(count) : "a"(1) : "memory", "cc");
+    __asm__ volatile(LABEL(secret_branch) "repne scasb"
+                     : "+D"(target), "+c"(count) : "a"(1) : "memory", "cc");
     SECRET(count);
 }
 

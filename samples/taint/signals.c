@@ -30,7 +30,9 @@ int main(void) {
     alarm(0);
 
     if (!sigsetjmp(recovery, 1))
-        __asm__ volatile("mov %2, %0; movb $0, 0; mov %2, %1" : "+m"(before), "+m"(after) : "q"(classified(1)));
+        __asm__ volatile("mov %2, %0; movb $0, 0; mov %2, %1"
+                         : "+m"(before), "+m"(after)
+                         : "q"(classified(1)));
     OPAQUE(&before);
     OPAQUE(&after);
     SECRET(before);

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::address::captured;
-use super::machine::{Machine, span};
+use super::machine::Machine;
 use super::registers::{
     ARITHMETIC_FLAGS, DIRECTION_FLAG, FLAGS, MXCSR, RAX, RCX, RDI, RSI, VECTORS, Word, X87,
 };
 use super::summary::{Access, Spread, StringKind, StringOp};
-use super::{PUBLIC, Taint, WIDE, low_bytes, repeat, union};
+use super::{PUBLIC, Taint, WIDE, low_bytes, repeat, span, union};
 
 const X87_COMPONENT: u64 = 1;
 const SSE_COMPONENT: u64 = 2;

@@ -8,7 +8,7 @@ use super::address::captured;
 use super::registers::{Registers, Word};
 use super::shadow::Shadow;
 use super::summary::{Access, Op, Shortcut, Special, Summary};
-use super::{NARROW, PUBLIC, SECRET, Taint, WIDE, low_bytes, repeat, union};
+use super::{NARROW, PUBLIC, SECRET, Taint, WIDE, low_bytes, repeat, span, union};
 
 /// Nothing checks the length that a program gives `tacit_classify`, and taint takes room.
 const MAX_MARKED_BYTES: u64 = 1 << 30;
@@ -43,10 +43,6 @@ pub struct Machine<'a> {
     pub counts: &'a mut [SiteCounts],
     /// The run's captured registers.
     pub words: &'a [u64],
-}
-
-pub(super) fn span(address: u64, bytes: u64) -> Range<u64> {
-    address..address.saturating_add(bytes)
 }
 
 impl Machine<'_> {

@@ -43,6 +43,11 @@ pub const fn union(mut word: u64) -> Taint {
     (word | word >> 8) as Taint
 }
 
+/// The addresses of `bytes` bytes, which a traced program may have placed anywhere.
+pub fn span(address: u64, bytes: u64) -> std::ops::Range<u64> {
+    address..address.saturating_add(bytes)
+}
+
 /// Selects the first `bytes` bytes of a word.
 pub const fn low_bytes(bytes: usize) -> u64 {
     if bytes >= 8 { !0 } else { (1 << (8 * bytes)) - 1 }
