@@ -78,7 +78,9 @@ impl TrainingArgs {
         let appears = |value: &[u8]| {
             command.iter().any(|word| word.as_bytes().windows(value.len().max(1)).any(|part| part == value))
         };
-        !self.secret_arg.is_empty() || values.any(|value| appears(value.trim_ascii()))
+        !self.secret_arg.is_empty()
+            || !self.secret_value.is_empty()
+            || values.any(|value| appears(value.trim_ascii()))
     }
 
     /// Runs `command`, which is the program and its arguments, under the analysis.

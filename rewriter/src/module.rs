@@ -10,8 +10,8 @@ use crate::error::Problem;
 use crate::mask::{Options, Policy};
 use crate::relocate::{AddressMap, Copy};
 use crate::summary::ModuleSummary;
-use crate::trampolines;
 use crate::unwind::Frames;
+use crate::{origins, trampolines};
 
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
@@ -22,9 +22,6 @@ pub enum Role<'a> {
 
 /// Refuses what can be seen, before any analysis, not to work.
 pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> {
-    if image.is_hardened() {
-        return Err(Problem::unsupported("it is hardened already; give tacit the original"));
-    }
     if [".go.buildinfo", ".gopclntab", ".note.go.buildid"].iter().any(|name| image.section(name).is_some()) {
         return Err(Problem::unsupported(
             "it is written in Go, whose runtime inspects its own code and stacks",
@@ -71,7 +68,7 @@ pub fn rewrite(
     }
 
     let program = if let Role::Program(settings) = role { Some(settings) } else { None };
-    let layout = Layout::new(&image, program.is_some(), copy.len as u64)?;
+    let layout = Layout::new(&image, &linkage, program.is_some(), copy.len as u64)?;
     let map = copy.map(&graph, layout.code);
     let (code, safe_points) = copy.link(&map, &layout);
     let open = || (0..graph.blocks.len()).filter(|&block| graph.blocks[block].is_open);
@@ -92,6 +89,7 @@ pub fn rewrite(
             .collect::<Vec<_>>(),
         entrances: &entrances,
         safe_points: &safe_points,
+        origins: &origins::encode(&tacit_profile::sha256_hex(data), copy.origins(&graph)),
         unwind: &frames.translate(&map, layout.unwind)?,
         symbols: &moved_symbols(&functions, &map),
         program,

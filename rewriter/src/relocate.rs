@@ -37,6 +37,8 @@ struct Chunk {
     labels: Vec<[Label; 2]>,
     /// The hot code of each instruction.
     extents: Vec<Range<usize>>,
+    /// Where each instruction's cold code starts, counted from the end of the hot code.
+    cold_starts: Vec<usize>,
     unsupported: Vec<u64>,
     /// Its offset in the module's code.
     start: usize,
@@ -84,6 +86,23 @@ impl Copy {
     /// The original addresses of the instructions that stop the program.
     pub fn unsupported(&self) -> impl Iterator<Item = u64> {
         self.chunks.iter().flat_map(|chunk| chunk.unsupported.iter().copied())
+    }
+
+    /// The offset at which each piece of code starts, in order, with its original's address.
+    pub fn origins(&self, graph: &Graph) -> impl Iterator<Item = (u64, u64)> {
+        let (mut pieces, mut addresses) = (Vec::new(), graph.instructions.iter().map(Instruction::ip));
+        for chunk in &self.chunks {
+            let own: Vec<_> = addresses.by_ref().take(chunk.extents.len()).collect();
+            let hot = chunk.extents.iter().map(|extent| extent.start).zip(&own);
+            let cold = chunk.cold_starts.iter().map(|start| chunk.asm.position() + start).zip(&own);
+            for (start, &address) in hot.chain(cold) {
+                let offset = (chunk.start + start) as u64;
+                // An instruction without code gives way to the next.
+                pieces.pop_if(|last: &mut (u64, u64)| last.0 == offset);
+                pieces.push((offset, address));
+            }
+        }
+        pieces.into_iter()
     }
 
     pub fn map<'a>(&self, graph: &'a Graph, code: u64) -> AddressMap<'a> {
@@ -193,6 +212,7 @@ impl<'a> Plan<'a> {
 
     fn chunk(&self, blocks: Range<BlockId>, mut masker: Masker<'a>) -> Chunk {
         let (mut labels, mut extents, mut unsupported) = (Vec::new(), Vec::new(), Vec::new());
+        let mut cold_starts = Vec::new();
         for id in blocks.clone() {
             labels.push(self.enter(id, id != blocks.start, &mut masker));
             let (block, live) = (&self.graph.blocks[id], self.liveness.through(self.graph, id));
@@ -205,6 +225,7 @@ impl<'a> Plan<'a> {
                     site: self.policy.sites[index],
                 };
                 let (start, is_last) = (masker.asm.position(), index + 1 == block.instructions.end);
+                cold_starts.push(masker.asm.len() - start);
                 match block.exit {
                     Exit::Jump(target) | Exit::Call(target) if is_last => {
                         self.direct_transfer(id, step, target, &mut masker)
@@ -220,7 +241,7 @@ impl<'a> Plan<'a> {
                 extents.push(start..masker.asm.position());
             }
         }
-        Chunk { asm: masker.asm, labels, extents, unsupported, start: 0 }
+        Chunk { asm: masker.asm, labels, extents, cold_starts, unsupported, start: 0 }
     }
 
     /// Binds the block's entrance and body.

@@ -101,6 +101,8 @@ pub struct ModuleHeader {
     pub code: Span,
     /// One bit for each byte of `code`: set where a signal handler may run.
     pub safe_points: u64,
+    /// For tools: the way back from `code` to the original addresses.
+    pub origins: Span,
 }
 
 /// Follows the `ModuleHeader` of the program.

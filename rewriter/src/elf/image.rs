@@ -13,6 +13,7 @@ use crate::error::Problem;
 const HIGHEST_ADDRESS: u64 = 1 << 30;
 const MOST_CODE_BYTES: u64 = 128 << 20;
 const MOST_SEGMENTS: usize = 64;
+const MOST_SECTIONS: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
@@ -96,6 +97,21 @@ pub struct Image<'a> {
 
 impl<'a> Image<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Self, Problem> {
+        let mut image = Self::parse_headers(data)?;
+        if image.is_hardened() {
+            return Err(Problem::unsupported("it is hardened already; give tacit the original"));
+        }
+        image.check_size()?;
+        image.find_code()?;
+        Ok(image)
+    }
+
+    /// Reads a file that Tacit wrote, without looking for its code.
+    pub fn parse_rewritten(data: &'a [u8]) -> Result<Self, Problem> {
+        Some(Self::parse_headers(data)?).filter(Self::is_hardened).ok_or(Problem::malformed("not hardened"))
+    }
+
+    fn parse_headers(data: &'a [u8]) -> Result<Self, Problem> {
         let header = FileHeader64::<LE>::parse(data).map_err(Problem::malformed)?;
         header.endian().map_err(Problem::malformed)?;
         if header.e_machine(LE) != elf::EM_X86_64 || !matches!(header.e_type(LE), elf::ET_EXEC | elf::ET_DYN)
@@ -111,7 +127,7 @@ impl<'a> Image<'a> {
             name: table.section_name(LE, header).unwrap_or_default(),
             header: *header,
         });
-        let mut image = Self {
+        let image = Self {
             data,
             header,
             segments: segments.iter().map(read_segment).collect(),
@@ -120,16 +136,12 @@ impl<'a> Image<'a> {
             code_ranges: Vec::new(),
         };
         image.check_segments()?;
-        image.find_code()?;
         Ok(image)
     }
 
     fn check_segments(&self) -> Result<(), Problem> {
         let mut previous_end = 0;
         for segment in self.loadable() {
-            if segment.range().end > HIGHEST_ADDRESS {
-                return Err(Problem::TooLarge("it occupies addresses beyond 1 GiB"));
-            }
             let in_file =
                 segment.offset.checked_add(segment.file_len).is_some_and(|end| end <= self.data.len() as u64);
             let congruent = segment.offset % super::PAGE == segment.address % super::PAGE;
@@ -137,6 +149,16 @@ impl<'a> Image<'a> {
                 return Err(Problem::malformed("a segment is truncated or misplaced"));
             }
             previous_end = segment.range().end;
+        }
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<(), Problem> {
+        if self.loadable().any(|segment| segment.range().end > HIGHEST_ADDRESS) {
+            return Err(Problem::TooLarge("it occupies addresses beyond 1 GiB"));
+        }
+        if self.sections.len() > MOST_SECTIONS {
+            return Err(Problem::TooLarge("more than 4,096 sections"));
         }
         Ok(())
     }
@@ -209,7 +231,7 @@ impl<'a> Image<'a> {
         self.segment(elf::PT_INTERP).map(|segment| string_at(self.data, segment.offset))
     }
 
-    pub fn is_hardened(&self) -> bool {
+    fn is_hardened(&self) -> bool {
         self.loadable()
             .next_back()
             .is_some_and(|last| self.bytes_from(last.address).starts_with(&tacit_abi::MAGIC))

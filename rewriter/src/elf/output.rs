@@ -34,8 +34,10 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(image: &Image, is_program: bool, code_len: u64) -> Result<Self, Problem> {
-        let start = page_up(image.loadable().next_back().map_or(0, |last| last.range().end));
+    pub fn new(image: &Image, linkage: &Linkage, is_program: bool, code_len: u64) -> Result<Self, Problem> {
+        // `eu-elflint` takes a relocation to write as many bytes as its symbol has.
+        let gap = linkage.symbols.iter().map(|symbol| symbol.len).max().unwrap_or(0).min(16 << 20);
+        let start = page_up(image.loadable().next_back().map_or(0, |last| last.range().end) + gap);
         let runtime_len = if is_program { RUNTIME.code_address + RUNTIME.code.len() as u64 } else { 0 };
         let code = (start + runtime_len).next_multiple_of(64);
         let header = page_up(code + code_len);
@@ -71,6 +73,7 @@ pub struct Additions<'a> {
     /// The offset in `code` of each address that an indirect jump may reach.
     pub entrances: &'a [(u64, u32)],
     pub safe_points: &'a [u8],
+    pub origins: &'a [u8],
     pub unwind: &'a Tables,
     /// The original's functions, at their new addresses.
     pub symbols: &'a [Symbol<'a>],
@@ -145,7 +148,7 @@ pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Addi
 
     place_code(image, layout, additions, &mut file, &mut sections);
     let rest = file.end_address();
-    let name = file.append_string(additions.name);
+    let (name, origins) = (file.append_string(additions.name), file.append(additions.origins, 1));
     let mut segments = segments(image, layout, additions, &file);
     let program = additions.program.map(|settings| ProgramHeader {
         spare_dynamic_entry: spare_dynamic_entry(image, linkage, dynamic.len(), dynamic_room),
@@ -172,7 +175,10 @@ pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Addi
         file.patch(offset, &words(dynamic.iter().flat_map(|&(tag, value)| [tag, value])));
     }
 
-    file.put(layout.header, plain_bytes(&module_header(image, layout, additions, name)));
+    file.put(
+        layout.header,
+        plain_bytes(&ModuleHeader { name, origins, ..module_header(image, layout, additions) }),
+    );
     if let Some(program) = program {
         let program =
             ProgramHeader { segments: Span { start: shown_table, len: shown.len() as u64 }, ..program };
@@ -294,12 +300,11 @@ fn shown_segments(
     [&[own, interpreter], segments].concat()
 }
 
-fn module_header(image: &Image, layout: &Layout, additions: &Additions, name: Span) -> ModuleHeader {
+fn module_header(image: &Image, layout: &Layout, additions: &Additions) -> ModuleHeader {
     let span = |range: Range<u64>| Span { start: range.start, len: range.end - range.start };
     ModuleHeader {
         magic: MAGIC,
         address: layout.header,
-        name,
         start: image.loadable().next().map_or(0, |first| page_down(first.address)),
         writable: span(image.writable_pages()),
         text: span(image.text_pages()),
@@ -307,6 +312,7 @@ fn module_header(image: &Image, layout: &Layout, additions: &Additions, name: Sp
         jump_table: layout.jump_table,
         code: Span { start: layout.code, len: additions.code.len() as u64 },
         safe_points: layout.safe_points,
+        ..ModuleHeader::default()
     }
 }
 

@@ -1,0 +1,71 @@
+//! The table in a rewritten file that leads from its new code back to the original instructions.
+//!
+//! It is the original's SHA-256 in hex, then LEB128 pairs: how far the next piece of code starts
+//! after the last, and how far its original lies from the last one's.
+
+use gimli::leb128::{read, write};
+use gimli::{EndianSlice, LittleEndian};
+use tacit_abi::{ModuleHeader, Span};
+
+use crate::elf::Image;
+
+const HASH_DIGITS: usize = 64;
+
+pub struct Origins {
+    source_sha256: String,
+    code: Span,
+    /// Offsets in the code, in order, with their original addresses.
+    pieces: Vec<(u64, u64)>,
+}
+
+/// `pieces` is as in `Origins`.
+pub fn encode(source_sha256: &str, pieces: impl Iterator<Item = (u64, u64)>) -> Vec<u8> {
+    let (mut bytes, mut last) = (source_sha256.as_bytes().to_vec(), (0, 0));
+    for piece in pieces {
+        let written = write::unsigned(&mut bytes, piece.0 - last.0)
+            .and(write::signed(&mut bytes, piece.1.wrapping_sub(last.1) as i64));
+        written.expect("a vector takes any write");
+        last = piece;
+    }
+    bytes
+}
+
+impl Origins {
+    /// `None` for a file that Tacit did not write, or that is damaged.
+    pub fn read(file: &[u8]) -> Option<Self> {
+        let image = Image::parse_rewritten(file).ok()?;
+        let header = image.loadable().next_back()?.address;
+        let span = |offset: usize| {
+            Some(Span {
+                start: image.word(header + offset as u64)?,
+                len: image.word(header + offset as u64 + 8)?,
+            })
+        };
+        let table = span(std::mem::offset_of!(ModuleHeader, origins))?;
+        let (hash, rest) = image.bytes(table.start, table.len).split_at_checked(HASH_DIGITS)?;
+        let (mut input, mut pieces, mut last) =
+            (EndianSlice::new(rest, LittleEndian), Vec::new(), (0u64, 0u64));
+        while !input.is_empty() {
+            last = (
+                last.0.checked_add(read::unsigned(&mut input).ok()?)?,
+                last.1.wrapping_add_signed(read::signed(&mut input).ok()?),
+            );
+            pieces.push(last);
+        }
+        Some(Self {
+            source_sha256: String::from_utf8(hash.to_vec()).ok()?,
+            code: span(std::mem::offset_of!(ModuleHeader, code))?,
+            pieces,
+        })
+    }
+
+    pub fn source_sha256(&self) -> &str {
+        &self.source_sha256
+    }
+
+    /// The original instruction whose template holds `address`. The runtime has none.
+    pub fn original(&self, address: u64) -> Option<u64> {
+        let offset = self.code.contains(address).then(|| address - self.code.start)?;
+        self.pieces[..self.pieces.partition_point(|piece| piece.0 <= offset)].last().map(|piece| piece.1)
+    }
+}
