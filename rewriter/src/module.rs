@@ -7,7 +7,7 @@ use tacit_profile::Module as Trained;
 use crate::code::{Graph, Liveness, discover};
 use crate::elf::{self, Additions, Image, Layout, Linkage, ProgramSettings, Symbol};
 use crate::error::Problem;
-use crate::mask::{Options, Policy};
+use crate::mask::{Knowledge, Options, Policy};
 use crate::relocate::{AddressMap, Copy};
 use crate::summary::ModuleSummary;
 use crate::unwind::Frames;
@@ -35,25 +35,33 @@ pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> 
 
 /// Rewrites a library on its own, without training.
 pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem> {
-    rewrite(data, "library", Role::Library, &Trained::default(), options).map(|(bytes, _)| bytes)
+    rewrite(
+        data,
+        "library",
+        Role::Library,
+        Knowledge { trained: &Trained::default(), copies_follow_source: true },
+        options,
+    )
+    .map(|(bytes, _)| bytes)
 }
 
 pub fn rewrite(
     data: &[u8],
     name: &str,
     role: Role,
-    trained: &Trained,
+    knowledge: Knowledge,
     options: Options,
 ) -> Result<(Vec<u8>, ModuleSummary), Problem> {
     let image = Image::parse(data)?;
     let linkage = Linkage::read(&image);
     check_supported(&image, &linkage)?;
     let frames = Frames::read(&image)?;
+    let trained = knowledge.trained;
     let executed = || trained.blocks.keys().copied();
     let graph = Graph::build(&image, &frames, discover(&image, &linkage, &frames, executed()), executed());
     let (liveness, policy) = rayon::join(
         || Liveness::analyse(&graph, matches!(role, Role::Loader)),
-        || Policy::decide(&graph, &linkage, trained, options.mask_all),
+        || Policy::decide(&image, &graph, &linkage, knowledge, options.mask_all),
     );
     let described: Vec<_> = frames.frames.iter().map(|frame| frame.range()).collect();
     let copy = Copy::emit(&image, &graph, &liveness, &policy, options, &described);

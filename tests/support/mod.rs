@@ -50,7 +50,10 @@ impl Scratch {
     pub fn shell(&self, script: &str) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", script]).current_dir(&self.0).stdin(Stdio::null());
-        command.env("TMPDIR", self.path("tmp")).env("TACIT", env!("CARGO_BIN_EXE_tacit")).env("SAMPLES", sample(""));
+        command
+            .env("TMPDIR", self.path("tmp"))
+            .env("TACIT", env!("CARGO_BIN_EXE_tacit"))
+            .env("SAMPLES", sample(""));
         // Cargo's would make every program search its folders for libraries.
         command.env_remove("LD_LIBRARY_PATH");
         command
@@ -63,7 +66,13 @@ impl Scratch {
     /// Runs a script that must succeed, and returns its standard output.
     pub fn succeed(&self, script: &str) -> String {
         let output = self.run(script);
-        assert!(output.status.success(), "{script}: {}\n{}{}", output.status, text(&output.stdout), text(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{script}: {}\n{}{}",
+            output.status,
+            text(&output.stdout),
+            text(&output.stderr)
+        );
         text(&output.stdout)
     }
 
@@ -74,7 +83,9 @@ impl Scratch {
             "openssl" => "crypto",
             other => other,
         };
-        self.succeed(&format!("cc -O2 -g -Wall -Wextra -Werror -o {name} \"$SAMPLES/workloads/{name}.c\" -l{library}"));
+        self.succeed(&format!(
+            "cc -O2 -g -Wall -Wextra -Werror -o {name} \"$SAMPLES/workloads/{name}.c\" -l{library}"
+        ));
     }
 
     /// Expects status 2, one line from tacit that holds `cause`, and no change to the folder.

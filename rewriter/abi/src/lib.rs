@@ -13,7 +13,7 @@ pub mod tls {
     pub const DRAW_KEY: u32 = 0xb0;
     /// Two lanes of xorshift128+ state.
     pub const XORSHIFT: u32 = 0xc0;
-    /// 32 bytes of ones while nothing else can access this thread's memory, then zeros.
+    /// Ones while nothing else can access this thread's memory, then zeros.
     pub const SOLO: u32 = 0xe0;
     /// The address of the runtime's gate.
     pub const GATE: u32 = 0x100;
@@ -29,6 +29,8 @@ pub mod tls {
     pub const ARGUMENT: u32 = 0x128;
     /// The registers that the gate saved last.
     pub const FRAME: u32 = 0x130;
+    /// Ones while the `memcpy` in progress has a masked source, else zeros.
+    pub const COPIES_SECRET: u32 = 0x138;
     /// A decoded operand, for instructions that have no register form.
     pub const OPERAND: u32 = 0x140;
     pub const OPERAND_BYTES: usize = 32;
@@ -123,6 +125,8 @@ pub struct ProgramHeader {
     pub secret_syscalls: [u64; 8],
     /// Non-zero if the thread header is glibc's, so that `tls` fits in it.
     pub uses_glibc: u64,
+    /// Non-zero if every store was taken for a secret one.
+    pub masks_all: u64,
 }
 
 /// Sends the loader to a rewritten copy. Both strings end in a NUL.

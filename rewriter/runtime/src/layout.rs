@@ -90,6 +90,7 @@ fn out_of_mappings() -> ! {
 
 /// Gives the masks of some pages the write permission in `protection`.
 pub fn protect(start: u64, len: u64, protection: u64) {
+    note(start, len, protection);
     if sys::failed(sys::call(nr::MPROTECT, [mask_of(start), len, PROT_READ | protection & PROT_WRITE])) {
         out_of_mappings();
     }
@@ -105,6 +106,13 @@ pub fn renew(start: u64, len: u64, protection: u64, sharing: u64) {
         out_of_mappings();
     }
     advise(mask_of(start), len);
+    note(start, len, protection);
+}
+
+fn note(start: u64, len: u64, protection: u64) {
+    if protection & PROT_WRITE != 0 {
+        crate::sweep::note_writable(start, len);
+    }
 }
 
 /// Returns the masks of some pages to the state of unmapped memory.

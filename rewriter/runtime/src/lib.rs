@@ -18,6 +18,7 @@ mod shared_pages;
 mod signals;
 mod start;
 mod stop;
+mod sweep;
 mod sys;
 mod syscalls;
 mod thread;

@@ -9,7 +9,7 @@ use crate::elf::{PT_LOAD, RewrittenFile, Segment};
 use crate::modules::Module;
 use crate::stop::stop;
 use crate::sys::{self, nr, page_down, page_up, peek, poke, symbol};
-use crate::{cpu, folder, layout, lock, modules, signals, syscalls, thread};
+use crate::{cpu, folder, layout, lock, modules, signals, sweep, syscalls, thread};
 
 global_asm!(
     ".globl tacit_start",
@@ -106,13 +106,16 @@ extern "C" fn start(mut stack: InitialStack) -> Handover {
 
     layout::reserve(first_header);
     lock::init();
+    let (program, header) = modules::program();
+    if header.masks_all != 0 {
+        sweep::enable();
+    }
     let stack_size = stack_size();
     if !layout::covers(stack.0, 1) {
         stack = stack.moved(stack_size);
     }
     layout::protect(stack.top() - stack_size, stack_size, sys::READ_WRITE);
 
-    let (program, header) = modules::program();
     activate(&program, &header);
     signals::init();
     syscalls::init(stack.get(AT_SYSINFO_EHDR));

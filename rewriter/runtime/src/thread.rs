@@ -27,7 +27,7 @@ pub fn set<T: Copy>(offset: u32, value: T) {
 pub fn prepare(pointer: u64, alone: bool) {
     let at = |offset: u32| pointer + u64::from(offset);
     poke(at(tls::START), [0u8; (tls::END - tls::START) as usize]);
-    poke(at(tls::SOLO), [if alone { !0u8 } else { 0 }; 32]);
+    poke(at(tls::SOLO), if alone { !0u64 } else { 0 });
     poke(at(tls::GATE), symbol!("tacit_gate"));
     poke(at(tls::THREAD_POINTER), pointer);
     seed(at(tls::HOME));
@@ -40,7 +40,7 @@ pub fn is_alone() -> bool {
 /// Ends widening, and the masking of untrained stores outside their own frame. While this thread
 /// is alone, no other needs telling.
 pub fn note_company() {
-    set(tls::SOLO, [0u8; 32]);
+    set(tls::SOLO, 0u64);
 }
 
 pub fn reseed() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
+use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use rayon::prelude::*;
 
 use super::discovery::{Discovered, direct_target, falls_through};
@@ -22,6 +22,8 @@ pub enum Exit {
     IndirectCall,
     IndirectJump,
     Return,
+    /// A `ret` to an address that the program put there, as in a retpoline or `setcontext`.
+    ReturnAsJump,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +41,12 @@ pub struct Block {
 }
 
 impl Block {
+    /// The blocks that it leads to directly, callees included.
+    pub fn successors(&self) -> impl Iterator<Item = BlockId> + use<> {
+        let target = if let Exit::Jump(target) | Exit::Call(target) = self.exit { target } else { None };
+        target.into_iter().chain(self.next)
+    }
+
     /// The blocks that a direct jump, or falling off the end, leads to. A call leads to none.
     pub fn local_successors(&self) -> impl Iterator<Item = BlockId> + use<> {
         let (target, next) = match self.exit {
@@ -157,6 +165,17 @@ impl Graph {
         &self.instructions[block.instructions.end - 1]
     }
 
+    /// Whether a function starts by dropping its return address, as a return thunk does.
+    pub fn drops_return_address(&self, callee: BlockId) -> bool {
+        let first = &self.instructions[self.blocks[callee].instructions.start];
+        let raises_stack = match first.mnemonic() {
+            Mnemonic::Lea => first.memory_displacement64() == 8,
+            Mnemonic::Add => first.try_immediate(1).is_ok_and(|bytes| bytes == 8),
+            _ => false,
+        };
+        first.mnemonic() == Mnemonic::Pop || (raises_stack && first.op0_register() == Register::RSP)
+    }
+
     /// Whether a call's target takes the return address as data, and so must get the original one.
     pub fn pops_return_address(&self, call: &Instruction) -> bool {
         pops_return_address(&self.instructions, call)
@@ -171,7 +190,7 @@ fn pops_return_address(instructions: &[Instruction], call: &Instruction) -> bool
         instructions[callee..].iter().filter(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
     let returns_it = |first: &Instruction, second: &Instruction| {
         first.code() == Code::Mov_r64_rm64
-            && first.memory_base() == iced_x86::Register::RSP
+            && first.memory_base() == Register::RSP
             && first.memory_displacement64() == 0
             && second.code() == Code::Retnq
     };
@@ -179,6 +198,23 @@ fn pops_return_address(instructions: &[Instruction], call: &Instruction) -> bool
         || body.next().is_some_and(|first| {
             first.mnemonic() == Mnemonic::Pop || body.next().is_some_and(|second| returns_it(first, second))
         })
+}
+
+/// Whether the last use of the stack in `code` puts a word on top of it.
+fn sets_return_address(code: &[Instruction]) -> bool {
+    let stores_on_top = |instruction: &Instruction| {
+        instruction.mnemonic() == Mnemonic::Push
+            || (instruction.op0_kind() == OpKind::Memory
+                && instruction.memory_base() == Register::RSP
+                && instruction.memory_displacement64() == 0)
+    };
+    let moves_stack = |instruction: &Instruction| {
+        instruction.is_stack_instruction() || instruction.op0_register() == Register::RSP
+    };
+    let mut recent = code.iter().rev().take(32).take_while(|instruction| falls_through(instruction));
+    recent
+        .find(|instruction| stores_on_top(instruction) || moves_stack(instruction))
+        .is_some_and(stores_on_top)
 }
 
 impl Builder<'_> {
@@ -322,6 +358,9 @@ impl Builder<'_> {
                 (Code::Call_rel32_64, Some(target)) => Exit::Call(block_at(target)),
                 (Code::Call_rm64, _) => Exit::IndirectCall,
                 (Code::Jmp_rm64, _) => Exit::IndirectJump,
+                (Code::Retnq, _) if sets_return_address(&self.instructions[..bounds[1] - 1]) => {
+                    Exit::ReturnAsJump
+                }
                 (Code::Retnq | Code::Retnq_imm16, _) => Exit::Return,
                 (_, Some(target)) if last.mnemonic() != Mnemonic::Xbegin => Exit::Jump(block_at(target)),
                 _ => Exit::Plain,

@@ -89,10 +89,18 @@ impl Solver<'_> {
         match block.exit {
             Exit::Plain => next,
             Exit::Jump(target) => next.or(self.at(target)),
+            Exit::Call(Some(callee)) if self.graph.drops_return_address(callee) => {
+                self.at_start[callee].or(next)
+            }
             Exit::Call(callee) => self.at(callee).then(next),
             Exit::IndirectCall => Summary::UNKNOWN_CALLEE.then(next),
             Exit::IndirectJump => Summary::UNKNOWN_CALLEE.or(self.at_jump_targets[block.function]),
-            Exit::Return => Summary::RETURN,
+            // A function that switches stacks returns to a caller that cannot be seen.
+            Exit::Return => Summary { read: Registers::CALLEE_SAVED, ..Summary::RETURN },
+            Exit::ReturnAsJump => Summary {
+                read: Registers::ALL - Registers::UPPER_HALVES - Registers::FLAGS,
+                ..Summary::RETURN
+            },
         }
     }
 
@@ -141,6 +149,9 @@ impl Solver<'_> {
             block.next.into_iter().for_each(|next| flow(next, own));
             match block.exit {
                 Exit::Jump(Some(target)) => flow(target, own),
+                Exit::Call(Some(callee)) if graph.drops_return_address(callee) => {
+                    flow(callee, own | self.at(block.next).given(own))
+                }
                 Exit::Call(Some(callee)) => flow(callee, self.at(block.next).given(own)),
                 Exit::IndirectJump if own - through_jumps[block.function] != Registers::NONE => {
                     through_jumps[block.function] |= own;

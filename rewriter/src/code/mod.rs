@@ -7,7 +7,7 @@ mod liveness;
 mod loops;
 mod registers;
 
-pub use discovery::{discover, falls_through};
+pub use discovery::{addresses_taken, discover, falls_through};
 pub use graph::{Block, BlockId, Exit, Function, Graph};
 pub use liveness::Liveness;
 pub use loops::loops;

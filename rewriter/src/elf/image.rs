@@ -63,6 +63,8 @@ pub struct Symbol<'a> {
     pub address: u64,
     pub len: u64,
     pub is_function: bool,
+    /// It returns the function to use on this processor.
+    pub is_resolver: bool,
     pub is_defined: bool,
 }
 
@@ -73,6 +75,7 @@ impl<'a> Symbol<'a> {
             address: symbol.st_value.get(LE),
             len: symbol.st_size.get(LE),
             is_function: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC),
+            is_resolver: symbol.st_type() == elf::STT_GNU_IFUNC,
             is_defined: symbol.st_shndx.get(LE) != elf::SHN_UNDEF && symbol.st_type() != elf::STT_TLS,
         }
     }

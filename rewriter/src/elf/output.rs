@@ -334,6 +334,7 @@ fn program_header(image: &Image, settings: &ProgramSettings, file: &mut File) ->
         redirects: file.append(&redirects, 8),
         secret_syscalls,
         uses_glibc: settings.uses_glibc.into(),
+        masks_all: settings.masks_all.into(),
         ..ProgramHeader::default()
     }
 }

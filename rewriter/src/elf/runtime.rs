@@ -14,6 +14,7 @@ pub struct ProgramSettings {
     pub redirects: Vec<(Vec<u8>, Vec<u8>)>,
     pub secret_syscalls: BTreeSet<u32>,
     pub uses_glibc: bool,
+    pub masks_all: bool,
 }
 
 /// The runtime's two segments, linked at address zero.

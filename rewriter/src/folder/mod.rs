@@ -14,7 +14,7 @@ use tacit_profile::{Profile, sha256_hex};
 
 use crate::elf::ProgramSettings;
 use crate::error::{Error, Problem};
-use crate::mask::Options;
+use crate::mask::{Knowledge, Options};
 use crate::module::{Role, rewrite};
 use crate::summary::{ModuleSummary, Summary};
 pub use destination::Destination;
@@ -52,7 +52,12 @@ pub fn harden(job: &Job, destination: &Destination) -> Result<Summary, Error> {
         redirects: sources.redirects(),
         secret_syscalls: job.profile.secret_syscalls.clone(),
         uses_glibc: sources.uses_glibc,
+        masks_all: job.options.mask_all,
     };
+    // A source without masks is public only if every secret gets masks on arrival.
+    let copies_follow_source = (job.profile.threaded || sources.starts_threads)
+        && job.profile.unmasked_sources.is_empty()
+        && !sources.classifies_secrets();
     let rewritten = sources.all.par_iter().enumerate().map(|(index, source)| {
         let role = match index {
             0 => Role::Program(&settings),
@@ -64,7 +69,8 @@ pub fn harden(job: &Job, destination: &Destination) -> Result<Summary, Error> {
         } else {
             Path::new(LIBRARY_FOLDER).join(&source.name)
         };
-        rewrite_source(source, role, job).map(|(bytes, summary)| ((path, bytes), summary))
+        rewrite_source(source, role, job, copies_follow_source)
+            .map(|(bytes, summary)| ((path, bytes), summary))
     });
     let (mut files, modules): (Vec<_>, Vec<_>) =
         rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
@@ -82,11 +88,17 @@ pub fn harden(job: &Job, destination: &Destination) -> Result<Summary, Error> {
     Ok(Summary::new(modules, &job.profile, job.options, sources.starts_threads))
 }
 
-fn rewrite_source(source: &Source, role: Role, job: &Job) -> Result<(Vec<u8>, ModuleSummary), Error> {
+fn rewrite_source(
+    source: &Source,
+    role: Role,
+    job: &Job,
+    copies_follow_source: bool,
+) -> Result<(Vec<u8>, ModuleSummary), Error> {
     let untrained = tacit_profile::Module::default();
     let trained = job.profile.modules.iter().find(|module| module.path == source.path).unwrap_or(&untrained);
     let name = source.name.to_string_lossy();
-    match (rewrite(&source.data, &name, role, trained, job.options), role) {
+    match (rewrite(&source.data, &name, role, Knowledge { trained, copies_follow_source }, job.options), role)
+    {
         (Err(Problem::NoCode), Role::Library) => {
             Ok((source.data.clone(), ModuleSummary { name: name.into(), ..Default::default() }))
         }

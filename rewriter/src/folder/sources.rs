@@ -170,6 +170,11 @@ impl Sources {
             .then_some(unwinder)
     }
 
+    /// Whether a module contains `tacit_classify`, which names secrets that are already in memory.
+    pub fn classifies_secrets(&self) -> bool {
+        self.all.iter().any(|source| source.data.windows(8).any(|bytes| bytes == b"\x0f\x1f\x84\x37TACS"))
+    }
+
     pub fn loader(&self) -> Option<&Source> {
         self.all.iter().find(|source| source.is_loader)
     }

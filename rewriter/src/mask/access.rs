@@ -187,8 +187,8 @@ impl Masker<'_> {
         let mask = self.unshared_mask();
         let narrow = |masker: &mut Self, copy: Gpr| {
             emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, copy.dword(), mask.xmm());
-            if masker.site.freshness == Freshness::WhileAlone {
-                emit!(masker.asm, Code::And_r32_rm32, copy.dword(), Memory::thread(tls::SOLO).data());
+            if let Some(gate) = masker.gate() {
+                emit!(masker.asm, Code::And_r32_rm32, copy.dword(), gate.data());
             }
             masker.store_consuming(to, value, copy, bytes);
         };
@@ -199,8 +199,11 @@ impl Masker<'_> {
         let (word, other) = (self.gpr(), self.gpr());
         let (shared, done) = (self.asm.new_label(), self.asm.new_label());
         if !self.site.is_private {
-            emit!(self.asm, Code::Cmp_rm8_imm8, Memory::thread(tls::SOLO).data(), 0);
-            self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
+            let solo = Memory::thread(tls::SOLO);
+            for gate in self.gate().filter(|&gate| gate != solo).into_iter().chain([solo]) {
+                emit!(self.asm, Code::Cmp_rm8_imm8, gate.data(), 0);
+                self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
+            }
             self.out_of_line(shared, |masker| {
                 narrow(masker, change);
                 masker.asm.jump(Target::Label(done));

@@ -156,6 +156,15 @@ impl Masker<'_> {
         });
     }
 
+    /// The word that this site's masks are ANDed with, if they are fresh only at times.
+    pub(super) fn gate(&self) -> Option<Memory> {
+        match self.site.freshness {
+            Freshness::WhileAlone => Some(Memory::thread(tls::SOLO)),
+            Freshness::AsSource => Some(Memory::thread(tls::COPIES_SECRET)),
+            Freshness::Public | Freshness::Always => None,
+        }
+    }
+
     /// A register with a mask that these bytes have not had before.
     pub(super) fn mask_for(&mut self, to: Memory, bytes: usize) -> Vector {
         let range = to.displacement..to.displacement.saturating_add(bytes as i64);
@@ -187,11 +196,17 @@ impl Masker<'_> {
         }
         draw.stored.push(range);
         self.borrowed.draw = can_share.then_some(draw);
-        if self.site.freshness == Freshness::WhileAlone {
-            let drawn = std::mem::replace(&mut mask, self.vector());
+        if let Some(gate) = self.gate() {
+            let drawn = std::mem::replace(&mut mask, self.vector()).sized(bytes);
+            let spread = if bytes > 16 {
+                Code::VEX_Vpbroadcastq_ymm_xmmm64
+            } else {
+                Code::VEX_Vpbroadcastq_xmm_xmmm64
+            };
+            emit!(self.asm, spread, mask.sized(bytes), gate.data());
             let and =
                 if bytes > 16 { Code::VEX_Vpand_ymm_ymm_ymmm256 } else { Code::VEX_Vpand_xmm_xmm_xmmm128 };
-            emit!(self.asm, and, mask.sized(bytes), drawn.sized(bytes), Memory::thread(tls::SOLO).data());
+            emit!(self.asm, and, mask.sized(bytes), mask.sized(bytes), drawn);
         }
         mask
     }

@@ -6,6 +6,7 @@
 
 mod access;
 mod control;
+mod copies;
 mod forms;
 mod generator;
 mod operands;
@@ -27,7 +28,7 @@ use tacit_abi::{RED_ZONE, request, tls};
 use crate::assembler::{Assembler, Heat, Label, Memory, emit};
 use crate::code::{Effects, Gpr, Registers};
 pub use forms::Form;
-pub use policy::{Freshness, Policy, Site};
+pub use policy::{Freshness, Knowledge, Policy, Site};
 use scratch::Borrowed;
 pub use templates::loads_through_memory;
 
@@ -120,6 +121,9 @@ impl<'a> Masker<'a> {
                     self.settle();
                 }
                 self.begin(step);
+                if step.site.starts_copy {
+                    self.inspect_source();
+                }
                 self.template(step, form);
                 if !self.asm.failed {
                     self.end(step);

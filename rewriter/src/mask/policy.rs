@@ -1,11 +1,12 @@
 //! Decides which stores draw fresh masks.
 
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::Form;
+use super::copies::CopyRoutines;
 use super::forms::memory_operand;
 use crate::code::{Exit, Function, Gpr, Graph, Registers};
-use crate::elf::Linkage;
+use crate::elf::{Image, Linkage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Freshness {
@@ -14,6 +15,8 @@ pub enum Freshness {
     /// Fresh until another thread or process can reach the memory. Such a store may be an atomic
     /// one, which must not be split from its mask.
     WhileAlone,
+    /// In a routine such as `memcpy`: fresh if its source has masks.
+    AsSource,
     Always,
 }
 
@@ -24,6 +27,15 @@ pub struct Site {
     pub is_private: bool,
     /// Its function sets the direction flag.
     pub may_run_backwards: bool,
+    /// It is the first instruction of a routine whose stores are `AsSource`.
+    pub starts_copy: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Knowledge<'a> {
+    pub trained: &'a tacit_profile::Module,
+    /// See `copies`.
+    pub copies_follow_source: bool,
 }
 
 pub struct Policy {
@@ -97,7 +109,14 @@ fn saves_register(instruction: &Instruction, frame: &FrameUse, position: usize) 
 }
 
 impl Policy {
-    pub fn decide(graph: &Graph, linkage: &Linkage, trained: &tacit_profile::Module, mask_all: bool) -> Self {
+    pub fn decide(
+        image: &Image,
+        graph: &Graph,
+        linkage: &Linkage,
+        knowledge: Knowledge,
+        mask_all: bool,
+    ) -> Self {
+        let trained = knowledge.trained;
         let mut runs = vec![0u64; graph.instructions.len()];
         for (&start, block) in &trained.blocks {
             let ran = std::iter::successors(graph.index_of(start), |&index| {
@@ -141,7 +160,38 @@ impl Policy {
                 }
             }
         }
+        if knowledge.copies_follow_source && !mask_all {
+            policy.follow_sources(
+                graph,
+                &CopyRoutines::find(
+                    image,
+                    graph,
+                    linkage.symbols.iter().copied().chain(image.static_symbols()),
+                ),
+            );
+        }
         policy
+    }
+
+    /// Applies to every variant if training saw any copy a secret, as another processor picks another.
+    fn follow_sources(&mut self, graph: &Graph, copies: &CopyRoutines) {
+        let indices = || copies.blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
+        let is_checked = |entry: &usize| {
+            graph.instructions[graph.blocks[*entry].instructions.start].flow_control() == FlowControl::Next
+        };
+        if indices().all(|index| self.sites[index].freshness == Freshness::Public)
+            || !copies.entries.iter().all(is_checked)
+        {
+            return;
+        }
+        for index in indices().filter(|&index| writes_memory(&graph.instructions[index])) {
+            let is_push = graph.instructions[index].mnemonic() == Mnemonic::Push;
+            self.sites[index].freshness = if is_push { Freshness::Always } else { Freshness::AsSource };
+        }
+        copies
+            .entries
+            .iter()
+            .for_each(|&entry| self.sites[graph.blocks[entry].instructions.start].starts_copy = true);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Starts the program's handler on a frame of the runtime's making, and returns from it.
 
-use tacit_abi::{MAGIC, tls};
+use tacit_abi::{MAGIC, RED_ZONE, tls};
 
 use super::actions::{Action, blocked_reserved, set_blocked_reserved};
 use super::context::{BY_NUMBER, Context, Info, RIP, RSP};
@@ -57,6 +57,10 @@ pub fn enter(signal: u64, action: &Action, info: &Info, context: &Context, addre
     record.scratch = thread::get(tls::SCRATCH);
     if let Some(frame) = interrupted_request(context, thread::get(tls::FRAME)) {
         show_frame(&mut record.context, frame);
+        masks::clear(
+            context.registers[RSP] - u64::from(RED_ZONE),
+            frame.stack_pointer() - context.registers[RSP],
+        );
     }
     masks::clear(address, context.vectors + context.vectors_len() - address);
     thread::set(tls::FRAME, 0u64);

@@ -63,7 +63,7 @@ fn dispatch(number: u64, row: &Row, arguments: Arguments, frame: &Frame) -> Outc
         nr::SIGACTION => signals::sigaction(arguments),
         nr::SIGPROCMASK => signals::sigprocmask(arguments),
         nr::SIGRETURN => signals::sigreturn(frame),
-        nr::CLONE => return process::clone(arguments),
+        nr::CLONE => return process::clone(arguments, frame.stack_pointer()),
         nr::FORK => process::fork(number, arguments),
         nr::ARCH_PRCTL => return process::arch_prctl(arguments),
         // The kernel would write between calls; the C library does without both.

@@ -1,11 +1,11 @@
 //! Calls that make threads and processes, or move the thread pointer.
 
-use tacit_abi::tls;
+use tacit_abi::{RED_ZONE, tls};
 
 use super::{Arguments, Outcome};
 use crate::stop::stop;
 use crate::sys::{self, nr};
-use crate::{lock, masks, modules, signals, thread};
+use crate::{lock, masks, modules, signals, sweep, thread};
 
 const CLONE_VM: u64 = 0x100;
 const CLONE_PIDFD: u64 = 0x1000;
@@ -14,7 +14,7 @@ const CLONE_SETTLS: u64 = 0x8_0000;
 const CLONE_PARENT_SETTID: u64 = 0x10_0000;
 const CLONE_CHILD_TID: u64 = 0x120_0000;
 
-pub fn clone(arguments: Arguments) -> Outcome {
+pub fn clone(arguments: Arguments, stack_pointer: u64) -> Outcome {
     let [flags, stack, parent_id, child_id, header, _] = arguments;
     if flags & (CLONE_PARENT_SETTID | CLONE_PIDFD) != 0 {
         masks::unmask(parent_id, 4);
@@ -30,6 +30,7 @@ pub fn clone(arguments: Arguments) -> Outcome {
             stop!("the program starts a thread without thread-local storage, which is not supported");
         }
         thread::note_company();
+        signals::without_handlers(|| sweep::run_once(stack_pointer - u64::from(RED_ZONE)));
     }
     if flags & CLONE_SETTLS != 0 {
         adopt_header(header);
@@ -57,6 +58,7 @@ fn adopt_header(header: u64) {
         stop!("the program sets up thread-local storage without glibc, which is not supported");
     }
     tls::PUBLIC_WORDS.iter().for_each(|&word| masks::unmask(header + u64::from(word), 8));
+    masks::clear(header + u64::from(tls::START), (tls::END - tls::START).into());
     thread::prepare(header, thread::is_alone());
 }
 

@@ -100,7 +100,7 @@ impl Machine {
 
     pub fn prepare_thread(&self, rng: &mut impl Rng, is_alone: bool) {
         self.set(tls::HOME, rng.random::<[u64; ((tls::SOLO - tls::HOME) / 8) as usize]>());
-        self.set(tls::SOLO, [if is_alone { !0u8 } else { 0 }; 32]);
+        self.set(tls::SOLO, if is_alone { !0u64 } else { 0 });
         self.set(tls::GATE, test_gate as *const () as u64);
         self.set(tls::THREAD_POINTER, self.thread_pointer);
     }

@@ -41,7 +41,7 @@ impl Setting {
             let freshness = *[Freshness::Public, Freshness::WhileAlone, Freshness::Always, Freshness::Always]
                 .choose(rng)
                 .unwrap();
-            Site { freshness, is_private: rng.random_bool(0.2), may_run_backwards }
+            Site { freshness, is_private: rng.random_bool(0.2), may_run_backwards, starts_copy: false }
         };
         let sites = case.instructions.iter().map(&mut site).collect();
         // Often nearly everything is live, to force parking and spilling.
