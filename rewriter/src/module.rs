@@ -39,7 +39,12 @@ pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem
         data,
         "library",
         Role::Library,
-        Knowledge { trained: &Trained::default(), copies_follow_source: true },
+        Knowledge {
+            trained: &Trained::default(),
+            saw_secrets: true,
+            may_start_threads: true,
+            copies_follow_source: true,
+        },
         options,
     )
     .map(|(bytes, _)| bytes)

@@ -119,7 +119,7 @@ pub struct Summary {
     /// Everything known to be left unprotected, one sentence each.
     pub unprotected: Vec<String>,
     /// Limits that apply to this program, though nothing is known to meet them.
-    pub notes: Vec<String>,
+    pub notes: Vec<&'static str>,
 }
 
 impl Summary {
@@ -127,7 +127,7 @@ impl Summary {
         modules: Vec<ModuleSummary>,
         profile: &Profile,
         options: Options,
-        starts_threads: bool,
+        may_start_threads: bool,
     ) -> Self {
         let total = |count: fn(&ModuleSummary) -> usize| modules.iter().map(count).sum::<usize>();
         let mut unprotected: Vec<String> = [
@@ -182,9 +182,16 @@ impl Summary {
         }));
 
         let mut notes = Vec::new();
-        if profile.threaded || starts_threads {
-            notes.push("With threads or shared memory, a lock-free plain access to a masked word can read a torn value,".to_owned()
-                + " and stores that training did not see write a secret are masked only within their own stack frame.");
+        if !options.mask_all {
+            notes.push("Code that training ran on public data alone stays unmasked, whatever another input sends through it.");
+        }
+        if may_start_threads {
+            notes.push("With threads, a lock-free plain access to a masked word can read a torn value.");
+            notes.push(if options.mask_all {
+                "Once a second thread starts, stores are masked only within their own stack frame."
+            } else {
+                "With threads, paths that training missed, such as another processor's, are only partly masked."
+            });
         }
         Self { version: 1, options, modules, unprotected, notes }
     }

@@ -161,6 +161,13 @@ impl Graph {
         self.instructions[self.blocks[block].instructions.start].ip()
     }
 
+    pub fn instructions_of<'a>(
+        &'a self,
+        function: &'a Function,
+    ) -> impl Iterator<Item = &'a Instruction> + Clone {
+        function.blocks.iter().flat_map(|&block| &self.instructions[self.blocks[block].instructions.clone()])
+    }
+
     pub fn last_of(&self, block: &Block) -> &Instruction {
         &self.instructions[block.instructions.end - 1]
     }

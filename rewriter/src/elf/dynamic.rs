@@ -16,6 +16,8 @@ pub struct Linkage<'a> {
     pub symbols: Vec<Symbol<'a>>,
     /// The addresses in this module that relocations put into memory.
     pub pointers: Vec<u64>,
+    /// The functions that relocations call to learn an address.
+    pub resolvers: Vec<u64>,
     /// For each GOT slot whose symbol this module defines, that definition.
     pub own_imports: FxHashMap<u64, u64>,
 }
@@ -32,6 +34,7 @@ impl<'a> Linkage<'a> {
             strings: &[],
             symbols: Vec::new(),
             pointers: Vec::new(),
+            resolvers: Vec::new(),
             own_imports: FxHashMap::default(),
         };
         linkage.strings = linkage.table(image, elf::DT_STRTAB, elf::DT_STRSZ);
@@ -123,7 +126,8 @@ impl<'a> Linkage<'a> {
             let symbol = self.symbols.get(relocation.r_sym(LE, false) as usize);
             let definition = symbol.filter(|symbol| symbol.is_defined).map(|symbol| symbol.address);
             match relocation.r_type(LE, false) {
-                elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => self.pointers.push(addend),
+                elf::R_X86_64_RELATIVE => self.pointers.push(addend),
+                elf::R_X86_64_IRELATIVE => self.resolvers.push(addend),
                 elf::R_X86_64_64 => {
                     self.pointers.extend(definition.map(|address| address.wrapping_add(addend)))
                 }
@@ -134,6 +138,7 @@ impl<'a> Linkage<'a> {
                 _ => {}
             }
         }
+        self.pointers.extend(&self.resolvers);
         let mut next = 0u64;
         for entry in records::<object::U64<LE>>(self.table(image, DT_RELR, DT_RELRSZ))
             .iter()

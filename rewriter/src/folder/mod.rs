@@ -54,10 +54,16 @@ pub fn harden(job: &Job, destination: &Destination) -> Result<Summary, Error> {
         uses_glibc: sources.uses_glibc,
         masks_all: job.options.mask_all,
     };
-    // A source without masks is public only if every secret gets masks on arrival.
-    let copies_follow_source = (job.profile.threaded || sources.starts_threads)
-        && job.profile.unmasked_sources.is_empty()
-        && !sources.classifies_secrets();
+    let may_start_threads = job.profile.threaded || sources.starts_threads;
+    let untrained = Knowledge {
+        trained: &tacit_profile::Module::default(),
+        saw_secrets: job.profile.modules.iter().any(|module| !module.secret_stores.is_empty()),
+        may_start_threads,
+        // A source without masks is public only if every secret gets masks on arrival.
+        copies_follow_source: may_start_threads
+            && job.profile.unmasked_sources.is_empty()
+            && !sources.classifies_secrets(),
+    };
     let rewritten = sources.all.par_iter().enumerate().map(|(index, source)| {
         let role = match index {
             0 => Role::Program(&settings),
@@ -69,8 +75,7 @@ pub fn harden(job: &Job, destination: &Destination) -> Result<Summary, Error> {
         } else {
             Path::new(LIBRARY_FOLDER).join(&source.name)
         };
-        rewrite_source(source, role, job, copies_follow_source)
-            .map(|(bytes, summary)| ((path, bytes), summary))
+        rewrite_source(source, role, job, untrained).map(|(bytes, summary)| ((path, bytes), summary))
     });
     let (mut files, modules): (Vec<_>, Vec<_>) =
         rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
@@ -85,20 +90,19 @@ pub fn harden(job: &Job, destination: &Destination) -> Result<Summary, Error> {
     let manifest = Manifest::new(entries.collect(), job.options, job.invocation.clone());
     files.push((manifest::FILE_NAME.into(), manifest.to_bytes()?));
     destination.install(&files)?;
-    Ok(Summary::new(modules, &job.profile, job.options, sources.starts_threads))
+    Ok(Summary::new(modules, &job.profile, job.options, may_start_threads))
 }
 
 fn rewrite_source(
     source: &Source,
     role: Role,
     job: &Job,
-    copies_follow_source: bool,
+    untrained: Knowledge,
 ) -> Result<(Vec<u8>, ModuleSummary), Error> {
-    let untrained = tacit_profile::Module::default();
-    let trained = job.profile.modules.iter().find(|module| module.path == source.path).unwrap_or(&untrained);
+    let trained =
+        job.profile.modules.iter().find(|module| module.path == source.path).unwrap_or(untrained.trained);
     let name = source.name.to_string_lossy();
-    match (rewrite(&source.data, &name, role, Knowledge { trained, copies_follow_source }, job.options), role)
-    {
+    match (rewrite(&source.data, &name, role, Knowledge { trained, ..untrained }, job.options), role) {
         (Err(Problem::NoCode), Role::Library) => {
             Ok((source.data.clone(), ModuleSummary { name: name.into(), ..Default::default() }))
         }

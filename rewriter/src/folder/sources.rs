@@ -64,6 +64,10 @@ pub fn check_can_harden(program: &Path) -> Result<(), Error> {
     Ok(())
 }
 
+fn contains(data: &[u8], wanted: &[u8]) -> bool {
+    memchr::memmem::find(data, wanted).is_some()
+}
+
 fn os_string(bytes: &[u8]) -> OsString {
     OsStr::from_bytes(bytes).to_owned()
 }
@@ -79,8 +83,7 @@ impl Facts {
             needed: linkage.needed().map(os_string).collect(),
             interpreter: image.interpreter().map(|path| os_string(path).into()),
             imports: imports.map(|symbol| symbol.name.to_vec()).collect(),
-            is_from_glibc: image.interpreter().is_some()
-                || data.windows(14).any(|text| text == b"GLIBC_TUNABLES"),
+            is_from_glibc: image.interpreter().is_some() || contains(data, b"GLIBC_TUNABLES"),
         })
     }
 }
@@ -140,7 +143,9 @@ impl Sources {
         if let Some(unwinder) = sources.unwinder() {
             sources.add(&unwinder)?;
         }
-        sources.starts_threads = sources.imports_any(&["pthread_create", "thrd_create"]);
+        // In a static program, the C library's thread code shows by the file name in its assertions.
+        sources.starts_threads = sources.imports_any(&["pthread_create", "thrd_create"])
+            || (loader.is_none() && contains(&sources.all[0].data, b"allocatestack.c"));
         Ok(sources)
     }
 
@@ -172,7 +177,7 @@ impl Sources {
 
     /// Whether a module contains `tacit_classify`, which names secrets that are already in memory.
     pub fn classifies_secrets(&self) -> bool {
-        self.all.iter().any(|source| source.data.windows(8).any(|bytes| bytes == b"\x0f\x1f\x84\x37TACS"))
+        self.all.iter().any(|source| contains(&source.data, b"\x0f\x1f\x84\x37TACS"))
     }
 
     pub fn loader(&self) -> Option<&Source> {

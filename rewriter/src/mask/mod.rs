@@ -14,6 +14,7 @@ mod policy;
 mod scratch;
 mod stack;
 mod strings;
+mod suspicion;
 mod templates;
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,8 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use super::Form;
 use super::copies::CopyRoutines;
 use super::forms::memory_operand;
-use crate::code::{Exit, Function, Gpr, Graph, Registers};
+use super::suspicion::suspects;
+use crate::code::{Gpr, Graph, Registers};
 use crate::elf::{Image, Linkage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -34,6 +35,9 @@ pub struct Site {
 #[derive(Clone, Copy)]
 pub struct Knowledge<'a> {
     pub trained: &'a tacit_profile::Module,
+    /// Whether training saw a secret in any module.
+    pub saw_secrets: bool,
+    pub may_start_threads: bool,
     /// See `copies`.
     pub copies_follow_source: bool,
 }
@@ -127,32 +131,25 @@ impl Policy {
                 runs[index] = runs[index].saturating_add(block.runs.max(1));
             }
         }
-        let near_secrets = near_secrets(graph, linkage, trained, &runs);
+        let suspects = suspects(image, graph, linkage, knowledge, &runs);
         let mut policy = Self { sites: vec![Site::default(); runs.len()], runs, presumed: 0 };
-        for (function, is_near) in graph.functions.iter().zip(near_secrets) {
+        for (function, is_suspect) in graph.functions.iter().zip(suspects) {
             let indices = function.blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
-            let instructions = indices.clone().map(|index| &graph.instructions[index]);
+            let instructions = graph.instructions_of(function);
             let may_run_backwards = instructions
                 .clone()
                 .any(|instruction| matches!(instruction.mnemonic(), Mnemonic::Std | Mnemonic::Popfq));
-            let frame = (is_near || mask_all).then(|| FrameUse::of(instructions));
+            let frame = (is_suspect || mask_all).then(|| FrameUse::of(instructions));
             for (position, index) in indices.enumerate() {
                 let (instruction, site) = (&graph.instructions[index], &mut policy.sites[index]);
                 site.may_run_backwards = may_run_backwards;
                 let Some(frame) = frame.as_ref().filter(|_| writes_memory(instruction)) else { continue };
                 site.is_private = frame.contains(instruction) && !frame.escapes;
-                if trained.atomic_stores.contains(&instruction.ip())
-                    && !trained.secret_stores.contains_key(&instruction.ip())
-                {
-                    continue;
-                }
+                let is_atomic = trained.atomic_stores.contains(&instruction.ip());
                 if trained.secret_stores.contains_key(&instruction.ip()) {
-                    site.freshness = if trained.atomic_stores.contains(&instruction.ip()) {
-                        Freshness::WhileAlone
-                    } else {
-                        Freshness::Always
-                    };
-                } else if mask_all || policy.runs[index] == 0 || saves_register(instruction, frame, position)
+                    site.freshness = if is_atomic { Freshness::WhileAlone } else { Freshness::Always };
+                } else if !is_atomic
+                    && (mask_all || policy.runs[index] == 0 || saves_register(instruction, frame, position))
                 {
                     site.freshness =
                         if frame.contains(instruction) { Freshness::Always } else { Freshness::WhileAlone };
@@ -193,59 +190,4 @@ impl Policy {
             .iter()
             .for_each(|&entry| self.sites[graph.blocks[entry].instructions.start].starts_copy = true);
     }
-}
-
-/// For each function: whether it touched a secret, or is called by one that did. Through functions
-/// that never ran, calls are followed to any depth, as another input may take that whole path.
-fn near_secrets(
-    graph: &Graph,
-    linkage: &Linkage,
-    trained: &tacit_profile::Module,
-    runs: &[u64],
-) -> Vec<bool> {
-    let function_at = |address: u64| {
-        graph.index_of(address).map(|index| graph.blocks[graph.block_containing(index)].function)
-    };
-    let callees = |function: &Function| -> Vec<usize> {
-        let targets = function.blocks.iter().filter_map(|&block| match graph.blocks[block].exit {
-            Exit::Call(target) | Exit::Jump(target) => target,
-            _ => None,
-        });
-        // A library calls its own exported functions through its PLT.
-        let behind_stub = |target: usize| {
-            let stub = &graph.blocks[target];
-            let is_stub = stub.exit == Exit::IndirectJump
-                && stub.instructions.len() <= 2
-                && graph.last_of(stub).is_ip_rel_memory_operand();
-            is_stub.then(|| {
-                linkage
-                    .own_imports
-                    .get(&graph.last_of(stub).ip_rel_memory_address())
-                    .and_then(|&address| function_at(address))
-            })
-        };
-        targets
-            .filter_map(|target| behind_stub(target).unwrap_or(Some(graph.blocks[target].function)))
-            .collect()
-    };
-    let has_run = |function: &Function| {
-        function.blocks.iter().any(|&block| runs[graph.blocks[block].instructions.start] > 0)
-    };
-
-    let mut near = vec![false; graph.functions.len()];
-    let touching = trained
-        .secret_stores
-        .keys()
-        .chain(trained.secret_loads.keys())
-        .filter_map(|&address| function_at(address));
-    let mut callers: Vec<_> =
-        touching.filter(|&function| !std::mem::replace(&mut near[function], true)).collect();
-    while let Some(caller) = callers.pop() {
-        for callee in callees(&graph.functions[caller]) {
-            if !std::mem::replace(&mut near[callee], true) && !has_run(&graph.functions[callee]) {
-                callers.push(callee);
-            }
-        }
-    }
-    near
 }
