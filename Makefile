@@ -1,0 +1,32 @@
+# Each target installs the Debian packages that it lacks.
+BUILD_PACKAGES := gcc g++ cmake perl binutils libc6-dev
+WORKLOAD_PACKAGES := libsodium-dev libmbedtls-dev libssl-dev libwolfssl-dev libbearssl-dev
+TEST_PACKAGES := $(WORKLOAD_PACKAGES) clang lld elfutils gdb strace
+TEST_PACKAGES += openssl openssh-client minisign oathtool nginx-light sqlite3 xz-utils
+
+INSTALL := scripts/install-packages $(BUILD_PACKAGES)
+TACIT := target/release/tacit
+
+.PHONY: build demo test test-long test-packages lint
+
+build:
+	@$(INSTALL)
+	cargo build --release --locked
+
+demo: build
+	@$(INSTALL) libsodium-dev
+	@scripts/demo $(TACIT) target/demo
+
+test-packages:
+	@$(INSTALL) $(TEST_PACKAGES)
+
+test: test-packages
+	cargo test --workspace --locked --no-fail-fast
+
+test-long: test-packages
+	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture
+
+lint: test-packages
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	git ls-files 'samples/*.c' | xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples
