@@ -1,0 +1,24 @@
+//! Why a simulation could not start or go on. Each message names a cause and a remedy.
+
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot load {path}: {cause}; give an intact x86-64 Linux executable")]
+    Load { path: String, cause: String },
+    #[error("core {name}: {problem}")]
+    Config { name: String, problem: String },
+    /// Something that a real machine would do and this one does not.
+    #[error("the simulator does not support {what}, at {place}; run this program natively")]
+    Unsupported { what: String, place: String },
+    #[error("this machine lacks {0}, which the simulator needs; use another machine")]
+    Host(String),
+    #[error("cannot write the {what}: {cause}; check the free space")]
+    Output { what: &'static str, cause: io::Error },
+    #[error("cannot read the observations in {path}: {cause}; record them again with `tacit sim --observe`")]
+    Observations { path: String, cause: String },
+    #[error("the pipeline stopped at {place} in cycle {cycle}; this is a bug in tacit, please report it")]
+    Deadlock { place: String, cycle: u64 },
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

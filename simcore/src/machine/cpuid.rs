@@ -1,0 +1,103 @@
+//! The instruction sets that the guest may use, and the CPUID that tells it so.
+
+use std::arch::x86_64::__cpuid_count;
+
+use iced_x86::CpuidFeature as F;
+use rustc_hash::FxHashMap;
+
+/// The size of an `xsave` area with x87, SSE and AVX state.
+pub const XSAVE_BYTES: usize = 832;
+pub const XSAVE_COMPONENTS: u64 = 7;
+
+const EXTENDED: u32 = 0x8000_0001;
+const EBX: usize = 1;
+const ECX: usize = 2;
+const EDX: usize = 3;
+
+/// Sets that run on the host where it has them: the feature, and its leaf, register and bit.
+const OPTIONAL: &[(F, u32, usize, u32)] = &[
+    (F::SSE3, 1, ECX, 0),
+    (F::PCLMULQDQ, 1, ECX, 1),
+    (F::SSSE3, 1, ECX, 9),
+    (F::FMA, 1, ECX, 12),
+    (F::CMPXCHG16B, 1, ECX, 13),
+    (F::SSE4_1, 1, ECX, 19),
+    (F::SSE4_2, 1, ECX, 20),
+    (F::MOVBE, 1, ECX, 22),
+    (F::POPCNT, 1, ECX, 23),
+    (F::AES, 1, ECX, 25),
+    (F::AVX, 1, ECX, 28),
+    (F::F16C, 1, ECX, 29),
+    (F::BMI1, 7, EBX, 3),
+    (F::AVX2, 7, EBX, 5),
+    (F::BMI2, 7, EBX, 8),
+    (F::ADX, 7, EBX, 19),
+    (F::SHA, 7, EBX, 29),
+    (F::GFNI, 7, ECX, 8),
+    (F::VAES, 7, ECX, 9),
+    (F::VPCLMULQDQ, 7, ECX, 10),
+    (F::LZCNT, EXTENDED, ECX, 5),
+    (F::SSE4A, EXTENDED, ECX, 6),
+];
+
+/// Bits that pass from the host for what the machine carries out itself.
+const EMULATED: &[(u32, usize, u32)] = &[
+    (1, ECX, 1 << 26 | 1 << 27 | 1 << 30), // xsave, osxsave, rdrand
+    (7, EBX, 1 | 1 << 9 | 1 << 18 | 1 << 23 | 1 << 24), // fsgsbase, erms, rdseed, clflushopt, clwb
+    (7, EDX, 1 << 4),                      // fsrm
+    (EXTENDED, ECX, 1 | 1 << 8 | 1 << 22), // lahf, prefetchw, cache topology
+];
+
+#[rustfmt::skip]
+const BASELINE: &[F] = &[
+    F::INTEL8086, F::INTEL186, F::INTEL286, F::INTEL386, F::INTEL486, F::X64, F::CMOV, F::CX8,
+    F::FPU, F::FPU287, F::FPU387, F::MMX, F::SSE, F::SSE2,
+];
+
+#[derive(Default)]
+pub struct Cpuid {
+    /// In a virtual machine, each question to the host takes microseconds.
+    answers: FxHashMap<(u32, u32), [u32; 4]>,
+}
+
+impl Cpuid {
+    pub fn host_runs(&mut self, feature: F) -> bool {
+        BASELINE.contains(&feature)
+            || OPTIONAL.iter().any(|&(known, leaf, register, bit)| {
+                known == feature && self.query(leaf, 0)[register] >> bit & 1 != 0
+            })
+    }
+
+    pub fn query(&mut self, leaf: u32, subleaf: u32) -> [u32; 4] {
+        let subleaf = if matches!(leaf, 4 | 7 | 0xb | 0xd | 0x8000_001d) { subleaf } else { 0 };
+        *self.answers.entry((leaf, subleaf)).or_insert_with(|| visible(leaf, subleaf))
+    }
+}
+
+/// The host's answer, without unsupported features or anything that names the current core.
+fn visible(leaf: u32, subleaf: u32) -> [u32; 4] {
+    #[allow(unused_unsafe, reason = "the intrinsic is safe in newer compilers")]
+    // SAFETY: every x86-64 processor has the instruction.
+    let host = unsafe { __cpuid_count(leaf, subleaf) };
+    let (eax, ebx, ecx, edx) = (host.eax, host.ebx, host.ecx, host.edx);
+    let known = |register: usize| {
+        let run = OPTIONAL.iter().map(|&(_, leaf, register, bit)| (leaf, register, 1 << bit));
+        let rows = run.chain(EMULATED.iter().copied()).filter(|row| (row.0, row.1) == (leaf, register));
+        rows.fold(0, |bits, row| bits | row.2)
+    };
+    const XSAVEOPT_AND_XSAVEC: u32 = 3;
+    const THREE_D_NOW: u32 = 3 << 30;
+    let size = XSAVE_BYTES as u32;
+    match (leaf, subleaf) {
+        (1, _) => [eax, ebx & 0x00ff_ffff, ecx & known(ECX), edx],
+        (7, 0) => [0, ebx & known(EBX), ecx & known(ECX), edx & known(EDX)],
+        (0xb, _) => [eax, ebx, ecx, 0],
+        (0xd, 0) => [XSAVE_COMPONENTS as u32, size, size, 0],
+        (0xd, 1) => [XSAVEOPT_AND_XSAVEC, size, 0, 0],
+        (0xd, 2) => [256, 576, 0, 0],
+        (EXTENDED, _) => [eax, ebx, ecx & known(ECX), edx & !THREE_D_NOW],
+        (0x8000_0008, _) => [eax, 0, ecx, 0],
+        (0 | 2 | 4 | 0x8000_0000..=0x8000_0006 | 0x8000_001d, _) => [eax, ebx, ecx, edx],
+        _ => [0; 4],
+    }
+}

@@ -1,0 +1,301 @@
+//! The guest's file descriptors and paths. They are kept apart from the simulator's, so that a
+//! program that closes or reuses a number cannot touch the files that Tacit writes.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr};
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use libc::*;
+
+use super::forwarded::{LONGEST_TRANSFER, host_call};
+use super::{Arguments, Errno, PROCESS_ID, Reply, unsupported};
+use crate::machine::memory::{EXECUTE, READ, WRITE};
+use crate::machine::symbols::Module;
+use crate::machine::{Machine, Program};
+
+pub const MOST_FILES: u64 = 1024;
+const ZERO_DEVICE: u64 = makedev(1, 5);
+const RANDOM_DEVICES: [u64; 2] = [makedev(1, 8), makedev(1, 9)];
+
+#[derive(Clone)]
+struct Descriptor {
+    open: Rc<Module>,
+    device: u64,
+    close_on_exec: bool,
+}
+
+pub struct Files {
+    table: BTreeMap<u64, Descriptor>,
+    program: PathBuf,
+    /// Set once the guest has changed its directory.
+    directory: Option<PathBuf>,
+}
+
+pub fn anonymous_file() -> io::Result<File> {
+    // SAFETY: the name is a C string, and a descriptor that the call returns has no other owner.
+    unsafe {
+        let fd = memfd_create(c"tacit".as_ptr(), MFD_CLOEXEC);
+        if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(File::from_raw_fd(fd)) }
+    }
+}
+
+impl Descriptor {
+    fn new(file: File, path: PathBuf, close_on_exec: bool) -> Self {
+        let device =
+            file.metadata().ok().filter(|it| it.mode() & S_IFMT == S_IFCHR).map_or(0, |it| it.rdev());
+        Self { open: Module::new(file, path), device, close_on_exec }
+    }
+}
+
+impl Files {
+    pub fn new(program: &Program) -> Self {
+        let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
+        let inherited = [input.as_fd(), output.as_fd(), errors.as_fd()];
+        let streams =
+            program.streams.iter().zip(inherited).map(|(given, own)| given.as_ref().map_or(own, File::as_fd));
+        let table = (0..)
+            .zip(streams)
+            .filter_map(|(fd, stream)| Some((fd, File::from(stream.try_clone_to_owned().ok()?))))
+            .map(|(fd, file)| (fd, Descriptor::new(file, PathBuf::new(), false)))
+            .collect();
+        let program = std::fs::canonicalize(&program.path).unwrap_or_else(|_| program.path.clone());
+        Self { table, program, directory: None }
+    }
+
+    fn get(&self, fd: u64) -> Reply<&Descriptor> {
+        self.table.get(&u64::from(fd as u32)).ok_or(Errno(EBADF))
+    }
+
+    pub(super) fn host_fd(&self, fd: u64) -> Reply {
+        Ok(self.get(fd)?.open.file.as_raw_fd() as u64)
+    }
+
+    pub(super) fn host_directory(&self, fd: u64) -> u64 {
+        // A bad descriptor is an error only with a relative path, which is for the host to say.
+        if fd as i32 == AT_FDCWD { AT_FDCWD as u64 } else { self.host_fd(fd).unwrap_or(u64::MAX) }
+    }
+
+    /// The file behind a descriptor, or none for `/dev/zero`.
+    pub(super) fn mappable(&self, fd: u64) -> Reply<Option<Rc<Module>>> {
+        let descriptor = self.get(fd)?;
+        match descriptor.device {
+            ZERO_DEVICE => Ok(None),
+            _ if descriptor.open.file.metadata()?.is_file() => Ok(Some(descriptor.open.clone())),
+            _ => Err(Errno(ENODEV)),
+        }
+    }
+
+    fn add(&mut self, descriptor: Descriptor, lowest: u64) -> Reply {
+        let fd = (lowest..MOST_FILES).find(|fd| !self.table.contains_key(fd)).ok_or(Errno(EMFILE))?;
+        self.table.insert(fd, descriptor);
+        Ok(fd)
+    }
+
+    /// The host's name for a path. Most of `/proc/self` would describe the simulator, and is hidden.
+    pub(super) fn host_path(&self, path: PathBuf, directory: u64) -> Reply<CString> {
+        let own_folders = ["/proc/self", "/proc/thread-self", &format!("/proc/{PROCESS_ID}")];
+        let own = own_folders.iter().find_map(|it| path.strip_prefix(it).ok());
+        let number = |it: &Path| it.to_str()?.parse::<u64>().ok();
+        let stream = ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().position(|it| path == Path::new(it));
+        let fd = own.map_or(path.strip_prefix("/dev/fd"), |it| it.strip_prefix("fd")).ok().and_then(number);
+        let path = match (fd.or(stream.map(|it| it as u64)), own, &self.directory) {
+            (Some(fd), ..) => {
+                format!("/proc/self/fd/{}", self.host_fd(fd).map_err(|_| Errno(ENOENT))?).into()
+            }
+            (_, Some(name), _) if name == Path::new("exe") => self.program.clone(),
+            (_, Some(name), _) if !name.starts_with("mounts") && !name.starts_with("mountinfo") => {
+                return Err(Errno(ENOENT));
+            }
+            (.., Some(base)) if directory as i32 == AT_FDCWD && !path.as_os_str().is_empty() => {
+                base.join(path)
+            }
+            _ => path,
+        };
+        CString::new(path.into_os_string().into_vec()).map_err(|_| Errno(EINVAL))
+    }
+}
+
+#[allow(non_upper_case_globals, reason = "libc's names for the calls")]
+impl Machine {
+    pub(super) fn file_call(&mut self, number: i64, arguments: Arguments) -> Option<Reply> {
+        const HERE: u64 = AT_FDCWD as u64;
+        let [a, b, c, d, ..] = arguments;
+        let files = &mut self.kernel.files;
+        let is_random = files.get(a).is_ok_and(|it| RANDOM_DEVICES.contains(&it.device));
+        Some(match number {
+            SYS_open => self.open(HERE, a, b as i32, c),
+            SYS_creat => self.open(HERE, a, O_CREAT | O_WRONLY | O_TRUNC, b),
+            SYS_openat => self.open(a, b, c as i32, d),
+            SYS_close => files.table.remove(&u64::from(a as u32)).map(|_| 0).ok_or(Errno(EBADF)),
+            SYS_read | SYS_pread64 if is_random => self.fill_random(b, c),
+            SYS_readv => self.vectored(SYS_read, a, b, c),
+            SYS_writev => self.vectored(SYS_write, a, b, c),
+            SYS_dup => self.duplicate(a, 0, false),
+            SYS_dup2 => self.duplicate_onto(a, b, false),
+            SYS_dup3 => self.duplicate_onto(a, b, c != 0),
+            SYS_pipe => self.pipe(a, 0),
+            SYS_pipe2 => self.pipe(a, b),
+            SYS_fcntl => return self.fcntl(a, b as i32, c),
+            SYS_poll => self.poll(a, b, c),
+            SYS_readlink if self.names_program(a) => self.put_program_path(b, c),
+            SYS_readlinkat if self.names_program(b) => self.put_program_path(c, d),
+            SYS_chdir => self.path(a).and_then(|path| self.change_directory(path)),
+            SYS_fchdir => self.change_directory(format!("/dev/fd/{}", a as u32).into()),
+            SYS_getcwd => self.getcwd(a, b),
+            _ => return None,
+        })
+    }
+
+    pub(super) fn path(&mut self, mut address: u64) -> Reply<PathBuf> {
+        let mut path = Vec::new();
+        while path.len() < PATH_MAX as usize {
+            let page = self.state.memory.rest_of_page(address, READ)?;
+            let end = page.iter().position(|&byte| byte == 0);
+            path.extend(&page[..end.unwrap_or(page.len())]);
+            if end.is_some() {
+                return Ok(OsStr::from_bytes(&path).into());
+            }
+            address += page.len() as u64;
+        }
+        Err(Errno(ENAMETOOLONG))
+    }
+
+    fn open(&mut self, directory: u64, path: u64, flags: i32, mode: u64) -> Reply {
+        let path = self.path(path)?;
+        let file = if path == Path::new("/proc/self/maps") {
+            self.describe_mappings()?
+        } else {
+            let name = self.kernel.files.host_path(path.clone(), directory)?;
+            let directory = self.kernel.files.host_directory(directory);
+            let arguments = [directory, name.as_ptr() as u64, (flags | O_CLOEXEC) as u64, mode, 0, 0];
+            // SAFETY: the only pointer is to a C string, and the new descriptor has no other owner.
+            unsafe { File::from_raw_fd(host_call(SYS_openat, arguments)? as i32) }
+        };
+        self.kernel.files.add(Descriptor::new(file, path, flags & O_CLOEXEC != 0), 0)
+    }
+
+    fn describe_mappings(&self) -> io::Result<File> {
+        let mut text = String::new();
+        for (start, region) in self.state.memory.regions() {
+            let rights = [(READ, 'r'), (WRITE, 'w'), (EXECUTE, 'x')];
+            let rights =
+                String::from_iter(rights.map(|it| if region.protection & it.0 != 0 { it.1 } else { '-' }));
+            let (path, offset) = region.file.as_ref().map_or((Path::new(""), 0), |it| (&it.0.path, it.1));
+            let _ = writeln!(
+                text,
+                "{start:08x}-{:08x} {rights}p {offset:08x} 00:00 0 {}",
+                region.end,
+                path.display()
+            );
+        }
+        let file = anonymous_file()?;
+        file.write_all_at(text.as_bytes(), 0).map(|()| file)
+    }
+
+    fn vectored(&mut self, call: i64, fd: u64, vectors: u64, count: u64) -> Reply {
+        let mut total = 0;
+        for index in 0..count.min(UIO_MAXIOV as u64) {
+            let [buffer, len] = self.state.memory.read_words(vectors.wrapping_add(16 * index))?;
+            match self.dispatch(call, [fd, buffer, len, 0, 0, 0]) {
+                Ok(done) if done == len => total += done,
+                Ok(done) => return Ok(total + done),
+                Err(failure) if total == 0 => return Err(failure),
+                Err(_) => break,
+            }
+        }
+        Ok(total)
+    }
+
+    fn duplicate(&mut self, fd: u64, lowest: u64, close_on_exec: bool) -> Reply {
+        let copy = Descriptor { close_on_exec, ..self.kernel.files.get(fd)?.clone() };
+        self.kernel.files.add(copy, (lowest as u32).into())
+    }
+
+    fn duplicate_onto(&mut self, fd: u64, onto: u64, close_on_exec: bool) -> Reply {
+        let copy = Descriptor { close_on_exec, ..self.kernel.files.get(fd)?.clone() };
+        let onto = Some(u64::from(onto as u32)).filter(|&it| it < MOST_FILES).ok_or(Errno(EBADF))?;
+        self.kernel.files.table.insert(onto, copy);
+        Ok(onto)
+    }
+
+    fn pipe(&mut self, to: u64, flags: u64) -> Reply {
+        let mut ends = [0i32; 2];
+        // SAFETY: the call fills the array with two descriptors that have no other owner.
+        let files = unsafe {
+            host_call(SYS_pipe2, [ends.as_mut_ptr() as u64, flags | O_CLOEXEC as u64, 0, 0, 0, 0])?;
+            ends.map(|fd| File::from_raw_fd(fd))
+        };
+        let close_on_exec = flags as i32 & O_CLOEXEC != 0;
+        let [read, write] =
+            files.map(|it| self.kernel.files.add(Descriptor::new(it, PathBuf::new(), close_on_exec), 0));
+        self.state.memory.write_words(to, &[read? | write? << 32])?;
+        Ok(0)
+    }
+
+    /// Handles the commands that concern the descriptor and not the file.
+    fn fcntl(&mut self, fd: u64, command: i32, value: u64) -> Option<Reply> {
+        Some(match command {
+            F_DUPFD | F_DUPFD_CLOEXEC => self.duplicate(fd, value, command == F_DUPFD_CLOEXEC),
+            F_GETFD => self.kernel.files.get(fd).map(|it| it.close_on_exec.into()),
+            F_SETFD => self.duplicate_onto(fd, fd, value & 1 != 0).map(|_| 0),
+            _ => return None,
+        })
+    }
+
+    fn poll(&mut self, entries: u64, count: u64, timeout: u64) -> Reply {
+        if count > MOST_FILES {
+            return Err(Errno(EINVAL));
+        } else if count == 0 && (timeout as i32) < 0 {
+            return unsupported("waiting for a signal");
+        }
+        let mut guest = vec![[0i32; 2]; count as usize];
+        self.state.memory.read(entries, bytemuck::cast_slice_mut(&mut guest))?;
+        let host_fd = |fd| {
+            if fd < 0 { fd } else { self.kernel.files.host_fd(fd as u64).map_or(i32::MAX, |it| it as i32) }
+        };
+        let mut host: Vec<_> = guest.iter().map(|&[fd, events]| [host_fd(fd), events]).collect();
+        // SAFETY: the pointer is to `count` entries of the size of a `pollfd`.
+        let ready = unsafe { host_call(SYS_poll, [host.as_mut_ptr() as u64, count, timeout, 0, 0, 0]) }?;
+        guest.iter_mut().zip(host).for_each(|(guest, host)| guest[1] = host[1]);
+        self.state.memory.write(entries, bytemuck::cast_slice(&guest))?;
+        Ok(ready)
+    }
+
+    fn names_program(&mut self, path: u64) -> bool {
+        self.path(path).is_ok_and(|it| it == Path::new("/proc/self/exe"))
+    }
+
+    fn put_program_path(&mut self, to: u64, room: u64) -> Reply {
+        let path = self.kernel.files.program.as_os_str().as_bytes();
+        let len = path.len().min(room.min(LONGEST_TRANSFER) as usize);
+        self.state.memory.write(to, &path[..len])?;
+        Ok(len as u64)
+    }
+
+    fn change_directory(&mut self, path: PathBuf) -> Reply {
+        let name = self.kernel.files.host_path(path, AT_FDCWD as u64)?;
+        let directory = std::fs::canonicalize(OsStr::from_bytes(name.as_bytes()))?;
+        if !directory.is_dir() {
+            return Err(Errno(ENOTDIR));
+        }
+        self.kernel.files.directory = Some(directory);
+        Ok(0)
+    }
+
+    fn getcwd(&mut self, to: u64, room: u64) -> Reply {
+        let directory = self.kernel.files.directory.clone().map_or_else(std::env::current_dir, Ok)?;
+        let bytes = [directory.as_os_str().as_bytes(), &[0]].concat();
+        if bytes.len() as u64 > room {
+            return Err(Errno(ERANGE));
+        }
+        self.state.memory.write(to, &bytes)?;
+        Ok(bytes.len() as u64)
+    }
+}

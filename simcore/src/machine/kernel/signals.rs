@@ -1,0 +1,266 @@
+//! Signals that the guest causes itself, by a fault or a call, and the frames for their handlers.
+
+use libc::*;
+
+use super::{Arguments, Errno, PROCESS_ID, Reply, unsupported};
+use crate::machine::cpu::word;
+use crate::machine::cpuid::{XSAVE_BYTES, XSAVE_COMPONENTS};
+use crate::machine::xsave::Layout;
+use crate::machine::{Exit, Machine, Trap};
+
+const SIGNALS: usize = 64;
+const RED_ZONE: u64 = 128;
+const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
+/// Stopping is left to the simulator's own process.
+const HARMLESS: u64 = bit(SIGCHLD) | bit(SIGCONT) | bit(SIGURG) | bit(SIGWINCH) | 0xf << (SIGSTOP - 1);
+
+/// The words of a `ucontext`, and the general registers in the order that it holds them.
+const CONTEXT_WORDS: usize = 38;
+const REGISTERS_AT: usize = 5;
+const REGISTER_ORDER: [u8; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 3, 2, 0, 1, 4];
+const RIP_AT: usize = 21;
+const FLAGS_AT: usize = 22;
+const VECTORS_AT: usize = 28;
+const MASK_AT: usize = 37;
+const INFO_WORDS: usize = 16;
+
+const fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+#[derive(Clone, Copy)]
+pub struct Signal {
+    number: i32,
+    code: i32,
+    /// A fault's address, or the sender's process id.
+    detail: u64,
+    /// A fault can be neither blocked nor ignored.
+    is_fault: bool,
+}
+
+impl Signal {
+    pub fn fault(number: i32, code: i32, address: u64) -> Self {
+        Self { number, code, detail: address, is_fault: true }
+    }
+
+    pub fn sent(number: i32, code: i32) -> Self {
+        Self { number, code, detail: PROCESS_ID, is_fault: false }
+    }
+
+    fn describe(&self) -> String {
+        let name = match self.number {
+            SIGSEGV => "SIGSEGV",
+            SIGBUS => "SIGBUS",
+            SIGFPE => "SIGFPE",
+            SIGILL => "SIGILL",
+            SIGTRAP => "SIGTRAP",
+            SIGABRT => "SIGABRT",
+            SIGPIPE => "SIGPIPE",
+            SIGTERM => "SIGTERM",
+            SIGKILL => "SIGKILL",
+            other => return format!("signal {other}"),
+        };
+        let has_address = self.is_fault && matches!(self.number, SIGSEGV | SIGBUS) && self.code != SI_KERNEL;
+        if has_address { format!("{name} on address {:#x}", self.detail) } else { name.into() }
+    }
+}
+
+pub struct Signals {
+    /// Handler, flags, restorer and mask.
+    actions: [[u64; 4]; SIGNALS],
+    blocked: u64,
+    pending: Vec<Signal>,
+    /// Start, flags and size.
+    alternate_stack: [u64; 3],
+}
+
+impl Signals {
+    pub fn new() -> Self {
+        Self {
+            actions: [[0; 4]; SIGNALS],
+            blocked: 0,
+            pending: vec![],
+            alternate_stack: [0, SS_DISABLE as u64, 0],
+        }
+    }
+
+    pub fn raise(&mut self, signal: Signal) {
+        if signal.number >= 32 || self.pending.iter().all(|it| it.number != signal.number) {
+            self.pending.push(signal);
+        }
+    }
+
+    fn on_alternate_stack(&self, stack: u64) -> bool {
+        stack.wrapping_sub(self.alternate_stack[0]) < self.alternate_stack[2]
+    }
+}
+
+#[allow(non_upper_case_globals, reason = "libc's names for the calls")]
+impl Machine {
+    pub(super) fn signal_call(&mut self, number: i64, [a, b, c, d, ..]: Arguments) -> Option<Reply> {
+        Some(match number {
+            SYS_rt_sigaction => self.sigaction(a as i32, b, c),
+            SYS_rt_sigprocmask => self.sigprocmask(a as i32, b, c),
+            SYS_rt_sigpending => {
+                let set = self.kernel.signals.pending.iter().fold(0, |set, it| set | bit(it.number));
+                self.put(a, &[set]).map(|()| 0)
+            }
+            SYS_sigaltstack => self.sigaltstack(a, b),
+            SYS_rt_sigreturn => {
+                if self.sigreturn().is_err() {
+                    self.kill(Signal::fault(SIGSEGV, SI_KERNEL, 0));
+                }
+                Ok(self.state.cpu[word::RAX])
+            }
+            SYS_kill => self.send(a, Signal::sent(b as i32, SI_USER)),
+            SYS_tkill => self.send(a, Signal::sent(b as i32, SI_TKILL)),
+            SYS_tgkill => self.send(b, Signal::sent(c as i32, SI_TKILL)),
+            SYS_rt_tgsigqueueinfo => match self.state.memory.read_words(d) {
+                Ok([_, code, detail]) => {
+                    self.send(b, Signal { detail, ..Signal::sent(c as i32, code as i32) })
+                }
+                Err(trap) => Err(trap.into()),
+            },
+            SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => unsupported("waiting for a signal"),
+            _ => return None,
+        })
+    }
+
+    fn sigaction(&mut self, signal: i32, new: u64, old: u64) -> Reply {
+        if !(1..=SIGNALS as i32).contains(&signal) || new != 0 && bit(signal) & UNBLOCKABLE != 0 {
+            return Err(Errno(EINVAL));
+        }
+        let action = &mut self.kernel.signals.actions[signal as usize - 1];
+        let previous = *action;
+        if new != 0 {
+            *action = self.state.memory.read_words(new)?;
+        }
+        self.put(old, &previous).map(|()| 0)
+    }
+
+    fn sigprocmask(&mut self, how: i32, new: u64, old: u64) -> Reply {
+        let previous = self.kernel.signals.blocked;
+        if new != 0 {
+            let [set] = self.state.memory.read_words(new)?;
+            let blocked = match how {
+                SIG_BLOCK => previous | set,
+                SIG_UNBLOCK => previous & !set,
+                SIG_SETMASK => set,
+                _ => return Err(Errno(EINVAL)),
+            };
+            self.kernel.signals.blocked = blocked & !UNBLOCKABLE;
+        }
+        self.put(old, &[previous]).map(|()| 0)
+    }
+
+    fn sigaltstack(&mut self, new: u64, old: u64) -> Reply {
+        let mut previous = self.kernel.signals.alternate_stack;
+        previous[1] |= u64::from(self.kernel.signals.on_alternate_stack(self.stack_pointer()));
+        if new != 0 {
+            let [start, flags, size] = self.state.memory.read_words(new)?;
+            self.kernel.signals.alternate_stack =
+                if flags as i32 & SS_DISABLE != 0 { [0, SS_DISABLE as u64, 0] } else { [start, 0, size] };
+        }
+        self.put(old, &previous).map(|()| 0)
+    }
+
+    fn send(&mut self, process: u64, signal: Signal) -> Reply {
+        if ![0, PROCESS_ID].contains(&u64::from(process as u32)) {
+            return unsupported("signals to other processes");
+        }
+        match signal.number {
+            0 => {}
+            1..=64 => self.kernel.signals.raise(signal),
+            _ => return Err(Errno(EINVAL)),
+        }
+        Ok(0)
+    }
+
+    pub(super) fn deliver_pending(&mut self) {
+        while self.exit.is_none()
+            && let signals = &mut self.kernel.signals
+            && let Some(index) = signals.pending.iter().position(|it| bit(it.number) & signals.blocked == 0)
+        {
+            let signal = signals.pending.remove(index);
+            self.deliver(signal);
+        }
+    }
+
+    pub(in crate::machine) fn deliver(&mut self, signal: Signal) {
+        let action = self.kernel.signals.actions[signal.number as usize - 1];
+        let blocked = self.kernel.signals.blocked & bit(signal.number) != 0;
+        match action[0] as sighandler_t {
+            SIG_IGN if !signal.is_fault => {}
+            SIG_DFL if bit(signal.number) & HARMLESS != 0 => {}
+            SIG_DFL | SIG_IGN => self.kill(signal),
+            _ if blocked => self.kill(signal),
+            _ => {
+                if self.enter_handler(signal, action).is_err() {
+                    self.kill(Signal::fault(SIGSEGV, SI_KERNEL, 0));
+                }
+            }
+        }
+    }
+
+    fn kill(&mut self, signal: Signal) {
+        let description = format!("{} at {}", signal.describe(), self.describe(self.pc));
+        self.exit = Some(Exit::Killed { signal: signal.number as u8, description });
+    }
+
+    fn enter_handler(
+        &mut self,
+        signal: Signal,
+        [handler, flags, restorer, mask]: [u64; 4],
+    ) -> Result<(), Trap> {
+        /// These mark an `xsave` area in a frame, before and after.
+        const MAGIC: [u64; 2] = [0x4650_5853, 0x4650_5845];
+        const SIZE: u64 = XSAVE_BYTES as u64;
+        let (state, signals, flags) = (&mut self.state, &mut self.kernel.signals, flags as i32);
+        let (stack, [alternate, _, alternate_size]) = (state.cpu[word::RSP], signals.alternate_stack);
+        let switches = flags & SA_ONSTACK != 0 && alternate_size != 0 && !signals.on_alternate_stack(stack);
+        let top =
+            if switches { alternate.wrapping_add(alternate_size) } else { stack.wrapping_sub(RED_ZONE) };
+        let vectors = top.wrapping_sub(SIZE + 8) & !63;
+        state.memory.write(vectors, &[0; XSAVE_BYTES])?;
+        state.save_vectors(vectors, XSAVE_COMPONENTS, Layout::Standard)?;
+        state.memory.write_words(vectors + 464, &[MAGIC[0] | (SIZE + 4) << 32, XSAVE_COMPONENTS, SIZE])?;
+        state.memory.write_words(vectors + SIZE, &MAGIC[1..])?;
+
+        let mut context = [0; CONTEXT_WORDS];
+        context[2..REGISTERS_AT].copy_from_slice(&signals.alternate_stack);
+        context[REGISTERS_AT..RIP_AT].copy_from_slice(&REGISTER_ORDER.map(|it| state.cpu[it]));
+        (context[RIP_AT], context[FLAGS_AT]) = (self.pc, state.cpu.rflags());
+        (context[VECTORS_AT], context[MASK_AT]) = (vectors, signals.blocked);
+        let mut info = [0; INFO_WORDS];
+        info[..3].copy_from_slice(&[signal.number as u64, (signal.code as u32).into(), signal.detail]);
+        let context_at = vectors.wrapping_sub(8 * (CONTEXT_WORDS + INFO_WORDS) as u64) & !15;
+        state.memory.write_words(context_at.wrapping_sub(8), &[&[restorer][..], &context, &info].concat())?;
+
+        let cpu = &mut state.cpu;
+        (cpu[word::RSP], cpu[word::RAX], cpu[word::DIRECTION]) = (context_at - 8, 0, 0);
+        (cpu[word::RDI], cpu[word::RDX]) = (signal.number as u64, context_at);
+        cpu[word::RSI] = context_at + 8 * CONTEXT_WORDS as u64;
+        cpu.reset_floating_point();
+        self.pc = handler;
+        signals.blocked |= mask & !UNBLOCKABLE | if flags & SA_NODEFER == 0 { bit(signal.number) } else { 0 };
+        if flags & SA_RESETHAND != 0 {
+            signals.actions[signal.number as usize - 1][0] = SIG_DFL as u64;
+        }
+        Ok(())
+    }
+
+    fn sigreturn(&mut self) -> Result<(), Trap> {
+        let context: [u64; CONTEXT_WORDS] = self.state.memory.read_words(self.stack_pointer())?;
+        for (register, &value) in REGISTER_ORDER.into_iter().zip(&context[REGISTERS_AT..]) {
+            self.state.cpu[register] = value;
+        }
+        self.state.cpu.set_rflags(context[FLAGS_AT]);
+        self.pc = context[RIP_AT];
+        self.kernel.signals.blocked = context[MASK_AT] & !UNBLOCKABLE;
+        match context[VECTORS_AT] {
+            0 => self.state.cpu.reset_floating_point(),
+            area => self.state.restore_vectors(area, XSAVE_COMPONENTS, Layout::Standard)?,
+        }
+        Ok(())
+    }
+}

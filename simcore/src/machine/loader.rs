@@ -1,0 +1,190 @@
+//! Does what `execve` does: maps a program and its interpreter, and builds the first stack.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64};
+use object::read::ReadCache;
+use object::read::elf::{FileHeader, ProgramHeader};
+
+use super::memory::{ADDRESS_LIMIT, EXECUTE, Memory, PAGE, READ, WRITE, page_up};
+use super::symbols::Module;
+use crate::error::{Error, Result};
+
+/// Linux's addresses with randomisation off.
+const PIE_BASE: u64 = 0x5555_5555_4000;
+pub const MMAP_CEILING: u64 = 0x7fff_f7ff_f000;
+pub const STACK_BYTES: u64 = 8 << 20;
+/// The strings get room in steps of this size, so that the stack's addresses do not depend on the
+/// length of a key file's name.
+const STRINGS_STEP: u64 = 64 << 10;
+
+pub struct Program {
+    pub path: PathBuf,
+    /// With the program's name first.
+    pub arguments: Vec<OsString>,
+    /// Each as `NAME=value`.
+    pub environment: Vec<OsString>,
+    /// Standard input, output and error. `None` passes on the simulator's own.
+    pub streams: [Option<File>; 3],
+}
+
+impl Program {
+    /// A program with this process's environment and streams. `arguments` start with its name.
+    pub fn new(path: impl Into<PathBuf>, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        let environment = std::env::vars_os().map(|(name, value)| [name, value].join(OsStr::new("=")));
+        Self {
+            path: path.into(),
+            arguments: arguments.into_iter().map(Into::into).collect(),
+            environment: environment.collect(),
+            streams: Default::default(),
+        }
+    }
+}
+
+pub struct Start {
+    pub entry: u64,
+    pub stack: u64,
+    pub heap: u64,
+}
+
+struct Image {
+    base: u64,
+    entry: u64,
+    end: u64,
+    headers: u64,
+    header_count: u64,
+    interpreter: Option<PathBuf>,
+}
+
+pub fn load(program: &Program, random: [u8; 16], memory: &mut Memory) -> Result<Start> {
+    let failure = |path: &Path, cause: Box<dyn std::error::Error>| Error::Load {
+        path: path.display().to_string(),
+        cause: cause.to_string(),
+    };
+    let image = map_image(&program.path, Some(PIE_BASE), memory).map_err(|it| failure(&program.path, it))?;
+    let interpreter = (image.interpreter.as_ref())
+        .map(|path| map_image(path, None, memory).map_err(|it| failure(path, it)))
+        .transpose()?;
+    let stack = build_stack(program, &image, interpreter.as_ref().map_or(0, |it| it.base), random, memory)
+        .ok_or_else(|| failure(&program.path, "its arguments do not fit on the stack".into()))?;
+    Ok(Start { entry: interpreter.map_or(image.entry, |it| it.entry), stack, heap: image.end })
+}
+
+fn map_image(
+    path: &Path,
+    place: Option<u64>,
+    memory: &mut Memory,
+) -> Result<Image, Box<dyn std::error::Error>> {
+    if !path.metadata()?.is_file() {
+        return Err("it is not a regular file".into());
+    }
+    let module = Module::new(File::open(path)?, path.to_owned());
+    let file_len = module.file.metadata()?.len();
+    let data = ReadCache::new(&module.file);
+    let header = FileHeader64::<LE>::parse(&data).map_err(|_| "it is not a 64-bit ELF file")?;
+    if header.e_machine(LE) != elf::EM_X86_64 || !matches!(header.e_type(LE), elf::ET_EXEC | elf::ET_DYN) {
+        return Err("it is not an x86-64 program".into());
+    }
+    let segments = header.program_headers(LE, &data)?;
+    let loaded = || segments.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD);
+    if loaded().any(|it| !is_sound(it, file_len)) {
+        return Err("a segment lies outside the file or the address space".into());
+    }
+    let end =
+        loaded().map(|it| page_up(it.p_vaddr(LE) + it.p_memsz(LE))).max().ok_or("it has no segments")?;
+    let base = match header.e_type(LE) {
+        elf::ET_EXEC => Some(0),
+        _ => place.or_else(|| memory.find_gap(end, MMAP_CEILING)),
+    };
+    let base = base.filter(|base| base + end <= MMAP_CEILING).ok_or("it is too large")?;
+    for segment in loaded() {
+        let start = base + segment.p_vaddr(LE);
+        let (first, file_end) = (start & !(PAGE - 1), start + segment.p_filesz(LE));
+        let pages = first..page_up(start + segment.p_memsz(LE));
+        memory.map(pages.clone(), READ | WRITE, None);
+        if file_end > start {
+            let file = (module.clone(), segment.p_offset(LE) - (start - first));
+            memory.map(first..page_up(file_end), READ | WRITE, Some(file));
+        }
+        if segment.p_memsz(LE) > segment.p_filesz(LE) {
+            let zeros = vec![0; (page_up(file_end) - file_end) as usize];
+            memory.write(file_end, &zeros).map_err(|_| "a segment cannot be read")?;
+        }
+        let rights = [(elf::PF_R, READ), (elf::PF_W, WRITE), (elf::PF_X, EXECUTE)];
+        memory
+            .protect(pages, rights.iter().filter(|it| segment.p_flags(LE) & it.0 != 0).map(|it| it.1).sum());
+    }
+    let table = header.e_phoff(LE);
+    let holder = loaded().find(|it| table.wrapping_sub(it.p_offset(LE)) < it.p_filesz(LE));
+    let interpreter = segments.iter().find_map(|it| it.interpreter(LE, &data).transpose()).transpose()?;
+    Ok(Image {
+        base,
+        entry: base.wrapping_add(header.e_entry(LE)),
+        end: base + end,
+        headers: holder.map_or(0, |it| base + it.p_vaddr(LE) + (table - it.p_offset(LE))),
+        header_count: segments.len() as u64,
+        interpreter: interpreter.map(|name| OsStr::from_bytes(name).into()),
+    })
+}
+
+fn is_sound(segment: &ProgramHeader64<LE>, file_len: u64) -> bool {
+    let (offset, address) = (segment.p_offset(LE), segment.p_vaddr(LE));
+    let (stored, size) = (segment.p_filesz(LE), segment.p_memsz(LE));
+    address.saturating_add(size) <= ADDRESS_LIMIT
+        && stored <= size
+        && (stored == 0 || offset.saturating_add(stored) <= file_len && offset % PAGE == address % PAGE)
+}
+
+fn build_stack(
+    program: &Program,
+    image: &Image,
+    interpreter_base: u64,
+    random: [u8; 16],
+    memory: &mut Memory,
+) -> Option<u64> {
+    const HAS_FSGSBASE: u64 = 2;
+    const BASELINE_FEATURES: u64 = 0x078b_fbff;
+    memory.map(ADDRESS_LIMIT - STACK_BYTES..ADDRESS_LIMIT, READ | WRITE, None);
+    let mut top = ADDRESS_LIMIT - 8;
+    let mut push = |bytes: &[u8]| {
+        top = top.checked_sub(bytes.len() as u64 + 1)?;
+        memory.write(top, bytes).ok().map(|()| top)
+    };
+    let path = push(program.path.as_os_str().as_bytes())?;
+    let (platform, random) = (push(b"x86_64")?, push(&random)?);
+    let mut pointers_to = |strings: &[OsString]| {
+        let pointers: Option<Vec<_>> = strings.iter().rev().map(|it| push(it.as_bytes())).collect();
+        Some(pointers?.into_iter().rev().chain([0]).collect::<Vec<_>>())
+    };
+    let (environment, arguments) = (pointers_to(&program.environment)?, pointers_to(&program.arguments)?);
+    // SAFETY: these calls take no arguments and cannot fail.
+    let (user, group) = unsafe { (libc::geteuid().into(), libc::getegid().into()) };
+    let auxiliary = [
+        [libc::AT_HWCAP, BASELINE_FEATURES],
+        [libc::AT_PAGESZ, PAGE],
+        [libc::AT_CLKTCK, 100],
+        [libc::AT_PHDR, image.headers],
+        [libc::AT_PHENT, size_of::<ProgramHeader64<LE>>() as u64],
+        [libc::AT_PHNUM, image.header_count],
+        [libc::AT_BASE, interpreter_base],
+        [libc::AT_ENTRY, image.entry],
+        [libc::AT_UID, user],
+        [libc::AT_EUID, user],
+        [libc::AT_GID, group],
+        [libc::AT_EGID, group],
+        [libc::AT_SECURE, 0],
+        [libc::AT_RANDOM, random],
+        [libc::AT_HWCAP2, HAS_FSGSBASE],
+        [libc::AT_EXECFN, path],
+        [libc::AT_PLATFORM, platform],
+        [libc::AT_NULL, 0],
+    ];
+    let count = [program.arguments.len() as u64];
+    let words = [&count[..], &arguments, &environment, auxiliary.as_flattened()].concat();
+    let stack = ((top & !(STRINGS_STEP - 1)) - 8 * words.len() as u64) & !15;
+    memory.write_words(stack, &words).ok().map(|()| stack)
+}

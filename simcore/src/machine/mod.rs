@@ -1,0 +1,218 @@
+//! The functional machine: one x86-64 Linux process, without any timing.
+//!
+//! [`Machine::step`] runs an instruction for good. [`Machine::speculate`] runs one that the core
+//! may take back, and leaves anything irreversible to `step`.
+
+mod code;
+mod cpu;
+mod cpuid;
+mod decode;
+mod execute;
+mod kernel;
+mod loader;
+mod memory;
+mod state;
+mod strings;
+mod symbols;
+mod thunk;
+mod xsave;
+
+use iced_x86::{Instruction, Mnemonic as M};
+use rand::Rng;
+
+use self::code::Code;
+pub(crate) use self::code::CodeId;
+use self::cpu::word;
+pub(crate) use self::decode::{Decoded, Operation, bare_name};
+use self::kernel::{Kernel, Signal};
+pub use self::loader::Program;
+pub use self::state::Access;
+pub(crate) use self::state::Checkpoint;
+use self::state::State;
+use self::symbols::Origin;
+pub use self::symbols::{MappedModule, Site};
+pub(crate) use self::thunk::writes;
+use self::xsave::Layout;
+use crate::error::{Error, Result};
+
+/// Why an instruction did not run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Trap {
+    Unmapped(u64),
+    Protected(u64),
+    BeyondFile(u64),
+    /// A general-protection fault: bad alignment or a privileged instruction.
+    General,
+    Divide,
+    Illegal,
+    System,
+    FloatExceptions,
+    Unsupported,
+}
+
+/// How the program ended.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Exit {
+    Status(u8),
+    Killed { signal: u8, description: String },
+}
+
+pub(crate) struct Machine {
+    pub state: State,
+    pub code: Code,
+    /// The next instruction for `step`.
+    pub pc: u64,
+    /// The cycles that have passed, which is all that the guest knows of time.
+    pub clock: u64,
+    pub exit: Option<Exit>,
+    /// Counts the changes to executable mappings.
+    pub code_version: u64,
+    pub modules: Vec<MappedModule>,
+    kernel: Kernel,
+}
+
+impl Machine {
+    pub fn new(program: &Program, seed: u64, gigahertz: f64) -> Result<Self> {
+        if !is_x86_feature_detected!("avx2") {
+            return Err(Error::Host("AVX2".into()));
+        }
+        let decoder =
+            decode::Decoder::new().map_err(|cause| Error::Host(format!("executable memory ({cause})")))?;
+        let (mut state, mut kernel) = (State::new(), Kernel::new(program, seed, gigahertz));
+        let start = loader::load(program, kernel.random.random(), &mut state.memory)?;
+        state.cpu[word::RSP] = start.stack;
+        state.memory.changed_code.clear();
+        kernel.heap = start.heap..start.heap;
+        let code = Code::new(decoder);
+        let modules = symbols::mapped_modules(&state.memory);
+        Ok(Self { state, code, pc: start.entry, clock: 0, exit: None, code_version: 1, modules, kernel })
+    }
+
+    pub fn stack_pointer(&self) -> u64 {
+        self.state.cpu[word::RSP]
+    }
+
+    #[inline]
+    pub fn fetch(&mut self, address: u64) -> Result<CodeId, Trap> {
+        self.code.fetch(address, &mut self.state.memory)
+    }
+
+    /// Runs an instruction so that it can be rolled back, and returns the address of the next.
+    #[inline]
+    pub fn speculate(&mut self, id: CodeId) -> Result<u64, Trap> {
+        self.state.execute(&self.code[id])
+    }
+
+    /// Runs the instruction at `pc` for good and returns it, or delivers its fault.
+    #[inline]
+    pub fn step(&mut self) -> Result<Option<CodeId>> {
+        let outcome = self.fetch(self.pc).and_then(|id| Ok((id, self.speculate(id)?)));
+        self.state.release_all();
+        match outcome {
+            Ok((id, next)) => {
+                self.pc = next;
+                Ok(Some(id))
+            }
+            Err(trap) => self.handle(trap),
+        }
+    }
+
+    pub fn entries_of(&self, function: &str) -> Vec<u64> {
+        self.modules.iter().flat_map(|module| module.entries_of(function)).collect()
+    }
+
+    pub fn site_at(&self, address: u64) -> Site {
+        Origin::of(address, &self.state.memory).site()
+    }
+
+    pub fn describe(&self, address: u64) -> String {
+        match self.state.memory.region_at(address) {
+            Some((_, region)) if region.file.is_some() => format!("{address:#x} ({})", self.site_at(address)),
+            _ => format!("{address:#x}"),
+        }
+    }
+
+    fn unsupported(&self, what: String, address: u64) -> Error {
+        Error::Unsupported { what, place: self.describe(address) }
+    }
+
+    #[cold]
+    fn handle(&mut self, trap: Trap) -> Result<Option<CodeId>> {
+        let at = self.pc;
+        let fault = |number, code, address| Signal::fault(number, code, address);
+        let signal = match trap {
+            Trap::Unmapped(address) => fault(libc::SIGSEGV, 1, address),
+            Trap::Protected(address) => fault(libc::SIGSEGV, 2, address),
+            Trap::BeyondFile(address) => fault(libc::SIGBUS, 2, address),
+            Trap::General => fault(libc::SIGSEGV, libc::SI_KERNEL, 0),
+            Trap::Divide => fault(libc::SIGFPE, 1, at),
+            Trap::Illegal => fault(libc::SIGILL, 2, at),
+            Trap::FloatExceptions => {
+                return Err(self.unsupported("unmasked floating-point exceptions".into(), at));
+            }
+            Trap::Unsupported | Trap::System => {
+                let id = self.fetch(at).expect("the instruction was fetched a moment ago");
+                let instruction = self.code[id].instruction;
+                if trap == Trap::Unsupported {
+                    return Err(self.unsupported(format!("the instruction `{instruction}`"), at));
+                }
+                self.pc = instruction.next_ip();
+                if instruction.mnemonic() == M::Syscall {
+                    self.system_call(at)?;
+                } else if let Err(trap) = self.system_instruction(id, &instruction) {
+                    self.pc = at;
+                    return self.handle(trap);
+                }
+                self.note_changed_code();
+                return Ok(Some(id));
+            }
+        };
+        self.deliver(signal);
+        Ok(None)
+    }
+
+    fn note_changed_code(&mut self) {
+        if self.state.memory.changed_code.is_empty() {
+            return;
+        }
+        self.state.memory.changed_code.drain(..).for_each(|range| self.code.forget(range));
+        self.code_version += 1;
+        self.modules = symbols::mapped_modules(&self.state.memory);
+    }
+
+    fn system_instruction(&mut self, id: CodeId, instruction: &Instruction) -> Result<(), Trap> {
+        let area = self.code[id].address.resolve(&self.state.cpu);
+        let cpu = &mut self.state.cpu;
+        let (eax, ecx) = (cpu[word::RAX] as u32, cpu[word::RCX] as u32);
+        match instruction.mnemonic() {
+            M::Cpuid => {
+                let answer = self.code.decoder.cpuid.query(eax, ecx).map(u64::from);
+                [cpu[word::RAX], cpu[word::RBX], cpu[word::RCX], cpu[word::RDX]] = answer;
+            }
+            M::Xgetbv if ecx == 0 => (cpu[word::RAX], cpu[word::RDX]) = (cpuid::XSAVE_COMPONENTS, 0),
+            M::Rdtsc | M::Rdtscp => {
+                (cpu[word::RAX], cpu[word::RDX]) = (self.clock & 0xffff_ffff, self.clock >> 32);
+                if instruction.mnemonic() == M::Rdtscp {
+                    cpu[word::RCX] = 0;
+                }
+            }
+            M::Rdrand | M::Rdseed => {
+                const CARRY: u64 = 1;
+                cpu.set_rflags(CARRY | cpu[word::DIRECTION] << 10);
+                self.state.set_first_operand(instruction, self.kernel.random.random());
+            }
+            M::Wrfsbase => cpu[word::FS] = cpu.get(instruction.op0_register()),
+            M::Wrgsbase => cpu[word::GS] = cpu.get(instruction.op0_register()),
+            M::Int3 => self.deliver(Signal::fault(libc::SIGTRAP, libc::SI_KERNEL, 0)),
+            M::Fxsave | M::Fxsave64 => self.state.save_vectors(area, 0, Layout::Legacy)?,
+            M::Fxrstor | M::Fxrstor64 => self.state.restore_vectors(area, 0, Layout::Legacy)?,
+            M::Xsavec | M::Xsavec64 => self.state.save_vectors(area, eax.into(), Layout::Compacted)?,
+            M::Xsave | M::Xsave64 | M::Xsaveopt | M::Xsaveopt64 => {
+                self.state.save_vectors(area, eax.into(), Layout::Standard)?;
+            }
+            M::Xrstor | M::Xrstor64 => self.state.restore_vectors(area, eax.into(), Layout::Standard)?,
+            _ => return Err(Trap::General),
+        }
+        Ok(())
+    }
+}

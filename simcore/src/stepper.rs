@@ -1,0 +1,84 @@
+//! Runs a program an instruction at a time, without timing, for tools that want to watch it.
+
+use iced_x86::Instruction;
+
+use crate::error::Result;
+use crate::machine::{Access, Exit, Machine, MappedModule, Program, Site};
+
+/// The guest's clock counts one cycle for each instruction, at this rate.
+const GIGAHERTZ: f64 = 3.0;
+
+/// An instruction that finished. A repeated string instruction is reported once for each step.
+#[derive(Clone, Copy)]
+pub struct Retired<'a> {
+    /// Its `ip()` is its address.
+    pub instruction: &'a Instruction,
+    /// Where the program went on: for a branch, its outcome.
+    pub next: u64,
+    pub load: Option<Access>,
+    /// The loads after the first, of a gather or a string comparison.
+    pub further_loads: &'a [Access],
+    pub store: Option<Access>,
+    /// The stack pointer afterwards.
+    pub stack_pointer: u64,
+}
+
+impl Retired<'_> {
+    pub fn is_taken(&self) -> bool {
+        self.next != self.instruction.next_ip()
+    }
+}
+
+pub struct Stepper {
+    machine: Machine,
+}
+
+impl Stepper {
+    /// `seed` decides the random numbers that the program gets.
+    pub fn new(program: &Program, seed: u64) -> Result<Self> {
+        Ok(Self { machine: Machine::new(program, seed, GIGAHERTZ)? })
+    }
+
+    /// Runs the next instruction, or returns `None` once the program has ended.
+    #[inline]
+    pub fn step(&mut self) -> Result<Option<Retired<'_>>> {
+        while self.machine.exit.is_none() {
+            self.machine.clock += 1;
+            let Some(id) = self.machine.step()? else { continue };
+            let Machine { state, code, pc, .. } = &self.machine;
+            return Ok(Some(Retired {
+                instruction: &code[id].instruction,
+                next: *pc,
+                load: state.load.if_any(),
+                further_loads: &state.further_loads,
+                store: state.store.if_any(),
+                stack_pointer: self.machine.stack_pointer(),
+            }));
+        }
+        Ok(None)
+    }
+
+    pub fn exit(&self) -> Option<&Exit> {
+        self.machine.exit.as_ref()
+    }
+
+    /// The ELF files whose code is mapped now.
+    pub fn modules(&self) -> &[MappedModule] {
+        &self.machine.modules
+    }
+
+    /// Changes whenever code is mapped or unmapped, and so whenever [`Self::modules`] may have.
+    pub fn code_version(&self) -> u64 {
+        self.machine.code_version
+    }
+
+    /// The module, offset and function of an address. Too slow to ask for every instruction.
+    pub fn site_at(&self, address: u64) -> Site {
+        self.machine.site_at(address)
+    }
+
+    /// The addresses at which functions of this name are mapped.
+    pub fn entries_of(&self, function: &str) -> Vec<u64> {
+        self.machine.entries_of(function)
+    }
+}
