@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use tacit_profile::Profile;
 use tacit_rewriter::{
-    Destination, Generator, Invocation, Job, Level, Options, Summary, check_can_harden, harden,
+    Defense, Defenses, Destination, Generator, Invocation, Job, Level, Options, Summary, check_can_harden,
+    harden,
 };
 use tempfile::NamedTempFile;
 
@@ -16,7 +17,7 @@ use crate::training::{TrainingArgs, resolve_program};
 use crate::{Verdict, say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Defense {
+enum DefenseName {
     /// Mask secret writes against ciphertext side channels
     Mask,
 }
@@ -49,7 +50,7 @@ pub struct HardenArgs {
     output: PathBuf,
     /// The defences to apply
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "mask")]
-    defense: Vec<Defense>,
+    defense: Vec<DefenseName>,
     /// How much of memory a secret write masks
     #[arg(long, default_value = "enhanced")]
     level: LevelName,
@@ -80,6 +81,7 @@ pub struct HardenArgs {
 
 /// `words` is the command line after `harden`, to be recorded for `tacit rebuild`.
 pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
+    let defenses = arguments.defenses()?;
     let trains = arguments.profile.is_empty() && !arguments.mask_all;
     if !trains && arguments.training.names_a_secret() {
         bail!(
@@ -106,11 +108,12 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
     let job = Job {
         name,
         libraries: arguments.library.clone(),
+        defenses,
         options: arguments.options(),
         invocation: arguments.invocation(words, trains),
         profile,
     };
-    let summary = harden(&job, &destination)?;
+    let summary = harden(&job)?.install(&destination)?;
     summary_file.map(|file| file.write(&summary)).transpose()?;
     print_summary(&summary, &arguments.output.join(&job.name));
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
@@ -130,6 +133,16 @@ impl HardenArgs {
             }
         }
         merged.context("no program was given; name it after --")
+    }
+
+    fn defenses(&self) -> Result<Defenses> {
+        let defenses = Defenses::new(self.defense.iter().map(|name| match name {
+            DefenseName::Mask => Defense::Mask,
+        }))?;
+        if let Some(other) = defenses.iter().find(|&defense| self.mask_all && defense != Defense::Mask) {
+            bail!("{other} needs training, which --mask-all skips; leave out one or the other");
+        }
+        Ok(defenses)
     }
 
     fn options(&self) -> Options {
@@ -206,7 +219,7 @@ impl<'a> SummaryFile<'a> {
     }
 }
 
-fn print_summary(summary: &Summary, program: &Path) {
+fn print_masking(summary: &Summary) {
     say(&format!("{:>9} {:>7} {:>9} {:>6}  module", "accesses", "secret", "presumed", "traps"));
     for module in &summary.modules {
         let (accesses, secret, presumed) =
@@ -216,6 +229,13 @@ fn print_summary(summary: &Summary, program: &Path) {
     say("Every access decodes or keeps its mask. Secret and presumed stores draw fresh masks.");
     let traps: usize = summary.modules.iter().map(|module| module.trap_count()).sum();
     say(&format!("Instructions without a template, which stop the program if reached: {traps}."));
+}
+
+fn print_summary(summary: &Summary, program: &Path) {
+    if summary.defenses.has(Defense::Mask) {
+        print_masking(summary);
+    }
+    summary.lines.iter().for_each(|line| say(line));
     say(if summary.unprotected.is_empty() {
         "Nothing known is left unprotected."
     } else {

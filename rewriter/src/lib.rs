@@ -5,6 +5,7 @@
 
 mod assembler;
 mod code;
+mod defense;
 mod elf;
 mod error;
 mod folder;
@@ -16,8 +17,9 @@ mod summary;
 mod trampolines;
 mod unwind;
 
+pub use defense::{Defense, Defenses};
 pub use error::{Error, Problem};
-pub use folder::{Destination, Drift, Invocation, Job, Manifest, check_can_harden, harden};
+pub use folder::{Destination, Draft, Drift, Invocation, Job, Manifest, Output, check_can_harden, harden};
 pub use mask::{Generator, Level, Options};
 pub use module::rewrite_library;
 pub use origins::Origins;

@@ -7,7 +7,9 @@ use serde::Serialize;
 use tacit_profile::{Module as Trained, Profile, SiteCounts};
 
 use crate::code::Graph;
+use crate::defense::{Defense, Defenses};
 use crate::elf::Symbol;
+use crate::folder::Job;
 use crate::mask::{Form, Freshness, Level, Options, Policy, loads_through_memory};
 
 /// An instruction of an original module.
@@ -114,21 +116,49 @@ impl ModuleSummary {
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub version: u32,
+    pub defenses: Defenses,
     pub options: Options,
+    /// What masking did to each module.
     pub modules: Vec<ModuleSummary>,
+    /// What each of the other defences did, under its name.
+    #[serde(flatten)]
+    pub details: BTreeMap<Defense, serde_json::Value>,
+    /// The same in brief, to be printed.
+    #[serde(skip)]
+    pub lines: Vec<String>,
     /// Everything known to be left unprotected, one sentence each.
     pub unprotected: Vec<String>,
     /// Limits that apply to this program, though nothing is known to meet them.
-    pub notes: Vec<&'static str>,
+    pub notes: Vec<String>,
 }
 
 impl Summary {
-    pub(crate) fn new(
+    pub(crate) fn new(job: &Job) -> Self {
+        Self {
+            version: 1,
+            defenses: job.defenses.clone(),
+            options: job.options,
+            modules: Vec::new(),
+            details: BTreeMap::new(),
+            lines: Vec::new(),
+            unprotected: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Says what a defence other than masking did.
+    pub fn add(&mut self, defense: Defense, details: &impl Serialize, lines: Vec<String>) {
+        self.details.insert(defense, serde_json::to_value(details).expect("details are plain data"));
+        self.lines.extend(lines);
+    }
+
+    pub(crate) fn add_masking(
+        &mut self,
         modules: Vec<ModuleSummary>,
         profile: &Profile,
-        options: Options,
         may_start_threads: bool,
-    ) -> Self {
+    ) {
+        let options = self.options;
         let total = |count: fn(&ModuleSummary) -> usize| modules.iter().map(count).sum::<usize>();
         let mut unprotected: Vec<String> = [
             describe(&modules, "Branches on a secret, which masking does not hide", |module| {
@@ -193,7 +223,9 @@ impl Summary {
                 "With threads, paths that training missed, such as another processor's, are only partly masked."
             });
         }
-        Self { version: 1, options, modules, unprotected, notes }
+        self.modules = modules;
+        self.unprotected.extend(unprotected);
+        self.notes.extend(notes.into_iter().map(String::from));
     }
 }
 

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use tacit_abi::LIBRARY_FOLDER;
 use tacit_profile::sha256_hex;
 
+use super::Job;
+use crate::defense::Defenses;
 use crate::error::Error;
 use crate::mask::Options;
 
@@ -20,6 +22,13 @@ pub struct Entry {
     /// Within the folder.
     pub path: PathBuf,
     pub sha256: String,
+    #[serde(flatten)]
+    pub origin: Origin,
+}
+
+/// A file of the system from which the folder was made.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Origin {
     pub source: PathBuf,
     pub source_sha256: String,
     /// The links by which the source was found. An upgrade may point them elsewhere.
@@ -39,9 +48,14 @@ pub struct Invocation {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     version: u32,
+    #[serde(default)]
+    pub defenses: Defenses,
     pub options: Options,
     pub invocation: Invocation,
     files: Vec<Entry>,
+    /// Libraries that were not copied, but that the program's hints describe.
+    #[serde(default)]
+    described: Vec<Origin>,
 }
 
 /// A way in which a folder differs from its manifest.
@@ -80,8 +94,9 @@ fn hash_of(path: &Path) -> Option<String> {
 }
 
 impl Manifest {
-    pub(super) fn new(files: Vec<Entry>, options: Options, invocation: Invocation) -> Self {
-        Self { version: VERSION, options, invocation, files }
+    pub(super) fn new(files: Vec<Entry>, described: Vec<Origin>, job: &Job) -> Self {
+        let (defenses, invocation) = (job.defenses.clone(), job.invocation.clone());
+        Self { version: VERSION, defenses, options: job.options, invocation, files, described }
     }
 
     pub(super) fn to_bytes(&self) -> Result<Vec<u8>, Error> {
@@ -123,7 +138,7 @@ impl Manifest {
     }
 
     pub fn file_count(&self) -> usize {
-        self.files.len()
+        self.files.len() + self.described.len()
     }
 
     /// The files in the folder that are not listed, relative to it.
@@ -152,15 +167,21 @@ impl Manifest {
             if hash_of(&folder.join(&file.path)).as_ref() != Some(&file.sha256) {
                 drifts.push(Drift::Damaged(file.path.clone()));
             }
-            let mut sources = file.opened_as.iter().chain([&file.source]);
-            drifts.extend(sources.find_map(|source| {
-                match (hash_of(source), file.path.clone(), source.clone()) {
-                    (Some(hash), ..) if hash == file.source_sha256 => None,
-                    (Some(_), copy, source) => Some(Drift::Outdated { copy, source }),
-                    (None, copy, source) => Some(Drift::SourceMissing { copy, source }),
-                }
-            }));
+            drifts.extend(file.origin.drift(&file.path));
         }
+        drifts.extend(self.described.iter().filter_map(|origin| origin.drift(&self.files[0].path)));
         Ok(drifts)
+    }
+}
+
+impl Origin {
+    /// How `copy`, which was made from this file, has fallen behind it.
+    fn drift(&self, copy: &Path) -> Option<Drift> {
+        let mut sources = self.opened_as.iter().chain([&self.source]);
+        sources.find_map(|source| match (hash_of(source), copy.to_owned(), source.clone()) {
+            (Some(hash), ..) if hash == self.source_sha256 => None,
+            (Some(_), copy, source) => Some(Drift::Outdated { copy, source }),
+            (None, copy, source) => Some(Drift::SourceMissing { copy, source }),
+        })
     }
 }

@@ -75,6 +75,9 @@ fn os_string(bytes: &[u8]) -> OsString {
 impl Facts {
     fn read(data: &[u8]) -> Result<Self, Problem> {
         let image = Image::parse(data)?;
+        if image.section(tacit_hints::SECTION).is_some() {
+            return Err(Problem::unsupported("it is hardened already; give tacit the original"));
+        }
         let linkage = Linkage::read(&image);
         check_supported(&image, &linkage)?;
         let imports = linkage.symbols.iter().filter(|symbol| !symbol.is_defined);

@@ -1,0 +1,80 @@
+//! The defences that `harden` can apply, and which of them go together.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+
+/// In the order in which they are applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Defense {
+    Mask,
+    DualPath,
+    NonTransient,
+    BranchTrace,
+}
+
+impl Defense {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mask => "mask",
+            Self::DualPath => "dual-path",
+            Self::NonTransient => "non-transient",
+            Self::BranchTrace => "branch-trace",
+        }
+    }
+}
+
+impl fmt::Display for Defense {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(self.name())
+    }
+}
+
+/// Defences that can share one binary.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Defenses(BTreeSet<Defense>);
+
+impl Defenses {
+    pub fn new(defenses: impl IntoIterator<Item = Defense>) -> Result<Self, Error> {
+        let defenses = Self(defenses.into_iter().collect());
+        if defenses.has(Defense::Mask) && defenses.has(Defense::DualPath) {
+            return Err(Error::Refused(
+                "dual-path cannot be combined with mask: undoing a path would rewind the mask generator and \
+                 write old contents again; choose one of the two"
+                    .into(),
+            ));
+        }
+        Ok(defenses)
+    }
+
+    pub fn has(&self, defense: Defense) -> bool {
+        self.0.contains(&defense)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Defense> {
+        self.0.iter().copied()
+    }
+}
+
+impl Default for Defenses {
+    fn default() -> Self {
+        Self([Defense::Mask].into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Defense::*;
+    use super::Defenses;
+
+    #[test]
+    fn only_dual_path_and_mask_exclude_each_other() {
+        assert!(Defenses::new([Mask, BranchTrace, NonTransient]).is_ok());
+        assert!(Defenses::new([DualPath, BranchTrace, NonTransient]).is_ok());
+        assert!(Defenses::new([DualPath, Mask]).is_err());
+    }
+}

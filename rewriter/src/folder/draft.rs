@@ -1,0 +1,87 @@
+//! A hardened folder in memory, while the defences work on it.
+
+use std::path::{Path, PathBuf};
+
+use tacit_abi::LIBRARY_FOLDER;
+use tacit_hints::Hints;
+use tacit_profile::sha256_hex;
+
+use super::manifest::{self, Entry, Manifest, Origin};
+use super::sources::{Source, Sources};
+use super::{Destination, Job};
+use crate::error::Error;
+use crate::summary::Summary;
+
+/// What becomes of one source file.
+pub struct Output {
+    /// Within the folder.
+    pub path: PathBuf,
+    /// The canonical path of the original.
+    pub source: PathBuf,
+    /// `None` while the folder needs no copy, and the system's file is used.
+    pub bytes: Option<Vec<u8>>,
+    /// They are attached to `bytes` when the folder is written.
+    pub hints: Hints,
+    /// Whether hints elsewhere describe this file, so that they go stale if it changes.
+    pub is_described: bool,
+}
+
+pub struct Draft<'a> {
+    pub job: &'a Job,
+    pub(crate) sources: Sources,
+    /// One for each source, in the same order, so the program comes first.
+    pub outputs: Vec<Output>,
+    pub summary: Summary,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn new(job: &'a Job) -> Result<Self, Error> {
+        let sources = Sources::collect(job)?;
+        let outputs = sources.all.iter().enumerate().map(|(index, source)| Output {
+            path: Path::new(if index == 0 { "" } else { LIBRARY_FOLDER }).join(&source.name),
+            source: source.path.clone(),
+            bytes: (index == 0).then(|| source.data.clone()),
+            hints: Hints::default(),
+            is_described: false,
+        });
+        Ok(Self { job, outputs: outputs.collect(), sources, summary: Summary::new(job) })
+    }
+
+    /// The program and the copied libraries, with their hints, by their paths within the folder.
+    pub fn files(&self) -> Result<Vec<(PathBuf, Vec<u8>)>, Error> {
+        let copies = self.outputs.iter().filter_map(|output| Some((output, output.bytes.as_ref()?)));
+        copies
+            .map(|(output, bytes)| {
+                let hinted =
+                    if output.hints.is_empty() { Ok(bytes.clone()) } else { output.hints.attach(bytes) };
+                let refused = |error| Error::Refused(format!("{} {error}", output.source.display()));
+                Ok((output.path.clone(), hinted.map_err(refused)?))
+            })
+            .collect()
+    }
+
+    pub fn install(self, destination: &Destination) -> Result<Summary, Error> {
+        let mut files = self.files()?;
+        let pairs = || self.outputs.iter().zip(&self.sources.all);
+        let copied = pairs().filter(|(output, _)| output.bytes.is_some());
+        let entries = copied.zip(&files).map(|((_, source), (path, bytes))| Entry {
+            path: path.clone(),
+            sha256: sha256_hex(bytes),
+            origin: origin(source),
+        });
+        let described = pairs().filter(|(output, _)| output.bytes.is_none() && output.is_described);
+        let manifest =
+            Manifest::new(entries.collect(), described.map(|(_, source)| origin(source)).collect(), self.job);
+        files.push((manifest::FILE_NAME.into(), manifest.to_bytes()?));
+        destination.install(&files)?;
+        Ok(self.summary)
+    }
+}
+
+fn origin(source: &Source) -> Origin {
+    Origin {
+        source: source.path.clone(),
+        source_sha256: sha256_hex(&source.data),
+        opened_as: source.opened_as.iter().filter(|path| path.is_absolute()).cloned().collect(),
+    }
+}

@@ -1,0 +1,70 @@
+//! The pass that masks the program, its loader and every library.
+
+use std::os::unix::ffi::OsStrExt;
+
+use rayon::prelude::*;
+
+use super::sources::Source;
+use super::{Draft, Job};
+use crate::elf::ProgramSettings;
+use crate::error::{Error, Problem};
+use crate::mask::Knowledge;
+use crate::module::{Role, rewrite};
+use crate::summary::ModuleSummary;
+
+pub fn apply(draft: &mut Draft) -> Result<(), Error> {
+    let (job, sources) = (draft.job, &draft.sources);
+    if job.profile.ran_generated_code {
+        let problem = Problem::unsupported(
+            "it runs code that it generates, which would not be masked; turn its JIT off",
+        );
+        return Err(problem.of(&job.profile.program));
+    }
+    let settings = ProgramSettings {
+        loader: sources.loader().map_or(Vec::new(), |loader| loader.name.as_bytes().to_vec()),
+        redirects: sources.redirects(),
+        secret_syscalls: job.profile.secret_syscalls.clone(),
+        uses_glibc: sources.uses_glibc,
+        masks_all: job.options.mask_all,
+    };
+    let may_start_threads = job.profile.threaded || sources.starts_threads;
+    let untrained = Knowledge {
+        trained: &tacit_profile::Module::default(),
+        saw_secrets: job.profile.modules.iter().any(|module| !module.secret_stores.is_empty()),
+        may_start_threads,
+        // A source without masks is public only if every secret gets masks on arrival.
+        copies_follow_source: may_start_threads
+            && job.profile.unmasked_sources.is_empty()
+            && !sources.classifies_secrets(),
+    };
+    let rewritten = sources.all.par_iter().enumerate().map(|(index, source)| {
+        let role = match index {
+            0 => Role::Program(&settings),
+            _ if source.is_loader => Role::Loader,
+            _ => Role::Library,
+        };
+        rewrite_source(source, role, job, untrained)
+    });
+    let (files, modules): (Vec<_>, Vec<_>) =
+        rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
+    draft.outputs.iter_mut().zip(files).for_each(|(output, bytes)| output.bytes = Some(bytes));
+    draft.summary.add_masking(modules, &job.profile, may_start_threads);
+    Ok(())
+}
+
+fn rewrite_source(
+    source: &Source,
+    role: Role,
+    job: &Job,
+    untrained: Knowledge,
+) -> Result<(Vec<u8>, ModuleSummary), Error> {
+    let trained =
+        job.profile.modules.iter().find(|module| module.path == source.path).unwrap_or(untrained.trained);
+    let name = source.name.to_string_lossy();
+    match (rewrite(&source.data, &name, role, Knowledge { trained, ..untrained }, job.options), role) {
+        (Err(Problem::NoCode), Role::Library) => {
+            Ok((source.data.clone(), ModuleSummary { name: name.into(), ..Default::default() }))
+        }
+        (result, _) => result.map_err(|problem| problem.of(&source.path)),
+    }
+}
