@@ -9,7 +9,8 @@ use std::process::Command;
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
 const CACHE_NAME: &str = "dynamorio-11.90.1";
 const LIBRARY: &str = "libdynamorio.so";
-const CLIENT_SOURCES: [&str; 6] = ["blocks.c", "client.c", "machine.c", "stream.c", "syscalls.c", "values.c"];
+const CLIENT_SOURCES: [&str; 8] =
+    ["blocks.c", "client.c", "machine.c", "repeatable.c", "stream.c", "syscalls.c", "values.c", "writes.c"];
 
 fn main() {
     println!("cargo:rerun-if-changed=client");

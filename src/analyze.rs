@@ -10,6 +10,10 @@ use crate::say;
 use crate::training::{TrainingArgs, resolve_program};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  tacit analyze --secret-file a.key -o sign.profile -- ./sign a.key
+  tacit report sign.profile")]
 pub struct AnalyzeArgs {
     /// Where to write the profile
     #[arg(short, long, value_name = "PROFILE")]
@@ -65,10 +69,5 @@ fn print_notes(profile: &Profile, named_a_secret: bool) {
             "No instruction handled a secret. Name one, for example with --secret-file."
         });
     }
-    for program in &profile.executed_programs {
-        say(&format!("Not analysed: {}, which the program executed.", program.display()));
-    }
-    if profile.ran_generated_code {
-        say("Not in the profile: code that the program generated while it ran.");
-    }
+    profile.gaps().iter().for_each(|gap| say(gap));
 }

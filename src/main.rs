@@ -1,7 +1,11 @@
 //! The `tacit` command: parses arguments, runs a subcommand, and prints any error as one line.
 
 mod analyze;
+mod diff;
 mod harden;
+mod output;
+mod report;
+mod trace;
 mod training;
 mod upkeep;
 
@@ -27,6 +31,12 @@ enum Command {
     Harden(harden::HardenArgs),
     /// Run a program, follow its secrets, and write a profile
     Analyze(analyze::AnalyzeArgs),
+    /// List the leaks in a profile, and gate on them
+    Report(report::ReportArgs),
+    /// Record what an observer of encrypted memory sees of a run
+    Trace(trace::TraceArgs),
+    /// Compare two traces, and list the writes that leak
+    Diff(diff::DiffArgs),
     /// Check that a hardened folder is intact and its sources are unchanged
     Verify(upkeep::VerifyArgs),
     /// Make a hardened folder again from today's sources
@@ -52,6 +62,9 @@ fn main() -> ExitCode {
             harden::run(&arguments, &std::env::args_os().skip(2).collect::<Vec<_>>())
         }
         Command::Analyze(arguments) => analyze::run(&arguments).map(|()| Verdict::Clean),
+        Command::Report(arguments) => report::run(&arguments),
+        Command::Trace(arguments) => trace::run(arguments).map(|()| Verdict::Clean),
+        Command::Diff(arguments) => diff::run(&arguments),
         Command::Verify(arguments) => upkeep::verify(&arguments),
         Command::Rebuild(arguments) => upkeep::rebuild(&arguments),
     };

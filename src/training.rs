@@ -67,6 +67,14 @@ impl TrainingArgs {
             || !self.secret_value.is_empty()
     }
 
+    pub fn drives_a_server(&self) -> bool {
+        self.drive.is_some()
+    }
+
+    pub fn forget_secret_values(&mut self) {
+        self.secret_value.clear();
+    }
+
     /// Whether a named secret appears in `command`, which then must not be written down.
     pub fn puts_secret_in(&self, command: &[OsString]) -> bool {
         let variables = self.secret_env.iter().filter_map(env::var_os).map(|value| value.as_bytes().to_vec());

@@ -1,84 +1,49 @@
 //! `tacit analyze`, end to end. The samples in `samples/taint` carry their own expectations.
 
+mod support;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::os::unix::net::UnixListener;
+use std::process::Stdio;
 
+use support::{KEY_A, Scratch, sample, text};
 use tacit_profile::{Module, Profile};
-use tempfile::TempDir;
 
-const KEY: &[u8; 32] = b"\x9cK3y-Qz7#w\xf1\x02mB8@xLp0\xe7^dR5&vT\xaa1uZ";
 const TOKEN: &str = "t0ken-in-the-environment";
 
-fn sample(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("samples").join(name)
+/// A scratch folder with a program `sample`, and the files `key` and `key.hex`.
+struct Folder(Scratch);
+
+impl Deref for Folder {
+    type Target = Scratch;
+
+    fn deref(&self) -> &Scratch {
+        &self.0
+    }
 }
 
-/// A working folder with the files `key` and `key.hex`, and the folder `tmp` for tacit's temporary files.
-struct Folder(TempDir);
-
 impl Folder {
-    fn new() -> Self {
-        let folder = Self(TempDir::new().unwrap());
-        fs::write(folder.path("key"), KEY).unwrap();
-        fs::write(folder.path("key.hex"), KEY.map(|byte| format!("{byte:02x}")).concat() + "\n").unwrap();
-        fs::create_dir(folder.path("tmp")).unwrap();
-        folder
-    }
-
     fn with_program(source: &str, flags: &str) -> Self {
-        let folder = Self::new();
-        folder.build(source, flags, "");
-        folder
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn shell(&self, script: &str) -> Command {
-        let mut command = Command::new("sh");
-        command.args(["-c", script]).current_dir(&self.0).env("TMPDIR", self.path("tmp"));
-        command.env("TACIT", env!("CARGO_BIN_EXE_tacit")).env("TOKEN", TOKEN).env("OTHER", "public");
-        command
-    }
-
-    fn succeed(&self, script: &str) -> Output {
-        let output = self.shell(script).output().unwrap();
-        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
-        output
-    }
-
-    /// Compiles the program `sample`.
-    fn build(&self, source: &str, flags: &str, libraries: &str) {
-        self.succeed(&format!(
-            "cc -O2 -Wall -Werror {flags} '{}' {libraries} -o sample",
-            sample(source).display()
-        ));
+        let scratch = Scratch::new();
+        scratch.write("key", KEY_A);
+        scratch.write("key.hex", KEY_A.map(|byte| format!("{byte:02x}")).concat() + "\n");
+        scratch.succeed(&format!("cc -O2 -Wall -Wextra -Werror \"$SAMPLES/{source}\" {flags} -o sample"));
+        Self(scratch)
     }
 
     fn analyze(&self, arguments: &str) -> Profile {
-        self.succeed(&format!("echo input | \"$TACIT\" analyze -o profile {arguments} 7<key"));
+        self.succeed(&format!(
+            "echo input | TOKEN={TOKEN} OTHER=public \"$TACIT\" analyze -o profile {arguments} 7<key"
+        ));
         self.assert_no_temporary_files();
         Profile::load(&self.path("profile")).unwrap()
     }
 
-    /// Expects status 2, one line from tacit that holds `cause`, and no change to the folder.
     fn refuse(&self, arguments: &str, cause: &str) {
-        let contents = || self.succeed("ls -A; cat profile key 2>&1 | cksum").stdout;
-        let before = contents();
-        let output = self.shell(&format!("\"$TACIT\" analyze {arguments}")).output().unwrap();
-        let said = String::from_utf8(output.stderr).unwrap().replace("waiting\n", "");
-        assert_eq!(output.status.code(), Some(2), "{arguments}: {said}");
-        assert!(
-            said.starts_with("tacit: ") && said.contains(cause) && said.contains("; "),
-            "{arguments}: {said}"
-        );
-        assert!(!said.strip_suffix('\n').unwrap().contains(char::is_control), "{arguments}: {said:?}");
-        assert_eq!(contents(), before, "{arguments}");
-        self.assert_no_temporary_files();
+        self.0.refuse(&format!("\"$TACIT\" analyze {arguments}"), cause);
     }
 
     fn assert_no_temporary_files(&self) {
@@ -88,7 +53,7 @@ impl Folder {
     /// The expectations of `samples/taint/expect.h` that the profile does not meet.
     fn unmet_expectations(&self, profile: &Profile) -> Vec<String> {
         let program = module(profile, "sample");
-        let symbols = String::from_utf8(self.succeed("nm sample | grep ' expect[.]'").stdout).unwrap();
+        let symbols = self.succeed("nm sample | grep ' expect[.]'");
         let unmet = symbols.lines().filter_map(|line| {
             let [address, _, _, kind, line, _] = line.split([' ', '.']).collect::<Vec<_>>()[..] else {
                 panic!("{line}")
@@ -137,6 +102,7 @@ fn check(name: &str) -> Profile {
             let profile = folder.analyze(&format!("--timeout 120 {options} -- ./sample {arguments}"));
             assert_eq!(folder.unmet_expectations(&profile), [""; 0], "{source}, built with{flags}");
             assert!(!profile.ran_generated_code);
+            assert_eq!(profile.crashed_workers, 0);
             last = Some(profile);
         }
     }
@@ -199,6 +165,14 @@ fn processes() {
 }
 
 #[test]
+fn a_worker_that_crashes_is_mentioned() {
+    let folder = Folder::with_program("taint/outcomes.c", "");
+    let output = folder.run("ulimit -c 0; \"$TACIT\" analyze -o profile -- ./sample workers");
+    assert!(output.status.success());
+    assert!(text(&output.stderr).contains("2 of the program's forked processes died"), "{output:?}");
+}
+
+#[test]
 fn signals() {
     check("signals");
 }
@@ -207,15 +181,15 @@ fn signals() {
 fn driven_server() {
     check("server");
     let folder = Folder::with_program("taint/server.c", "");
-    folder.succeed("touch socket");
+    // The server replaces this socket with its own, which leaves the folder as it was.
+    drop(UnixListener::bind(folder.path("socket")).unwrap());
     folder.refuse("-o profile --drive false -- ./sample", "the --drive command failed");
     folder.refuse("-o profile --drive true -- true", "ended before the --drive command");
 }
 
 #[test]
 fn table_lookups_are_found_and_constant_time_code_is_clean() {
-    let folder = Folder::new();
-    folder.build("workloads/bearssl.c", "", "-lbearssl");
+    let folder = Folder::with_program("workloads/bearssl.c", "-lbearssl");
     let tables = folder.analyze("--secret-file key -- ./sample aes-big key 2");
     assert!(module(&tables, "libbearssl").secret_addresses.len() >= 16);
 
@@ -235,7 +209,7 @@ fn the_profile_is_private_and_holds_no_secret() {
     folder.analyze("--secret-file key --secret-env TOKEN --secret-arg 2 -- ./sample an-argument hunter2");
     let stored = fs::read(folder.path("profile")).unwrap();
     let mut forbidden = vec![TOKEN.into(), b"an-argument".to_vec(), b"hunter2".to_vec()];
-    for bytes in KEY.windows(8) {
+    for bytes in KEY_A.windows(8) {
         let word = u64::from_le_bytes(bytes.try_into().unwrap());
         forbidden.extend([
             bytes.to_vec(),
@@ -263,11 +237,8 @@ fn append_merges_runs_of_the_same_files() {
 #[test]
 fn output_is_discarded_unless_asked_for() {
     let folder = Folder::with_program("taint/outcomes.c", "");
-    assert_eq!(folder.succeed("\"$TACIT\" analyze -o profile -- ./sample succeed").stdout, b"");
-    assert_eq!(
-        folder.succeed("\"$TACIT\" analyze --show-output -o profile -- ./sample succeed").stdout,
-        b"output\n"
-    );
+    assert_eq!(folder.succeed("\"$TACIT\" analyze -o profile -- ./sample succeed"), "");
+    assert_eq!(folder.succeed("\"$TACIT\" analyze --show-output -o profile -- ./sample succeed"), "output\n");
 }
 
 #[test]
@@ -337,7 +308,7 @@ fn bad_runs_are_refused_and_leave_the_old_profile() {
 #[test]
 fn an_interrupt_leaves_nothing_behind() {
     let folder = Folder::with_program("taint/outcomes.c", "");
-    let mut command = folder.shell("exec \"$TACIT\" analyze -o profile -- ./sample wait");
+    let mut command = folder.shell("exec \"$TACIT\" analyze -o profile -- ./sample wait aloud");
     let mut tacit = command.stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(tacit.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), "waiting");

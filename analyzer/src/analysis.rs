@@ -9,14 +9,15 @@ use tacit_pintools::{Block, Event, Observer, Origin, Run};
 use tacit_profile::{Module, Profile};
 
 use crate::Error;
-use crate::blocks::AnalysedBlock;
+use crate::blocks::{AnalysedBlock, Blocks};
 use crate::calls::Effects;
 use crate::channels::Channels;
+use crate::export::add_evidence;
 use crate::modules::Modules;
 use crate::process::Process;
-use crate::sources::{Secrets, Sources};
+use crate::sources::{Secrets, Source, Sources};
 use crate::syscalls::Kernel;
-use crate::taint::{Exit, Machine, PUBLIC, SECRET, Taint, Unsupported, compile};
+use crate::taint::{Exit, Intrinsic, Machine, Observed, Unsupported, compile};
 
 pub struct Analysis {
     program: PathBuf,
@@ -24,10 +25,12 @@ pub struct Analysis {
     processes: HashMap<u32, Process>,
     /// Copies that wait for their child's first event, each with the thread that forked.
     forks: HashMap<u64, (Process, u32)>,
-    blocks: Vec<AnalysedBlock>,
+    blocks: Blocks,
     modules: Modules,
     kernel: Kernel,
-    random: Taint,
+    intrinsic: Intrinsic,
+    /// Empty between runs; kept for its allocation.
+    observed: Observed,
     executed_programs: BTreeSet<PathBuf>,
     threaded: bool,
     failure: Option<Error>,
@@ -41,9 +44,10 @@ impl Analysis {
             program: program.to_owned(),
             processes: HashMap::new(),
             forks: HashMap::new(),
-            blocks: Vec::new(),
+            blocks: Blocks::default(),
             modules: Modules::new(&secrets.declassified),
-            random: if sources.random_is_secret() { SECRET } else { PUBLIC },
+            intrinsic: sources.intrinsic(),
+            observed: Observed::default(),
             kernel: Kernel {
                 sources,
                 channels: Channels::default(),
@@ -57,14 +61,14 @@ impl Analysis {
     }
 
     pub fn has_seen_code(&self) -> bool {
-        !self.blocks.is_empty()
+        !self.blocks.all.is_empty()
     }
 
     pub fn into_profile(mut self) -> Result<Profile, Error> {
         if let Some(failure) = self.failure {
             return Err(failure);
         }
-        if self.blocks.iter().any(|block| block.runs > 0 && block.summary.draws_random()) {
+        if self.blocks.all.iter().any(|block| block.runs > 0 && block.summary.draws_random()) {
             self.kernel.sources.read_random();
         }
         if let Some(source) = self.kernel.sources.first_unread() {
@@ -85,13 +89,14 @@ impl Analysis {
             let (path, opened_as, sha256) = (file.path, file.opened_as, file.sha256);
             profile.modules.push(Module { path, opened_as, sha256, ..Module::default() });
         }
-        for block in self.blocks.iter().filter(|block| block.runs > 0) {
+        for block in self.blocks.all.iter().filter(|block| block.runs > 0) {
             match block.placement.as_ref().map(|placement| (placement.module, placement.bias)) {
                 Some((Some(id), bias)) => block.add_to(&mut profile.modules[id], bias),
                 Some((None, _)) => {}
                 None => profile.ran_generated_code = true,
             }
         }
+        add_evidence(&mut profile, &self.blocks, &self.kernel.sources);
         Ok(profile)
     }
 
@@ -138,8 +143,8 @@ impl Analysis {
         process.blocks.resize(process.blocks.len().max(id + 1), None);
         match AnalysedBlock::new(block, &process.layout) {
             Ok(analysed) => {
-                process.blocks[id] = Some(self.blocks.len());
-                self.blocks.push(analysed);
+                process.blocks[id] = Some(self.blocks.all.len());
+                self.blocks.all.push(analysed);
             }
             Err(Unsupported { address, instruction }) => {
                 let placed = process.layout.at(address).and_then(|it| Some((it.module?, it.bias)));
@@ -155,7 +160,7 @@ impl Analysis {
     fn run_until(&mut self, origin: Origin, run: Run, end: u64) {
         let Some(process) = self.processes.get_mut(&origin.process) else { return };
         let Some(&Some(index)) = process.blocks.get(run.block as usize) else { return };
-        let block = &mut self.blocks[index];
+        let block = &mut self.blocks.all[index];
         if !block.summary.sites.contains(&end) {
             return self.runs(origin, std::iter::once(run));
         }
@@ -167,20 +172,33 @@ impl Analysis {
             memory: &mut process.memory,
             scope: &mut thread.calls.scope,
             read_only: &process.layout.read_only,
-            random: self.random,
+            intrinsic: self.intrinsic,
+            observed: &mut self.observed,
             counts: &mut block.counts,
             words: run.words,
         }
         .run(&summary);
+        self.blocks.record(
+            index,
+            &mut self.observed,
+            &mut thread.calls,
+            run.words,
+            &process.layout.read_only,
+        );
     }
 
-    fn classify(&mut self, origin: Origin, bytes: Range<u64>, read: impl Fn(&mut Sources) -> Option<&str>) {
+    fn classify(
+        &mut self,
+        origin: Origin,
+        bytes: Range<u64>,
+        read: impl Fn(&mut Sources) -> Option<&Source>,
+    ) {
         if let Some(process) = self.processes.get_mut(&origin.process)
             && !bytes.is_empty()
-            && let Some(name) = read(&mut self.kernel.sources)
+            && let Some(source) = read(&mut self.kernel.sources)
         {
-            process.memory.fill(bytes, SECRET);
-            self.kernel.unmasked_sources.insert(name.to_owned());
+            process.memory.fill(bytes, source.taint);
+            self.kernel.unmasked_sources.insert(source.name.clone());
         }
     }
 
@@ -232,12 +250,13 @@ impl Observer for Analysis {
         let thread = process.threads.entry(origin.thread).or_default();
         for Run { block, words } in runs {
             let Some(&Some(index)) = process.blocks.get(block as usize) else { continue };
-            let block = &mut self.blocks[index];
+            if let Some(role) = self.blocks.all[index].role {
+                self.blocks.pass_length(role.length_taint(&thread.registers), &thread.calls);
+                thread.calls.enter(role, self.blocks.all[index].arguments(words), &mut thread.registers);
+            }
+            let block = &mut self.blocks.all[index];
             block.runs += 1;
             thread.position = block.source.address;
-            if let Some(role) = block.role {
-                thread.calls.enter(role, block.arguments(words), &mut thread.registers);
-            }
             let (registers, memory) = (&mut thread.registers, &mut process.memory);
             let (scope, read_only) = (&mut thread.calls.scope, &process.layout.read_only[..]);
             Machine {
@@ -245,14 +264,18 @@ impl Observer for Analysis {
                 memory,
                 scope,
                 read_only,
-                random: self.random,
+                intrinsic: self.intrinsic,
+                observed: &mut self.observed,
                 counts: &mut block.counts,
                 words,
             }
             .run(&block.summary);
+            self.blocks.record(index, &mut self.observed, &mut thread.calls, words, read_only);
+            let block = &self.blocks.all[index];
             match &block.summary.exit {
                 Exit::Other => {}
-                Exit::Call { slot } => thread.calls.call(slot.resolve(words), block.last_site()),
+                Exit::Jump => thread.calls.jump(index),
+                Exit::Call { slot } => thread.calls.call(slot.resolve(words), block.last_site(), index),
                 Exit::Return { slot, result } => {
                     let result = words.get(usize::from(*result)).copied().unwrap_or(0);
                     thread.calls.ret(

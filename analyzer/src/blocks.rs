@@ -1,11 +1,14 @@
 //! A block as the analysis keeps it: compiled, placed in its module, and with what its runs did.
 
-use tacit_pintools::{Block, Captured};
-use tacit_profile::Module;
+use std::ops::Range;
 
-use crate::calls::Role;
+use tacit_pintools::{Block, Captured};
+use tacit_profile::{Kind, Module, Place};
+
+use crate::calls::{BlockIndex, CallStack, Role};
+use crate::evidence::{Evidence, FirstSight, FirstSights};
 use crate::modules::{Layout, Placement};
-use crate::taint::{SiteCounts, Summary, Unsupported, compile};
+use crate::taint::{NARROW, Observed, SiteCounts, Summary, Taint, Unsupported, compile, repeat};
 
 const RDI: Captured = Captured::General(7);
 const RSI: Captured = Captured::General(6);
@@ -19,6 +22,71 @@ pub struct AnalysedBlock {
     pub placement: Option<Placement>,
     /// Set if a function with a role starts here.
     pub role: Option<Role>,
+    pub evidence: Evidence,
+    pub used_secret: bool,
+    /// Whether it called or jumped to code that then used a secret.
+    pub led_to_secret: bool,
+}
+
+/// The blocks of all processes.
+#[derive(Default)]
+pub struct Blocks {
+    pub all: Vec<AnalysedBlock>,
+    pub lengths: FirstSights,
+    pub pointers: FirstSights,
+}
+
+impl Blocks {
+    /// Takes what a run of block `index` has put into `observed`.
+    #[inline]
+    pub fn record(
+        &mut self,
+        index: BlockIndex,
+        observed: &mut Observed,
+        calls: &mut CallStack,
+        words: &[u64],
+        read_only: &[Range<u64>],
+    ) {
+        if std::mem::take(&mut observed.used) & repeat(NARROW) != 0 {
+            self.all[index].used_secret = true;
+            calls.use_secret(|caller| self.all[caller].led_to_secret = true);
+        }
+        if observed.leaks.is_empty() {
+            observed.length = None;
+            return;
+        }
+        let AnalysedBlock { evidence, summary, .. } = &mut self.all[index];
+        evidence.record(&observed.leaks, calls, summary, words);
+        let sight = |site: u16, taint| FirstSight {
+            taint,
+            block: index,
+            address: summary.sites[usize::from(site)],
+            callers: calls.callers(),
+        };
+        if let Some((site, taint)) = observed.length.take()
+            && self.lengths.is_new(taint)
+        {
+            self.lengths.add(sight(site, taint));
+        }
+        for leak in observed.leaks.drain(..) {
+            if leak.kind == Kind::Address
+                && self.pointers.is_new(leak.taint)
+                && !read_only.iter().any(|range| range.contains(&leak.address))
+            {
+                self.pointers.add(sight(leak.site, leak.taint));
+            }
+        }
+    }
+
+    /// Notes that the function which was just called is given a length with this taint.
+    pub fn pass_length(&mut self, taint: Taint, calls: &CallStack) {
+        if self.lengths.is_new(taint)
+            && let [block, callers @ ..] = &calls.callers()[..]
+        {
+            let address = self.all[*block].last_site();
+            self.lengths.add(FirstSight { taint, block: *block, address, callers: callers.to_vec() });
+        }
+    }
 }
 
 impl AnalysedBlock {
@@ -31,7 +99,16 @@ impl AnalysedBlock {
             runs: 0,
             placement: layout.at(source.address).cloned(),
             role: layout.roles.get(&source.address).copied(),
+            evidence: Evidence::default(),
+            used_secret: false,
+            led_to_secret: false,
         })
+    }
+
+    /// `None` outside all modules.
+    pub fn place_of(&self, address: u64) -> Option<Place> {
+        let placement = self.placement.as_ref()?;
+        Some(Place(placement.module?, address.wrapping_sub(placement.bias)))
     }
 
     /// The first two arguments, if a function starts here.

@@ -1,14 +1,23 @@
 //! A thread's call stack, and what entering or leaving certain functions does to taint.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 
 use iced_x86::Register;
+use rustc_hash::FxBuildHasher;
 
 use crate::modules::Layout;
-use crate::taint::{PUBLIC, Registers, Scope, Shadow};
+use crate::taint::{PUBLIC, Registers, Scope, Shadow, Taint};
 
 /// How far below its return address a function's stack is taken to reach.
 const STACK_REACH: u64 = 1 << 20;
+/// A deeper stack keeps its innermost calls.
+const MAX_RECORDED_CALLS: usize = 64;
+/// Enough for a chain of tail calls through lazily bound stubs.
+const MAX_JUMPS_PER_FRAME: usize = 24;
+
+/// A block's position among those of all processes.
+pub type BlockIndex = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -19,6 +28,9 @@ pub enum Role {
     Declassified,
     /// The resolver of an indirect function to declassify: it returns the implementation.
     ResolvesDeclassified,
+    /// Its third argument is a number of bytes.
+    TakesLength,
+    ResolvesTakesLength,
 }
 
 /// Which arguments give the size of the block that an allocator function returns.
@@ -41,6 +53,28 @@ impl Role {
             _ => return None,
         })
     }
+
+    pub fn of_length_taker(name: &str, is_resolver: bool) -> Option<Self> {
+        let names = ["memcpy", "memmove", "mempcpy", "memset", "memcmp", "memchr", "strncmp", "strncpy"];
+        names.contains(&name).then_some(if is_resolver {
+            Self::ResolvesTakesLength
+        } else {
+            Self::TakesLength
+        })
+    }
+
+    /// The taint of the length that a function with this role is being given.
+    pub fn length_taint(self, registers: &Registers) -> Taint {
+        match self {
+            Self::Allocator(Size::First) => registers.taint_of(Register::RDI),
+            Self::Allocator(Size::Second) | Self::Reallocator => registers.taint_of(Register::RSI),
+            Self::Allocator(Size::Product) => {
+                registers.taint_of(Register::RDI) | registers.taint_of(Register::RSI)
+            }
+            Self::TakesLength => registers.taint_of(Register::RDX),
+            _ => PUBLIC,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -48,16 +82,25 @@ struct Frame {
     /// Where the return address lies.
     slot: u64,
     call_site: u64,
+    caller: BlockIndex,
+    /// A hash of this call and all around it.
+    fingerprint: u64,
+    /// Where this frame's part of `CallStack::jumps` starts.
+    first_jump: usize,
+    has_used_secret: bool,
     /// A frame can have several roles, through tail calls.
     allocated_bytes: Option<u64>,
     opens_allocator_scope: bool,
     is_declassified: bool,
-    resolves_declassified: bool,
+    /// The role of the function whose address this one returns.
+    resolves: Option<Role>,
 }
 
 #[derive(Clone, Default)]
 pub struct CallStack {
     frames: Vec<Frame>,
+    /// The first jumps of the frames that have used no secret yet. A tail call leaves no other mark.
+    jumps: Vec<BlockIndex>,
     pub scope: Scope,
 }
 
@@ -78,8 +121,38 @@ impl CallStack {
         self.frames.iter().rev().map(|frame| frame.call_site)
     }
 
+    /// The blocks that made the calls in progress, innermost first.
+    pub fn callers(&self) -> Vec<BlockIndex> {
+        self.frames.iter().rev().take(MAX_RECORDED_CALLS).map(|frame| frame.caller).collect()
+    }
+
     #[inline]
-    pub fn call(&mut self, slot: u64, call_site: u64) {
+    pub fn fingerprint(&self) -> u64 {
+        self.frames.last().map_or(0, |frame| frame.fingerprint)
+    }
+
+    #[inline]
+    pub fn jump(&mut self, block: BlockIndex) {
+        if let Some(frame) = self.frames.last()
+            && !frame.has_used_secret
+            && self.jumps.len() < frame.first_jump + MAX_JUMPS_PER_FRAME
+        {
+            self.jumps.push(block);
+        }
+    }
+
+    /// Notes that the running function uses a secret, and names the blocks that newly led to such a use.
+    #[inline]
+    pub fn use_secret(&mut self, mut led_here: impl FnMut(BlockIndex)) {
+        for frame in self.frames.iter_mut().rev().take_while(|frame| !frame.has_used_secret) {
+            frame.has_used_secret = true;
+            led_here(frame.caller);
+            self.jumps.drain(frame.first_jump.min(self.jumps.len())..).for_each(&mut led_here);
+        }
+    }
+
+    #[inline]
+    pub fn call(&mut self, slot: u64, call_site: u64, caller: BlockIndex) {
         // Frames at or below the new one were left by `longjmp` or an exception.
         while let Some(abandoned) = self.frames.pop_if(|frame| frame.slot <= slot) {
             self.close_scopes(&abandoned);
@@ -87,10 +160,14 @@ impl CallStack {
         self.frames.push(Frame {
             slot,
             call_site,
+            caller,
+            fingerprint: FxBuildHasher.hash_one((self.fingerprint(), caller, call_site)),
+            first_jump: self.jumps.len(),
+            has_used_secret: false,
             allocated_bytes: None,
             opens_allocator_scope: false,
             is_declassified: false,
-            resolves_declassified: false,
+            resolves: None,
         });
     }
 
@@ -117,7 +194,9 @@ impl CallStack {
                 frame.is_declassified |= self.scope.secret_writes.is_none();
                 self.scope.secret_writes.get_or_insert_default();
             }
-            Role::ResolvesDeclassified => frame.resolves_declassified = true,
+            Role::ResolvesDeclassified => frame.resolves = Some(Role::Declassified),
+            Role::ResolvesTakesLength => frame.resolves = Some(Role::TakesLength),
+            Role::TakesLength => {}
         }
     }
 
@@ -148,14 +227,18 @@ impl CallStack {
                 }
             }
         }
-        if frame.resolves_declassified {
-            effects.layout.roles.insert(result, Role::Declassified);
+        match frame.resolves {
+            // One implementation can serve two names, and declassifying it matters more.
+            Some(Role::TakesLength) => _ = effects.layout.roles.entry(result).or_insert(Role::TakesLength),
+            Some(role) => _ = effects.layout.roles.insert(result, role),
+            None => {}
         }
         self.close_scopes(frame);
     }
 
     #[inline]
     fn close_scopes(&mut self, frame: &Frame) {
+        self.jumps.truncate(frame.first_jump);
         if frame.opens_allocator_scope {
             self.scope.allocator_stack = None;
         }

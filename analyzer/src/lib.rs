@@ -6,6 +6,8 @@ mod analysis;
 mod blocks;
 mod calls;
 mod channels;
+mod evidence;
+mod export;
 mod modules;
 mod process;
 mod program;
@@ -13,6 +15,7 @@ mod sources;
 mod syscalls;
 mod taint;
 mod training;
+mod workers;
 
 use std::io;
 use std::path::PathBuf;

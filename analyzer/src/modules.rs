@@ -113,7 +113,7 @@ impl Modules {
             *is_defined = true;
             return Some(if is_resolver { Role::ResolvesDeclassified } else { Role::Declassified });
         }
-        Role::of_allocator(name)
+        Role::of_allocator(name).or_else(|| Role::of_length_taker(name, is_resolver))
     }
 }
 

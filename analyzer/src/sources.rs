@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use tacit_pintools::{File, FileId};
 
 use crate::Error;
+use crate::taint::{Intrinsic, NARROW, PUBLIC, Taint, of_source};
 
 /// `/dev/random` and `/dev/urandom`.
 const RANDOM_DEVICES: [u64; 2] = [libc::makedev(1, 8), libc::makedev(1, 9)];
@@ -78,12 +79,14 @@ enum Place {
     Argument(u64),
     Value(usize),
     Random,
+    Classified,
 }
 
-struct Source {
+pub struct Source {
     place: Place,
     /// For messages.
-    name: String,
+    pub name: String,
+    pub taint: Taint,
     is_required: bool,
     was_read: bool,
 }
@@ -93,8 +96,15 @@ pub struct Sources(Vec<Source>);
 impl Sources {
     pub fn new(secrets: &Secrets) -> Result<Self, Error> {
         let mut sources = Vec::new();
-        let mut add =
-            |place, name, is_required| sources.push(Source { place, name, is_required, was_read: false });
+        let mut add = |place, name, is_required| {
+            sources.push(Source {
+                place,
+                name,
+                taint: of_source(sources.len()),
+                is_required,
+                was_read: false,
+            });
+        };
         for SecretFile { path, bytes } in &secrets.files {
             let id = identify(path).map_err(|cause| Error::SecretFile { path: path.clone(), cause })?;
             let place = Place::File { id, bytes: bytes.clone().unwrap_or(0..u64::MAX), streamed: 0 };
@@ -124,15 +134,24 @@ impl Sources {
         if secrets.random != Randomness::Public {
             add(Place::Random, "random numbers".into(), secrets.random == Randomness::Secret);
         }
+        add(Place::Classified, "bytes given to tacit_classify".into(), false);
         Ok(Self(sources))
+    }
+
+    /// One name for each label in `taint`. A label that several sources share names them all.
+    pub fn names(&self, taint: Taint) -> impl Iterator<Item = String> {
+        let labels = self.0.chunk_by(|one, next| one.taint == next.taint);
+        labels
+            .filter(move |sharing| sharing[0].taint & taint & NARROW != 0)
+            .map(|sharing| sharing.iter().map(|source| source.name.as_str()).collect::<Vec<_>>().join(" or "))
     }
 
     pub fn first_unread(&self) -> Option<&str> {
         self.0.iter().find(|source| source.is_required && !source.was_read).map(|source| source.name.as_str())
     }
 
-    /// The secret parts of `length` bytes that came from `file`, as offsets, each with its source's name.
-    pub fn read_file(&mut self, file: File, length: u64) -> Vec<(Range<u64>, &str)> {
+    /// The secret parts of `length` bytes that came from `file`, as offsets, each with its source.
+    pub fn read_file(&mut self, file: File, length: u64) -> Vec<(Range<u64>, &Source)> {
         let mut parts = Vec::new();
         for source in &mut self.0 {
             let part = match &mut source.place {
@@ -146,38 +165,44 @@ impl Sources {
             };
             if !part.is_empty() {
                 source.was_read = true;
-                parts.push((part, source.name.as_str()));
+                parts.push((part, &*source));
             }
         }
         parts
     }
 
-    pub fn random_is_secret(&self) -> bool {
-        self.0.iter().any(|source| matches!(source.place, Place::Random))
+    pub fn intrinsic(&self) -> Intrinsic {
+        let taint_of = |is_wanted: fn(&Place) -> bool| {
+            self.0.iter().find(|source| is_wanted(&source.place)).map_or(PUBLIC, |source| source.taint)
+        };
+        Intrinsic {
+            random: taint_of(|place| matches!(place, Place::Random)),
+            classified: taint_of(|place| matches!(place, Place::Classified)),
+        }
     }
 
-    /// Each of these four notes that the program has the source, and returns its name if it is secret.
-    pub fn read_random(&mut self) -> Option<&str> {
+    /// Each of these four notes that the program has the source, and returns it if it is secret.
+    pub fn read_random(&mut self) -> Option<&Source> {
         self.read(|place| matches!(place, Place::Random))
     }
 
-    pub fn read_variable(&mut self, name: &OsStr) -> Option<&str> {
+    pub fn read_variable(&mut self, name: &OsStr) -> Option<&Source> {
         self.read(|place| matches!(place, Place::Variable(secret) if secret == name))
     }
 
-    pub fn read_argument(&mut self, index: u64) -> Option<&str> {
+    pub fn read_argument(&mut self, index: u64) -> Option<&Source> {
         self.read(|place| matches!(place, Place::Argument(secret) if *secret == index))
     }
 
-    pub fn read_value(&mut self, index: usize) -> Option<&str> {
+    pub fn read_value(&mut self, index: usize) -> Option<&Source> {
         self.read(|place| matches!(place, Place::Value(secret) if *secret == index))
     }
 
-    fn read(&mut self, is_wanted: impl Fn(&Place) -> bool) -> Option<&str> {
+    fn read(&mut self, is_wanted: impl Fn(&Place) -> bool) -> Option<&Source> {
         let matching = self.0.iter_mut().filter(|source| is_wanted(&source.place));
         matching.fold(None, |_, source| {
             source.was_read = true;
-            Some(source.name.as_str())
+            Some(&*source)
         })
     }
 }

@@ -9,7 +9,7 @@ use crate::channels::Channels;
 use crate::modules::Modules;
 use crate::process::Process;
 use crate::sources::Sources;
-use crate::taint::{PUBLIC, SECRET, Shadow, Taint, span};
+use crate::taint::{PUBLIC, Shadow, Taint, span};
 
 /// More than a pipe takes at once. A longer write's end counts as public.
 const MAX_WRITE_BYTES: u64 = 1 << 30;
@@ -141,18 +141,18 @@ impl Kernel {
                 self.read(&mut process.memory, call, file, result)
             }
             (libc::SYS_getrandom, ..) => {
-                let is_secret = !is_housekeeping(process, thread, call, modules)
-                    && result > 0
-                    && self.sources.read_random().is_some();
-                process.memory.fill(span(first, result), if is_secret { SECRET } else { PUBLIC });
-                self.secret_syscalls.extend(is_secret.then_some(call.number as u32));
+                let is_material = result > 0 && !is_housekeeping(process, thread, call, modules);
+                let source = if is_material { self.sources.read_random() } else { None };
+                process.memory.fill(span(first, result), source.map_or(PUBLIC, |source| source.taint));
+                self.secret_syscalls.extend(source.map(|_| call.number as u32));
             }
             (libc::SYS_mmap, _, file) => {
                 process.memory.fill(pages(result, second), PUBLIC);
-                for (part, name) in file.map(|file| self.sources.read_file(file, second)).unwrap_or_default()
+                for (part, source) in
+                    file.map(|file| self.sources.read_file(file, second)).unwrap_or_default()
                 {
-                    process.memory.fill(result + part.start..result + part.end, SECRET);
-                    self.unmasked_sources.insert(format!("{name}, which the program maps"));
+                    process.memory.fill(result + part.start..result + part.end, source.taint);
+                    self.unmasked_sources.insert(format!("{}, which the program maps", source.name));
                 }
             }
             (libc::SYS_mremap, ..) => {
@@ -195,7 +195,9 @@ impl Kernel {
             parts.push((offset..offset + run, taint));
             offset += run;
         }
-        parts.extend(self.sources.read_file(file, length).into_iter().map(|(part, _)| (part, SECRET)));
+        parts.extend(
+            self.sources.read_file(file, length).into_iter().map(|(part, source)| (part, source.taint)),
+        );
         for (part, taint) in parts.into_iter().filter(|&(_, taint)| taint != PUBLIC) {
             fill_buffers(memory, &call.buffers, part, taint);
             self.secret_syscalls.insert(call.number as u32);

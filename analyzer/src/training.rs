@@ -11,6 +11,7 @@ use tacit_pintools::{Event, Launch, Observer, Origin, Progress, Run, Tracer};
 use tacit_profile::Profile;
 
 use crate::analysis::Analysis;
+use crate::workers::Workers;
 use crate::{Error, Secrets};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -38,9 +39,10 @@ pub struct Training<'a> {
     pub interrupted: &'a AtomicBool,
 }
 
-/// The analysis, and when the program first listened for connections.
+/// The analysis, how forked processes end, and when the program first listened for connections.
 struct Watcher {
     analysis: Analysis,
+    workers: Workers,
     listening_since: Option<Instant>,
 }
 
@@ -49,6 +51,7 @@ impl Observer for Watcher {
         if matches!(event, Event::SyscallExit { call, result: 0 } if call.number == libc::SYS_listen) {
             self.listening_since.get_or_insert_with(Instant::now);
         }
+        self.workers.observe(origin, &event);
         self.analysis.event(origin, event);
     }
 
@@ -102,14 +105,14 @@ struct Outcome {
 
 impl Training<'_> {
     pub fn run(&self) -> Result<Profile, Error> {
-        let mut watcher =
-            Watcher { analysis: Analysis::new(&self.program, &self.secrets)?, listening_since: None };
+        let analysis = Analysis::new(&self.program, &self.secrets)?;
+        let mut watcher = Watcher { analysis, workers: Workers::default(), listening_since: None };
         let outcome = self.supervise(&mut watcher)?;
         if !watcher.analysis.has_seen_code() {
             return Err(if outcome.timed_out { Error::TimedOut } else { Error::NotStarted });
         }
         self.judge(&outcome)?;
-        watcher.analysis.into_profile()
+        Ok(Profile { crashed_workers: watcher.workers.crashed(), ..watcher.analysis.into_profile()? })
     }
 
     fn stdout(&self) -> Stdio {
@@ -153,6 +156,7 @@ impl Training<'_> {
             }
             outcome.timed_out = self.timeout.is_some_and(|timeout| started.elapsed() >= timeout);
             if outcome.timed_out || outcome.driver.is_some() {
+                watcher.workers.excuse_the_living();
                 tracer.signal(libc::SIGTERM);
                 outcome.stopped_at = Some(Instant::now());
             } else if let (Some(command), None) = (&self.drive, &driver)

@@ -92,7 +92,7 @@ static void plan_block(void *context, instrlist_t *block, struct plan *plan) {
     plan->capture_count = plan->code_bytes = 0;
     plan->run_words = 1;
     /* Any block may start a function, whose first arguments the reader may want. */
-    uint64 captured = 0, wanted = GPR(RDI) | GPR(RSI);
+    uint64 captured = 0, wanted = GPR(RDI) | GPR(RSI) | (reports_writes ? GPR(RSP) : 0);
     for (instr_t *next = instrlist_first_app(block); next; next = instr_get_next_app(next)) {
         uint64 needed = needed_registers(next);
         plan_capture(plan, next, (wanted | needed) & ~captured);
@@ -194,9 +194,11 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
     insert_claim(context, block, start, id, plan->run_words * 8);
     dr_thread_free(context, plan, sizeof *plan);
     values_instrument(context, block);
+    writes_instrument(context, block);
 
     for (instr_t *next, *instruction = instrlist_first_app(block); instruction; instruction = next) {
         next = instr_get_next_app(instruction);
+        repeatable_adjust(context, block, instruction);
         machine_adjust(context, block, instruction);
     }
     return DR_EMIT_DEFAULT;

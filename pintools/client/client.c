@@ -1,9 +1,11 @@
 /* The client's entry point, and the events of processes, threads and signals.
- * Its arguments are the descriptor of the socket to the reader, and any file of values to look for. */
+ * Its arguments are the descriptor of the socket to the reader, a sum of `enum option`, and any file
+ * of values to look for. */
 #include "client.h"
-#include <elf.h>
 #include <signal.h>
 #include <sys/syscall.h>
+
+enum option { REPORT_WRITES = 1, REPEATABLE = 2 };
 
 static reg_id_t tls_segment;
 static uint tls_offset;
@@ -76,6 +78,7 @@ void announce_stack_once(struct thread *thread, reg_t stack_pointer) {
     }
     for (Elf64_auxv_t *entry = (Elf64_auxv_t *)(strings + 1); entry->a_type != AT_NULL; entry++) {
         static const char vdso[] = "[vdso]";
+        repeatable_adjust_auxiliary(entry);
         if (entry->a_type == AT_SYSINFO_EHDR)
             EMIT(thread, RECORD_MAPPING, vdso, sizeof vdso - 1, entry->a_un.a_val, 0, sizeof vdso - 1);
     }
@@ -87,6 +90,7 @@ static void on_thread_start(void *context) {
     dr_set_tls_field(context, thread);
     machine_start_thread();
     stream_open(context, thread);
+    writes_open(thread);
     if (program_announced) {
         EMIT(thread, RECORD_THREAD_START, NULL, 0, thread->system_process != stream_process());
     } else {
@@ -102,6 +106,7 @@ static void on_thread_exit(void *context) {
     if (thread->system_process != raw_syscall(SYS_getpid, 0, 0, 0, 0)) return;
     emit(thread, RECORD_THREAD_EXIT, NULL, 0, NULL, 0);
     stream_close(context, thread);
+    writes_close(thread);
     dr_thread_free(context, thread, sizeof *thread);
 }
 
@@ -116,6 +121,7 @@ static void on_forked(void *context) {
 /* A fault leaves the rest of its block's record unwritten, so the reader must know where it struck. */
 static dr_signal_action_t on_signal(void *context, dr_siginfo_t *info) {
     bool is_fault = info->sig == SIGSEGV || info->sig == SIGBUS || info->sig == SIGFPE || info->sig == SIGILL;
+    writes_settle(thread_of(context), is_fault ? info->mcontext->pc : NULL);
     if (is_fault && info->raw_mcontext_valid)
         EMIT(thread_of(context), RECORD_FAULT, NULL, 0, (uint64)info->mcontext->pc);
     return DR_SIGNAL_DELIVER;
@@ -131,11 +137,14 @@ static void on_kernel_transfer(void *context, const dr_kernel_xfer_info_t *info)
 DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     (void)id;
     dr_set_client_name("tacit", "");
-    if (argc < 2 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 ||
+    int options;
+    if (argc < 3 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 || dr_sscanf(argv[2], "%d", &options) != 1 ||
         !dr_raw_tls_calloc(&tls_segment, &tls_offset, sizeof(struct slots) / sizeof(void *), 0))
         dr_abort();
     stream_start_process();
-    if (argc > 2) values_init(argv[2]);
+    reports_writes = options & REPORT_WRITES;
+    is_repeatable = options & REPEATABLE;
+    if (argc > 3) values_init(argv[3]);
     machine_init();
     syscalls_init();
     dr_register_thread_init_event(on_thread_start);

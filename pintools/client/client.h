@@ -3,10 +3,12 @@
 #define TACIT_CLIENT_H
 
 #include "dr_api.h"
+#include <elf.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define STREAM_VERSION 1
+#define RECORD_FLAG (1ull << 63)
 #define MAX_PATH_BYTES 4096
 #define MAX_INSTRUCTIONS 256 /* in a block, as in the launcher's -max_bb_instrs */
 
@@ -28,6 +30,7 @@ enum record_kind {
     RECORD_SIGNAL,
     RECORD_SIGNAL_RETURN,
     RECORD_VALUE,
+    RECORD_WRITES,
 };
 
 /* Per-thread words that instrumented code reaches through DynamoRIO's segment register. */
@@ -55,6 +58,7 @@ struct thread {
         size_t bytes;
     } stores[MAX_INSTRUCTIONS];
     uint store_count;
+    struct writes *writes; /* NULL unless they are reported */
 };
 
 #define SLOT(field) slot_operand(offsetof(struct slots, field))
@@ -73,6 +77,7 @@ void *segment_address(int offset);
 void announce_module(struct thread *thread, app_pc address);
 void announce_stack_once(struct thread *thread, reg_t stack_pointer);
 void *memcpy(void *to, const void *from, size_t bytes);
+void *memset(void *to, int value, size_t bytes);
 size_t text_length(const char *text, size_t limit);
 long raw_syscall(long number, long a, long b, long c, long d);
 
@@ -84,6 +89,7 @@ void stream_name_thread(struct thread *thread);
 void stream_close(void *context, struct thread *thread);
 void emit(struct thread *thread, enum record_kind kind, const uint64 *words, size_t count, const void *tail,
           size_t tail_bytes);
+void stream_send(const uint64 *message, long bytes);
 void stream_publish(struct thread *thread);
 void stream_yield(struct thread *thread);
 void stream_make_room(void *context, struct thread *thread);
@@ -97,8 +103,15 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
 void machine_init(void);
 void machine_start_thread(void);
 void machine_before_clone(void);
+uint64 machine_segment_base(reg_id_t segment);
 bool machine_set_gs_base(uint64 base);
 void machine_adjust(void *context, instrlist_t *block, instr_t *instruction);
+
+/* repeatable.c */
+extern bool is_repeatable;
+void repeatable_adjust_auxiliary(Elf64_auxv_t *entry);
+bool repeatable_emulate(uint64 number, const uint64 *arguments, long *result);
+void repeatable_adjust(void *context, instrlist_t *block, instr_t *instruction);
 
 /* syscalls.c */
 void syscalls_init(void);
@@ -107,5 +120,13 @@ void syscalls_init(void);
 void values_init(const char *path);
 void values_search(struct thread *thread, const byte *start, size_t bytes);
 void values_instrument(void *context, instrlist_t *block);
+
+/* writes.c */
+extern bool reports_writes;
+void writes_open(struct thread *thread);
+void writes_close(struct thread *thread);
+void writes_instrument(void *context, instrlist_t *block);
+void writes_settle(struct thread *thread, app_pc faulted);
+void writes_flush(struct thread *thread);
 
 #endif

@@ -1,5 +1,5 @@
 /* Where the traced program's CPU differs from the one that DynamoRIO would give it: CPUID hides
- * what hardened programs hide, and the gs base works. */
+ * what hardened programs hide, and the fs and gs bases can be set. */
 #include "client.h"
 
 #define USER_ADDRESS_LIMIT ((1ull << 47) - 4096)
@@ -12,18 +12,26 @@ static const struct {
     {.eax = 0x00200020, .edx = 0x00280100},
 };
 
-static int gs_base_offset; /* where DynamoRIO keeps the program's gs base */
+static int fs_base_offset, gs_base_offset; /* where DynamoRIO keeps the program's bases */
 static uint64 inherited_gs_base;
 
-/* The API has no way to set the gs base, but the code that reads it gives its place away. */
-void machine_init(void) {
+/* The API has no way to set a segment's base, but the code that reads it gives its place away. */
+static int find_base_offset(reg_id_t segment) {
     instrlist_t *list = instrlist_create(GLOBAL_DCONTEXT);
-    dr_insert_get_seg_base(GLOBAL_DCONTEXT, list, NULL, DR_SEG_GS, DR_REG_RAX);
-    gs_base_offset = opnd_get_disp(instr_get_src(instrlist_first(list), 0));
+    dr_insert_get_seg_base(GLOBAL_DCONTEXT, list, NULL, segment, DR_REG_RAX);
+    int offset = opnd_get_disp(instr_get_src(instrlist_first(list), 0));
     instrlist_clear_and_destroy(GLOBAL_DCONTEXT, list);
+    return offset;
 }
 
-static uint64 machine_gs_base(void) { return *(uint64 *)segment_address(gs_base_offset); }
+void machine_init(void) {
+    fs_base_offset = find_base_offset(DR_SEG_FS);
+    gs_base_offset = find_base_offset(DR_SEG_GS);
+}
+
+uint64 machine_segment_base(reg_id_t segment) {
+    return *(uint64 *)segment_address(segment == DR_SEG_FS ? fs_base_offset : gs_base_offset);
+}
 
 bool machine_set_gs_base(uint64 base) {
     if (base >= USER_ADDRESS_LIMIT) return false;
@@ -32,7 +40,7 @@ bool machine_set_gs_base(uint64 base) {
 }
 
 /* Linux lets a new thread inherit the gs base, where DynamoRIO would give it zero. */
-void machine_before_clone(void) { inherited_gs_base = machine_gs_base(); }
+void machine_before_clone(void) { inherited_gs_base = machine_segment_base(DR_SEG_GS); }
 void machine_start_thread(void) { *(uint64 *)segment_address(gs_base_offset) = inherited_gs_base; }
 
 static void before_cpuid(uint leaf, uint subleaf) {
@@ -61,20 +69,44 @@ static void replace(void *context, instrlist_t *block, instr_t *instruction, ins
     instr_destroy(context, instruction);
 }
 
+/* DynamoRIO would add its own gs base to `gs:[rip + offset]`, where the masks of globals are. The
+ * program's is added now, which suits a program that sets it once. */
+static bool add_gs_base(opnd_t *operand) {
+    if (!opnd_is_far_rel_addr(*operand) || opnd_get_segment(*operand) != DR_SEG_GS) return false;
+    uint64 address = (uint64)opnd_get_addr(*operand) + machine_segment_base(DR_SEG_GS);
+    *operand = opnd_create_rel_addr((void *)address, opnd_get_size(*operand));
+    return true;
+}
+
+static void resolve_relative_gs(instr_t *instruction) {
+    for (int i = 0; i < instr_num_srcs(instruction); i++) {
+        opnd_t source = instr_get_src(instruction, i);
+        if (add_gs_base(&source)) instr_set_src(instruction, i, source);
+    }
+    for (int i = 0; i < instr_num_dsts(instruction); i++) {
+        opnd_t destination = instr_get_dst(instruction, i);
+        if (add_gs_base(&destination)) instr_set_dst(instruction, i, destination);
+    }
+}
+
 void machine_adjust(void *context, instrlist_t *block, instr_t *instruction) {
-    opnd_t gs_base = segment_operand(gs_base_offset);
+    resolve_relative_gs(instruction);
     int opcode = instr_get_opcode(instruction);
+    bool sets_base = opcode == OP_wrfsbase || opcode == OP_wrgsbase;
+    bool gets_base = opcode == OP_rdfsbase || opcode == OP_rdgsbase;
+    bool is_fs = opcode == OP_wrfsbase || opcode == OP_rdfsbase;
+    opnd_t base = segment_operand(is_fs ? fs_base_offset : gs_base_offset);
     if (opcode == OP_cpuid) {
         dr_insert_clean_call(context, block, instruction, before_cpuid, false, 2, opnd_create_reg(DR_REG_RAX),
                              opnd_create_reg(DR_REG_RCX));
         dr_insert_clean_call_ex(context, block, instr_get_next(instruction), after_cpuid,
                                 DR_CLEANCALL_READS_APP_CONTEXT | DR_CLEANCALL_WRITES_APP_CONTEXT, 0);
-    } else if (opcode == OP_wrgsbase && opnd_is_reg_64bit(instr_get_src(instruction, 0))) {
-        /* Run as they are, these two would reach DynamoRIO's own base. */
+    } else if (sets_base && opnd_is_reg_64bit(instr_get_src(instruction, 0))) {
+        /* Run as they are, these would reach DynamoRIO's own bases. */
         replace(context, block, instruction,
-                INSTR_CREATE_mov_st(context, gs_base, instr_get_src(instruction, 0)));
-    } else if (opcode == OP_rdgsbase && opnd_is_reg_64bit(instr_get_dst(instruction, 0))) {
+                INSTR_CREATE_mov_st(context, base, instr_get_src(instruction, 0)));
+    } else if (gets_base && opnd_is_reg_64bit(instr_get_dst(instruction, 0))) {
         replace(context, block, instruction,
-                INSTR_CREATE_mov_ld(context, instr_get_dst(instruction, 0), gs_base));
+                INSTR_CREATE_mov_ld(context, instr_get_dst(instruction, 0), base));
     }
 }

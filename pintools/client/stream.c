@@ -12,7 +12,6 @@
 #define BUFFER_WORDS 8192
 /* Kept free by everything else, so that a fault's record shares a message with its run. */
 #define FAULT_WORDS 2
-#define RECORD_FLAG (1ull << 63)
 /* A holder that was killed never passes the turn on. */
 #define SECONDS_UNTIL_TURN_IS_TAKEN 5
 
@@ -37,14 +36,20 @@ static void update_room(struct thread *thread) {
     thread->slots->room = ROOM_BIAS + (thread->has_turn ? free_words(thread) * 8 : 0);
 }
 
-static void send_buffer(struct thread *thread) {
-    long bytes = (thread->slots->cursor - thread->buffer) * 8, sent;
-    if (bytes == 8) return;
-    struct iovec part = {thread->buffer, bytes};
+void stream_send(const uint64 *words, long bytes) {
+    long sent;
+    struct iovec part = {(void *)words, bytes};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
     do sent = raw_syscall(SYS_sendmsg, stream_fd, (long)&message, MSG_NOSIGNAL, 0);
     while (sent == -EINTR);
     if (sent != bytes) raw_syscall(SYS_exit_group, 125, 0, 0, 0); /* the reader is gone */
+}
+
+static void send_buffer(struct thread *thread) {
+    writes_flush(thread);
+    long bytes = (thread->slots->cursor - thread->buffer) * 8;
+    if (bytes == 8) return;
+    stream_send(thread->buffer, bytes);
     thread->slots->cursor = thread->buffer + 1;
     update_room(thread);
 }

@@ -98,7 +98,7 @@ static bool emulate(uint64 number, const uint64 *arguments, long *result) {
     /* DynamoRIO would let this one replace its own gs base. */
     else if (number == SYS_arch_prctl && arguments[0] == ARCH_SET_GS)
         *result = machine_set_gs_base(arguments[1]) ? 0 : -EPERM;
-    else return false;
+    else return repeatable_emulate(number, arguments, result);
     return true;
 }
 
@@ -109,6 +109,7 @@ static bool before_syscall(void *context, int number) {
     report_entry(context, thread);
 
     long result;
+    writes_settle(thread, NULL);
     if (emulate(thread->syscall_number, thread->syscall_arguments, &result)) {
         dr_syscall_set_result(context, result);
         EMIT(thread, RECORD_SYSCALL_EXIT, NULL, 0, result);

@@ -35,6 +35,7 @@ mod kind {
     pub const SIGNAL: u8 = 15;
     pub const SIGNAL_RETURN: u8 = 16;
     pub const VALUE: u8 = 17;
+    pub const WRITES: u8 = 18;
 }
 
 const FAULT_HEADER: u64 = RECORD_FLAG | 2 << 8 | kind::FAULT as u64;
@@ -80,7 +81,7 @@ impl<'a> Iterator for Runs<'a, '_> {
 impl Decoder {
     pub fn message(&mut self, message: &[u64], observer: &mut impl Observer) -> Result<(), Error> {
         let (&ids, mut rest) = message.split_first().ok_or(Error::Malformed("an empty message"))?;
-        let origin = Origin { process: ids as u32, thread: (ids >> 32) as u32 };
+        let origin = Origin::from_word(ids);
         while let Some(&header) = rest.first() {
             if header & RECORD_FLAG == 0 {
                 self.runs(origin, &mut rest, observer)?;
@@ -134,6 +135,8 @@ impl Decoder {
             }
             // A fault outside every run, such as a jump to unmapped memory, cuts nothing short.
             (kind::FAULT, [_]) => return Some(()),
+            // These are for the `WriteReader`.
+            (kind::WRITES, _) => return Some(()),
             (kind::THREAD_START, &[is_vfork]) => Event::ThreadStart { is_vfork: is_vfork != 0 },
             (kind::THREAD_EXIT, []) => {
                 self.calls_in_progress.remove(&origin);
@@ -229,8 +232,15 @@ fn span(address: u64, length: u64) -> Range<u64> {
     address..address.saturating_add(length)
 }
 
-fn text(words: &[u64], length: u64) -> Option<&OsStr> {
+pub fn is_writes_header(word: u64) -> bool {
+    word & RECORD_FLAG != 0 && word as u8 == kind::WRITES
+}
+
+pub fn as_bytes(words: &[u64]) -> &[u8] {
     // SAFETY: the words are initialised, and bytes need no alignment.
-    let bytes = unsafe { std::slice::from_raw_parts(words.as_ptr().cast::<u8>(), size_of_val(words)) };
-    bytes.get(..length as usize).map(OsStr::from_bytes)
+    unsafe { std::slice::from_raw_parts(words.as_ptr().cast::<u8>(), size_of_val(words)) }
+}
+
+fn text(words: &[u64], length: u64) -> Option<&OsStr> {
+    as_bytes(words).get(..length as usize).map(OsStr::from_bytes)
 }

@@ -19,6 +19,13 @@ pub struct Origin {
     pub thread: u32,
 }
 
+impl Origin {
+    /// From the first word of a message.
+    pub(crate) fn from_word(ids: u64) -> Self {
+        Self { process: ids as u32, thread: (ids >> 32) as u32 }
+    }
+}
+
 /// One execution of a block.
 #[derive(Clone, Copy, Debug)]
 pub struct Run<'a> {

@@ -11,7 +11,7 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::Error;
+use crate::{Error, WriteWatch};
 
 const DYNAMORIO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdynamorio.so"));
 const CLIENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libtacit-client.so"));
@@ -19,6 +19,11 @@ const CLIENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libtacit-client.
 /// Blocks must be contiguous, bounded and instrumented once. Hardened programs refuse rseq too.
 const OPTIONS: &str = "-code_api -disable_traces -max_elide_jmp 0 -max_elide_call 0 -max_bb_instrs 256 \
                        -disable_rseq";
+/// `enum option` in client.c.
+const REPORT_WRITES: u8 = 1;
+const REPEATABLE: u8 = 2;
+/// DynamoRIO may place itself, and the program beside it, by its own random numbers.
+const FIXED_LAYOUT_OPTIONS: &str = "-prng_seed 1";
 /// Out of the program's way, and below the descriptors that DynamoRIO takes under the usual limit.
 const PREFERRED_STREAM_FDS: [i32; 3] = [900, 100, 3];
 /// As in values.c.
@@ -44,7 +49,7 @@ pub struct Launched {
     _folder: TempDir,
 }
 
-pub fn launch(launch: Launch) -> Result<Launched, Error> {
+pub fn launch(launch: Launch, watch: Option<&WriteWatch>) -> Result<Launched, Error> {
     // Readable by all, because a server may drop its privileges and then execute a program.
     let folder = tempfile::Builder::new().prefix("tacit-tracer-").tempdir().map_err(Error::Unpack)?;
     fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).map_err(Error::Unpack)?;
@@ -57,6 +62,8 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
 
     let (stream, program_end) = socket_pair().map_err(Error::Channel)?;
     let program_fd = program_end.as_raw_fd();
+    let options = watch.map_or(0, |watch| REPORT_WRITES | if watch.is_repeatable { REPEATABLE } else { 0 });
+    let layout = if watch.is_some() { FIXED_LAYOUT_OPTIONS } else { "" };
     let mut command = Command::new(dynamorio);
     command
         .arg0(launch.arguments.first().map_or(launch.program.as_os_str(), OsString::as_os_str))
@@ -64,13 +71,28 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
         .stdin(launch.stdin)
         .stdout(launch.stdout)
         .env("DYNAMORIO_EXE_PATH", &launch.program)
-        .env("DYNAMORIO_OPTIONS", format!("{OPTIONS} -client_lib '{client};0;{program_fd}{values}'"))
+        .env(
+            "DYNAMORIO_OPTIONS",
+            format!("{OPTIONS} {layout} -client_lib '{client};0;{program_fd} {options}{values}'"),
+        )
         .env("DYNAMORIO_CONFIGDIR", folder.path())
         .env("DYNAMORIO_TAKEOVER_IN_INIT", "1");
     // SAFETY: the closure makes one async-signal-safe call, which takes no pointers.
     unsafe { command.pre_exec(move || checked(libc::fcntl(program_fd, libc::F_SETFD, 0)).map(drop)) };
+    if watch.is_some() {
+        // SAFETY: the closure makes only system calls, which take no pointers.
+        unsafe { command.pre_exec(fix_addresses) };
+    }
     let child = command.spawn().map_err(Error::Start)?;
     Ok(Launched { child, stream, _folder: folder })
+}
+
+/// Some containers forbid this. The observer can tell from the addresses.
+fn fix_addresses() -> io::Result<()> {
+    const QUERY: libc::c_ulong = 0xffff_ffff;
+    // SAFETY: the calls take no pointers.
+    unsafe { libc::personality((libc::personality(QUERY) | libc::ADDR_NO_RANDOMIZE) as libc::c_ulong) };
+    Ok(())
 }
 
 fn unpack(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<PathBuf> {

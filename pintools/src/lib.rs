@@ -6,12 +6,14 @@ mod decode;
 mod event;
 mod launch;
 mod tracer;
+mod writes;
 
 use std::io;
 
 pub use event::{Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall};
 pub use launch::Launch;
 pub use tracer::{Progress, Tracer};
+pub use writes::{BLOCK_BYTES, Write, WriteObserver, WriteWatch};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

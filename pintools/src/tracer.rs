@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use crate::decode::Decoder;
 use crate::launch::{Launched, checked, launch};
-use crate::{Error, Launch, Observer};
+use crate::writes::WriteReader;
+use crate::{Error, Launch, Observer, WriteWatch};
 
 /// `BUFFER_WORDS` in stream.c.
 const MAX_MESSAGE_WORDS: usize = 8192;
@@ -26,6 +27,7 @@ pub enum Progress {
 pub struct Tracer {
     launched: Launched,
     decoder: Decoder,
+    writes: Option<WriteReader>,
     message: Vec<u64>,
     /// Descriptors, unlike ids, never come to name an unrelated process.
     processes: HashMap<u32, OwnedFd>,
@@ -33,8 +35,10 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn start(program: Launch) -> Result<Self, Error> {
+        let watch = WriteWatch::take_current();
         Ok(Self {
-            launched: launch(program)?,
+            launched: launch(program, watch.as_ref())?,
+            writes: watch.map(WriteReader::new),
             decoder: Decoder::default(),
             message: vec![0; MAX_MESSAGE_WORDS],
             processes: HashMap::new(),
@@ -54,6 +58,9 @@ impl Tracer {
             },
             Ok(bytes) => {
                 self.decoder.message(&self.message[..bytes / 8], observer)?;
+                if let Some(writes) = &mut self.writes {
+                    writes.message(&self.message[..bytes / 8])?;
+                }
                 while let Some(process) = self.decoder.new_processes.pop() {
                     self.adopt(process);
                 }

@@ -84,12 +84,34 @@ static void vectors(uint8_t secret) {
     SECRET(restored);
 }
 
+/* The steps of a vectorised string search, with the secret in byte 3. */
+static void comparisons(uint8_t secret) {
+    uint8_t bytes[16] = {0, 0, 0, secret};
+    OPAQUE(bytes);
+    __m128i loaded = _mm_loadu_si128((const __m128i *)bytes);
+    unsigned mask;
+    __asm__("pcmpeqb %2, %1; pmovmskb %1, %0" : "=r"(mask), "+x"(loaded) : "x"(_mm_set1_epi8(1)));
+    SECRET(mask);
+    PUBLIC(mask >> 8);
+
+    __m128i moved;
+    __asm__("pshufd $0x1b, %1, %0" : "=x"(moved) : "x"(loaded));
+    SECRET(_mm_extract_epi8(moved, 15));
+    PUBLIC(_mm_extract_epi8(moved, 3));
+    __asm__("pshufb %1, %0" : "+x"(moved) : "x"(_mm_set1_epi8(15)));
+    SECRET(_mm_extract_epi8(moved, 0));
+    __asm__("pxor %0, %0; pcmpeqb %1, %1" : "+x"(moved), "+x"(loaded));
+    PUBLIC(_mm_extract_epi8(moved, 0));
+    PUBLIC(_mm_extract_epi8(loaded, 3));
+}
+
 int main(void) {
     uint8_t secret = classified(1);
     tables(secret);
     masks(secret);
     strings(secret);
     vectors(secret);
+    comparisons(secret);
     per_thread[1] = secret;
     uint8_t *plain_address = per_thread;
     __asm__ volatile("" : "+r"(plain_address) : : "memory");

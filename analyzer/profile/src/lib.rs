@@ -2,6 +2,7 @@
 //!
 //! Every address is an ELF virtual address in its module, as `objdump` prints it.
 
+mod findings;
 mod merge;
 mod storage;
 
@@ -11,6 +12,8 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+
+pub use findings::{Finding, Kind, Onset, Place, Quantity, StackId, consolidate};
 
 /// How often each instruction did something, by its address.
 pub type SiteCounts = BTreeMap<u64, u64>;
@@ -33,6 +36,11 @@ pub struct Profile {
     pub threaded: bool,
     /// Whether code ran outside every module and the vDSO.
     pub ran_generated_code: bool,
+    /// How many forked processes died of a signal that neither the program nor tacit sent them.
+    pub crashed_workers: u64,
+    /// The calls in progress at findings and onsets, innermost first.
+    pub stacks: Vec<Vec<Place>>,
+    pub onsets: Vec<Onset>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,6 +64,10 @@ pub struct Module {
     pub secret_addresses: SiteCounts,
     /// Plain stores that wrote a word which a locked instruction or a futex call had used.
     pub atomic_stores: BTreeSet<u64>,
+    /// By address, then kind.
+    pub findings: Vec<Finding>,
+    /// Blocks that computed on a secret, by the narrow taint, and the calls and jumps that led there.
+    pub reached_by_secret: BTreeSet<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -91,6 +103,24 @@ pub enum Error {
 }
 
 impl Profile {
+    /// What training could not analyse, as sentences for the user.
+    pub fn gaps(&self) -> Vec<String> {
+        let executed = self.executed_programs.iter();
+        let mut gaps: Vec<String> = executed
+            .map(|it| format!("Not analysed: {}, which the program executed.", it.display()))
+            .collect();
+        if self.ran_generated_code {
+            gaps.push("Not in the profile: code that the program generated while it ran.".into());
+        }
+        if self.crashed_workers > 0 {
+            gaps.push(format!(
+                "Cut short: {} of the program's forked processes died of a signal. Check that it runs without tacit.",
+                self.crashed_workers
+            ));
+        }
+        gaps
+    }
+
     /// Fails unless every module's file is still the one that training saw.
     pub fn check_modules_unchanged(&self) -> Result<(), Error> {
         for Module { path, sha256, .. } in &self.modules {

@@ -30,13 +30,17 @@ struct Stored<'a> {
 
 impl Profile {
     pub fn load(path: &Path) -> Result<Profile, Error> {
-        let bytes = read_bounded(path)?;
+        Self::from_bytes(&read_bounded(path)?, path)
+    }
+
+    /// Reads a profile's contents. `path` only names it in errors.
+    pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Profile, Error> {
         // The parser's own message may quote the file, which could be a key given by mistake.
         let damaged = |error: serde_json::Error| Error::Damaged {
             path: path.to_owned(),
             detail: format!("line {}, column {}", error.line(), error.column()),
         };
-        match serde_json::from_slice::<Header>(&bytes) {
+        match serde_json::from_slice::<Header>(bytes) {
             Ok(Header { format, version: VERSION }) if format == FORMAT => {}
             Ok(Header { format, version }) if format == FORMAT => {
                 return Err(Error::Version { path: path.to_owned(), version });
@@ -46,7 +50,7 @@ impl Profile {
             }
             _ => return Err(Error::NotAProfile(path.to_owned())),
         }
-        let profile: Profile = serde_json::from_slice(&bytes).map_err(damaged)?;
+        let profile: Profile = serde_json::from_slice(bytes).map_err(damaged)?;
         match profile.inconsistency() {
             Some(detail) => Err(Error::Damaged { path: path.to_owned(), detail: detail.to_owned() }),
             None => Ok(profile),
@@ -75,10 +79,18 @@ impl Profile {
 
     fn inconsistency(&self) -> Option<&'static str> {
         let mut blocks = self.modules.iter().flat_map(|module| &module.blocks);
+        let mut places = self.stacks.iter().flatten().chain(self.onsets.iter().map(|onset| &onset.place));
+        let findings = self.modules.iter().flat_map(|module| &module.findings);
+        let mut stacks =
+            findings.flat_map(|it| it.stacks.keys()).chain(self.onsets.iter().map(|it| &it.stack));
         if !self.modules.iter().any(|module| module.path == self.program) {
             Some("its program is not among its modules")
         } else if blocks.any(|(address, block)| address.checked_add(block.bytes.into()).is_none()) {
             Some("a block ends beyond all addresses")
+        } else if places.any(|place| place.0 >= self.modules.len())
+            || stacks.any(|&it| it >= self.stacks.len())
+        {
+            Some("it refers to a module or a stack that it lacks")
         } else {
             None
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::address::captured;
-use super::machine::Machine;
+use super::machine::{Machine, Stored};
 use super::registers::{
     ARITHMETIC_FLAGS, DIRECTION_FLAG, FLAGS, MXCSR, RAX, RCX, RDI, RSI, VECTORS, Word, X87,
 };
@@ -70,20 +70,23 @@ impl Machine<'_> {
             extent.is_backwards =
                 captured(self.words, repeat.pointer[1]) < captured(self.words, repeat.pointer[0]);
             control |= union(self.registers[RCX]);
+            if self.registers[RCX] != 0 {
+                self.observed.length = Some((source.site, union(self.registers[RCX])));
+            }
         }
         let (from, to) = (source.address.resolve(self.words), destination.address.resolve(self.words));
         let accumulator = self.registers[RAX] & low_bytes(extent.element as usize);
 
         match op.kind {
             StringKind::Move => {
-                let is_secret = self.load_union(source, extent.range(from)) != PUBLIC;
+                let copied = self.load_union(source, extent.range(from));
                 let gained = self.gained_by_copy(source, from) | control & WIDE;
-                self.store_elements(destination, extent, gained, is_secret, |machine, offset| {
+                self.store_elements(destination, extent, gained, copied, |machine, offset| {
                     machine.memory.load(from.wrapping_add(offset), extent.element as usize)
                 });
             }
             StringKind::Store => {
-                self.store_elements(destination, extent, control & WIDE, accumulator != 0, |_, _| {
+                self.store_elements(destination, extent, control & WIDE, union(accumulator), |_, _| {
                     accumulator
                 });
             }
@@ -123,9 +126,10 @@ impl Machine<'_> {
 
     /// Like `taint_through_address`, without counting the access a second time.
     fn gained_by_copy(&mut self, source: &Access, address: u64) -> Taint {
-        let counted = self.counts[usize::from(source.site)];
+        let (counted, leaks) = (self.counts[usize::from(source.site)], self.observed.leaks.len());
         let gained = self.taint_through_address(source, address);
         self.counts[usize::from(source.site)] = counted;
+        self.observed.leaks.truncate(leaks);
         gained
     }
 
@@ -134,11 +138,13 @@ impl Machine<'_> {
         access: &Access,
         extent: Extent,
         gained: Taint,
-        is_secret: bool,
+        elements: Taint,
         element_at: impl Fn(&mut Self, u64) -> u64,
     ) {
         let first = access.address.resolve(self.words);
         let gained = gained | self.address_taint(access) & WIDE;
+        let stored = self.about_to_store(&extent.range(first), gained | elements);
+        let is_secret = elements != PUBLIC;
         if is_secret {
             // One element at a time, as the CPU does, because the ranges may overlap.
             for offset in extent.offsets() {
@@ -149,7 +155,7 @@ impl Machine<'_> {
             self.memory.fill(extent.range(first), gained);
         }
         if gained != PUBLIC || is_secret && extent.count > 0 {
-            self.stored_secret(access, extent.range(first));
+            self.stored_secret(access, extent.range(first), stored);
         }
     }
 
@@ -160,7 +166,8 @@ impl Machine<'_> {
     pub(super) fn save_state(&mut self, access: &Access, eax: Option<u16>) {
         let area = access.address.resolve(self.words);
         let gained = self.address_taint(access) & WIDE;
-        let mut all = gained;
+        let (mut all, saved) = (gained, span(area, XMM_OFFSET + 256));
+        let over = self.memory.union(saved.clone());
         for (word, offset, bytes) in state_parts(self.components(eax)) {
             let taint = self.registers[word] | repeat(gained);
             all |= union(taint);
@@ -174,7 +181,7 @@ impl Machine<'_> {
             self.memory.fill(span(area.wrapping_add(HEADER.start), HEADER.end - HEADER.start), gained);
         }
         if all != PUBLIC {
-            self.stored_secret(access, span(area, XMM_OFFSET + 256));
+            self.stored_secret(access, saved, Stored { taint: all, secret_bytes: u64::MAX, over });
         }
     }
 
@@ -192,6 +199,6 @@ impl Machine<'_> {
             };
             all |= self.registers[word];
         }
-        self.counts[usize::from(access.site)].secret_loads += u64::from(all != 0);
+        self.loaded(access, all);
     }
 }

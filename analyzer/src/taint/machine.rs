@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
+use tacit_profile::Kind;
 
 use super::address::captured;
-use super::registers::{Registers, Word};
-use super::shadow::Shadow;
-use super::summary::{Access, Op, Shortcut, Special, Summary};
-use super::{NARROW, PUBLIC, SECRET, Taint, WIDE, low_bytes, repeat, span, union};
+use super::registers::{ALWAYS_PUBLIC, RSP, Registers, Word};
+use super::shadow::{Overwritten, Shadow};
+use super::summary::{Access, Op, Shortcut, Site, Special, Spread, Summary};
+use super::{NARROW, PUBLIC, Taint, WIDE, low_bytes, repeat, span, union};
 
 /// Nothing checks the length that a program gives `tacit_classify`, and taint takes room.
 const MAX_MARKED_BYTES: u64 = 1 << 30;
@@ -22,6 +23,44 @@ pub struct SiteCounts {
     pub stored_to_atomic: bool,
 }
 
+/// One execution of an instruction that gives a secret away, by the narrow taint.
+#[derive(Clone, Copy, Debug)]
+pub struct Leak {
+    pub kind: Kind,
+    pub site: Site,
+    pub taint: Taint,
+    /// Of the memory access, if the leak is one.
+    pub address: u64,
+    pub secret_bytes: u8,
+    pub overwrites_secret: bool,
+}
+
+impl Leak {
+    #[inline(always)]
+    fn new(kind: Kind, site: Site, taint: Taint) -> Self {
+        Self { kind, site, taint, address: 0, secret_bytes: 0, overwrites_secret: false }
+    }
+}
+
+/// What a run adds for reports. The caller takes it out.
+#[derive(Default)]
+pub struct Observed {
+    pub leaks: Vec<Leak>,
+    /// The taint of all that was computed on or loaded. Saving and restoring a stale register is neither.
+    pub used: u64,
+    /// A repeated string instruction whose count had taint.
+    pub length: Option<(Site, Taint)>,
+}
+
+/// The taint of the secrets that instructions make.
+#[derive(Clone, Copy, Default)]
+pub struct Intrinsic {
+    /// By `rdrand` and `rdseed`.
+    pub random: Taint,
+    /// By `tacit_classify`.
+    pub classified: Taint,
+}
+
 /// What the functions that a thread is inside of change about the rules.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
@@ -31,14 +70,22 @@ pub struct Scope {
     pub secret_writes: Option<FxHashSet<Range<u64>>>,
 }
 
+/// What a store of a secret wrote, and `over` what taint.
+#[derive(Clone, Copy)]
+pub(super) struct Stored {
+    pub taint: Taint,
+    pub secret_bytes: u64,
+    pub over: Taint,
+}
+
 /// Everything that one run reads or changes.
 pub struct Machine<'a> {
     pub registers: &'a mut Registers,
     pub memory: &'a mut Shadow,
     pub scope: &'a mut Scope,
     pub read_only: &'a [Range<u64>],
-    /// The taint of `rdrand` and `rdseed`.
-    pub random: Taint,
+    pub intrinsic: Intrinsic,
+    pub observed: &'a mut Observed,
     /// One for each site of the summary.
     pub counts: &'a mut [SiteCounts],
     /// The run's captured registers.
@@ -54,10 +101,13 @@ impl Machine<'_> {
             return self.take_shortcut(shortcut);
         }
         let accesses = &summary.accesses[..];
+        let mut computed_on = 0;
         for op in &summary.ops {
             match *op {
                 Op::Flow(ref flow) => {
                     let taken = (self.registers[flow.a] | self.registers[flow.b]) & flow.take;
+                    let is_copy = (flow.b == ALWAYS_PUBLIC) & (flow.spread == Spread::None);
+                    computed_on |= if is_copy { 0 } else { taken };
                     let value = flow.spread.apply(taken).rotate_left(flow.rotate as u32);
                     self.registers[flow.to] = self.registers[flow.to] & flow.keep | value & flow.put;
                 }
@@ -71,9 +121,26 @@ impl Machine<'_> {
                     self.store_union(union(self.registers[from]), &accesses[access as usize], is_certain);
                 }
                 Op::Branch { on, site } => self.branch(union(self.registers[on]), site),
+                Op::Latency { on, site } => {
+                    self.leak(Leak::new(Kind::Latency, site, union(self.registers[on])))
+                }
                 Op::Special(special) => self.special(special, accesses),
             }
         }
+        self.observed.used |= computed_on;
+    }
+
+    #[inline(always)]
+    fn leak(&mut self, leak: Leak) {
+        if leak.taint & NARROW != 0 {
+            self.observed.leaks.push(leak);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn loaded(&mut self, access: &Access, taint: u64) {
+        self.counts[access.site as usize].secret_loads += u64::from(taint != 0);
+        self.observed.used |= if access.depends_on[0] == RSP { 0 } else { taint };
     }
 
     /// Loads are checked before any store is applied, which at worst declines the shortcut needlessly.
@@ -106,7 +173,7 @@ impl Machine<'_> {
             let address = access.address.resolve(self.words);
             if access.bytes > 8 {
                 self.memory.fill(span(address, access.bytes.into()), PUBLIC);
-            } else if self.memory.store(address, access.bytes as usize, 0) {
+            } else if self.memory.store(address, access.bytes as usize, 0).was_atomic() {
                 self.overwrote_atomic(access, address);
             }
         }
@@ -123,15 +190,22 @@ impl Machine<'_> {
         if word == 0 {
             return PUBLIC;
         }
-        self.counts[access.site as usize].secret_addresses += u64::from(word & repeat(NARROW) != 0);
-        union(word)
+        let taint = union(word);
+        if taint & NARROW != 0 {
+            self.counts[access.site as usize].secret_addresses += 1;
+            let address = access.address.resolve(self.words);
+            self.leak(Leak { address, ..Leak::new(Kind::Address, access.site, taint) });
+        }
+        taint
     }
 
     /// What a load gains from its address.
     #[inline(always)]
     pub(super) fn taint_through_address(&mut self, access: &Access, address: u64) -> Taint {
         match self.address_taint(access) {
-            SECRET if !self.read_only.iter().any(|range| range.contains(&address)) => WIDE,
+            taint if taint & NARROW != 0 && !self.read_only.iter().any(|range| range.contains(&address)) => {
+                WIDE
+            }
             taint => taint,
         }
     }
@@ -154,7 +228,7 @@ impl Machine<'_> {
             all |= word;
             offset += 8;
         }
-        self.counts[access.site as usize].secret_loads += u64::from(all & visible != 0);
+        self.loaded(access, all & visible);
     }
 
     pub(super) fn load_union(&mut self, access: &Access, range: Range<u64>) -> Taint {
@@ -162,7 +236,7 @@ impl Machine<'_> {
             return PUBLIC;
         }
         let taint = self.taint_through_address(access, range.start) | self.memory.union(range);
-        self.counts[usize::from(access.site)].secret_loads += u64::from(taint != PUBLIC);
+        self.loaded(access, taint.into());
         taint
     }
 
@@ -171,17 +245,20 @@ impl Machine<'_> {
     fn store(&mut self, from: Word, access: &Access) {
         let address = access.address.resolve(self.words);
         let gained = repeat(self.address_taint(access) & WIDE);
-        let (mut offset, mut all, mut was_atomic) = (0, 0, false);
+        let (mut offset, mut all, mut old, mut secret_bytes) = (0, 0, 0, 0);
         while offset < access.bytes as usize {
             let rest = access.bytes as usize - offset;
             let word = (self.registers[from + (offset / 8) as Word] | gained) & low_bytes(rest);
-            was_atomic |= self.memory.store(address.wrapping_add(offset as u64), rest, word);
+            old |= self.memory.store(address.wrapping_add(offset as u64), rest, word).0;
+            // A multiplication adds up the bytes.
+            secret_bytes += (word & repeat(WIDE)).wrapping_mul(repeat(1)) >> 56;
             all |= word;
             offset += 8;
         }
         if all != 0 {
-            self.stored_secret(access, span(address, access.bytes as u64));
-        } else if was_atomic {
+            let stored = Stored { taint: union(all), secret_bytes, over: union(old) };
+            self.stored_secret(access, span(address, access.bytes as u64), stored);
+        } else if Overwritten(old).was_atomic() {
             self.overwrote_atomic(access, address);
         }
     }
@@ -189,19 +266,32 @@ impl Machine<'_> {
     fn store_union(&mut self, value: Taint, access: &Access, is_certain: bool) {
         let range = self.range_of(access);
         let taint = value | self.address_taint(access) & WIDE;
+        let stored = self.about_to_store(&range, taint);
         if is_certain {
             self.memory.fill(range.clone(), taint);
         } else {
             self.memory.add(range.clone(), taint);
         }
         if taint != PUBLIC {
-            self.stored_secret(access, range);
+            self.stored_secret(access, range, stored);
         }
     }
 
+    /// Describes a store that gives all of `range` one taint.
+    pub(super) fn about_to_store(&mut self, range: &Range<u64>, taint: Taint) -> Stored {
+        let over = if taint & NARROW == 0 { PUBLIC } else { self.memory.union(range.clone()) };
+        Stored { taint, secret_bytes: range.end - range.start, over }
+    }
+
     #[inline(always)]
-    pub(super) fn stored_secret(&mut self, access: &Access, range: Range<u64>) {
+    pub(super) fn stored_secret(&mut self, access: &Access, range: Range<u64>, stored: Stored) {
         self.counts[access.site as usize].secret_stores += 1;
+        self.leak(Leak {
+            address: range.start,
+            secret_bytes: stored.secret_bytes.min(u8::MAX.into()) as u8,
+            overwrites_secret: stored.over & WIDE != 0,
+            ..Leak::new(Kind::Collision, access.site, stored.taint)
+        });
         if let Some(writes) = &mut self.scope.secret_writes {
             writes.insert(range);
         }
@@ -219,6 +309,7 @@ impl Machine<'_> {
     #[inline(always)]
     pub(super) fn branch(&mut self, taint: Taint, site: u16) {
         self.counts[site as usize].secret_branches += u64::from(taint & NARROW != 0);
+        self.leak(Leak::new(Kind::Branch, site, taint));
     }
 
     #[inline(never)]
@@ -231,10 +322,10 @@ impl Machine<'_> {
             Special::SaveState { access, components } => self.save_state(access_at(access), components),
             Special::RestoreState { access, components } => self.restore_state(access_at(access), components),
             Special::Atomic { access } => self.memory.mark_atomic(self.range_of(access_at(access))),
-            Special::Random { to } => self.registers[to] = repeat(self.random),
+            Special::Random { to } => self.registers[to] = repeat(self.intrinsic.random),
             Special::Mark { pointer, length, is_secret } => {
                 let length = captured(self.words, length).min(MAX_MARKED_BYTES);
-                let taint = if is_secret { SECRET } else { PUBLIC };
+                let taint = if is_secret { self.intrinsic.classified } else { PUBLIC };
                 self.memory.fill(span(captured(self.words, pointer), length), taint);
             }
         }

@@ -15,7 +15,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
-pub use machine::{Machine, Scope, SiteCounts};
+pub use machine::{Intrinsic, Leak, Machine, Observed, Scope, SiteCounts};
 pub use registers::Registers;
 pub use rules::{Unsupported, compile};
 pub use shadow::Shadow;
@@ -28,8 +28,16 @@ pub const PUBLIC: Taint = 0;
 /// Depends on a secret in any way that data flow shows. Decides masking.
 pub const WIDE: Taint = 1;
 /// Like `WIDE`, but it crosses a load's address only into read-only tables. Decides reports.
-pub const NARROW: Taint = 2;
-pub const SECRET: Taint = WIDE | NARROW;
+/// Each of its bits is a label, which says from which source the secret came.
+pub const NARROW: Taint = 0x7e;
+pub const LABELS: usize = NARROW.count_ones() as usize;
+#[cfg(test)]
+const SECRET: Taint = of_source(0);
+
+/// The taint of a source's own bytes. The last label serves all sources that have none to themselves.
+pub const fn of_source(index: usize) -> Taint {
+    WIDE | 2 << if index < LABELS { index } else { LABELS - 1 }
+}
 
 /// The word whose eight bytes all have this taint.
 pub const fn repeat(taint: Taint) -> u64 {

@@ -64,7 +64,9 @@ fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
         Op::Load { to, access } => words_of(to, access).for_each(|(word, _)| live[word] = 0),
         Op::LoadUnion { to, .. } => live[to] = 0,
         Op::Store { from, access } => words_of(from, access).for_each(|(word, mask)| live[word] |= mask),
-        Op::StoreUnion { from, .. } | Op::Branch { on: from, .. } => live[from] = !0,
+        Op::StoreUnion { from, .. } | Op::Branch { on: from, .. } | Op::Latency { on: from, .. } => {
+            live[from] = !0
+        }
         Op::Special(_) => make_architecture_live(live),
     }
     if let Op::Load { access, .. }
@@ -89,7 +91,7 @@ fn shortcut(summary: &Summary) -> Option<Shortcut> {
             Op::Store { access, .. } | Op::StoreUnion { access, is_certain: true, .. } => {
                 shortcut.stores.push(summary.accesses[usize::from(access)]);
             }
-            Op::StoreUnion { .. } | Op::Branch { .. } => {}
+            Op::StoreUnion { .. } | Op::Branch { .. } | Op::Latency { .. } => {}
             Op::Special(_) => return None,
         }
     }

@@ -4,6 +4,8 @@ use std::ops::{Index, IndexMut};
 
 use iced_x86::Register;
 
+use super::{Taint, union};
+
 /// An index into [`Registers`].
 pub type Word = u8;
 
@@ -90,6 +92,11 @@ impl Default for Registers {
 }
 
 impl Registers {
+    pub fn taint_of(&self, register: Register) -> Taint {
+        let words = Span::of(register).into_iter().flat_map(Span::words);
+        union(words.fold(0, |all, (word, mask)| all | self[word] & mask))
+    }
+
     pub fn declassify(&mut self, registers: &[Register]) {
         for (word, mask) in registers.iter().filter_map(|&it| Span::of(it)).flat_map(Span::words) {
             self[word] &= !mask;

@@ -14,6 +14,16 @@ const CACHED_PAGES: usize = 1024;
 /// The slot that stands for every page without taint.
 const PUBLIC_SLOT: usize = 0;
 
+/// The taint and marks of the bytes that a store replaced.
+#[derive(Clone, Copy)]
+pub struct Overwritten(pub u64);
+
+impl Overwritten {
+    pub fn was_atomic(self) -> bool {
+        self.0 & repeat(ATOMIC) != 0
+    }
+}
+
 #[derive(Clone)]
 pub struct Shadow {
     pages: Vec<[Taint; PAGE_BYTES]>,
@@ -62,18 +72,18 @@ impl Shadow {
         word & low_bytes(bytes) & !repeat(ATOMIC)
     }
 
-    /// Sets the taint of up to eight bytes. Returns whether any of them was `ATOMIC`.
+    /// Sets the taint of up to eight bytes, and returns what they held.
     #[inline(always)]
-    pub fn store(&mut self, address: u64, bytes: usize, taint: u64) -> bool {
+    pub fn store(&mut self, address: u64, bytes: usize, taint: u64) -> Overwritten {
         let (page, offset) = split(address);
         let mask = low_bytes(bytes);
         let slot = self.slot(page);
         match self.pages[slot][offset..].first_chunk_mut() {
-            Some(_) if slot == PUBLIC_SLOT && taint & mask == 0 => false,
+            Some(_) if slot == PUBLIC_SLOT && taint & mask == 0 => Overwritten(0),
             Some(word) if slot != PUBLIC_SLOT => {
                 let old = u64::from_le_bytes(*word);
                 *word = (old & !mask | taint & mask).to_le_bytes();
-                old & mask & repeat(ATOMIC) != 0
+                Overwritten(old & mask)
             }
             _ => self.store_bytewise(address, bytes, taint),
         }
@@ -191,17 +201,17 @@ impl Shadow {
     }
 
     #[cold]
-    fn store_bytewise(&mut self, address: u64, bytes: usize, taint: u64) -> bool {
-        let mut was_atomic = false;
+    fn store_bytewise(&mut self, address: u64, bytes: usize, taint: u64) -> Overwritten {
+        let mut all = PUBLIC;
         for (index, new) in taint.to_le_bytes().into_iter().enumerate().take(bytes) {
             let address = address.wrapping_add(index as u64);
             let old = self.raw_byte(address);
-            was_atomic |= old & ATOMIC != 0;
+            all |= old;
             if old != new {
                 let (page, offset) = split(address);
                 self.writable(page)[offset] = new;
             }
         }
-        was_atomic
+        Overwritten(all.into())
     }
 }

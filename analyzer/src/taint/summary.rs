@@ -1,6 +1,7 @@
 //! What a block does to taint, as a short list of operations on words.
 
 use super::address::Address;
+use super::machine::Leak;
 use super::registers::Word;
 
 /// An instruction's position in its block.
@@ -30,6 +31,8 @@ pub struct Shortcut {
 pub enum Exit {
     #[default]
     Other,
+    /// An unconditional jump, which may be a tail call.
+    Jump,
     Call {
         slot: Address,
     },
@@ -77,6 +80,11 @@ pub enum Op {
         is_certain: bool,
     },
     Branch {
+        on: Word,
+        site: Site,
+    },
+    /// The instruction's duration depends on `on`.
+    Latency {
         on: Word,
         site: Site,
     },
@@ -181,6 +189,15 @@ impl Spread {
 }
 
 impl Summary {
+    /// Whether the run that captured `words` loaded from where `store` writes, up to that instruction.
+    pub fn has_loaded(&self, store: &Leak, words: &[u64]) -> bool {
+        self.ops.iter().any(|op| {
+            let (Op::Load { access, .. } | Op::LoadUnion { access, .. }) = *op else { return false };
+            let load = &self.accesses[usize::from(access)];
+            load.site <= store.site && load.address.resolve(words) == store.address
+        })
+    }
+
     pub fn draws_random(&self) -> bool {
         self.ops.iter().any(|op| matches!(op, Op::Special(Special::Random { .. })))
     }

@@ -2,6 +2,7 @@
 
 use iced_x86::{CpuidFeature, FlowControl, Mnemonic, OpAccess, OpKind, Register};
 
+use super::table;
 use crate::taint::builder::{Builder, reads, writes};
 use crate::taint::registers::{ALWAYS_PUBLIC, MXCSR, OTHER, RSP, Span, Word, X87};
 use crate::taint::summary::{Flow, Op};
@@ -28,6 +29,9 @@ impl Builder<'_> {
             self.emit(Op::LoadUnion { to: loaded.word(), access });
             self.absorb(inputs, loaded);
         }
+        if table::row(self.instruction.mnemonic()).has_variable_latency {
+            self.latency(inputs);
+        }
         self.absorb_other_inputs(inputs);
         for memory in self.info.used_memory().iter().filter(|memory| writes(memory.access())) {
             self.is_supported &= memory.vsib_size() == 0;
@@ -41,6 +45,28 @@ impl Builder<'_> {
         }
         self.write_other_outputs(inputs);
         inputs
+    }
+
+    /// `loaded` holds the taint of the memory operand, if there is one.
+    fn latency(&mut self, loaded: Word) {
+        use Mnemonic::{Divsd, Divss, Sqrtsd, Sqrtss, Vdivsd, Vdivss, Vsqrtsd, Vsqrtss};
+        let on = self.accumulator();
+        self.absorb(on, Span::at(loaded, 8));
+        // Scalar forms only pass the rest of their registers on, and that is often stale.
+        let scalar_operands = match self.instruction.mnemonic() {
+            Divss | Divsd | Vdivss | Vdivsd => 2,
+            Sqrtss | Sqrtsd | Vsqrtss | Vsqrtsd => 1,
+            _ => 0,
+        };
+        for operand in (0..self.instruction.op_count()).rev().take(scalar_operands) {
+            if let Some(span) = self.register(operand).and_then(Span::of) {
+                self.absorb(on, span.part(0, self.instruction.memory_size().size()));
+            }
+        }
+        if scalar_operands == 0 {
+            self.absorb_other_inputs(on);
+        }
+        self.emit(Op::Latency { on, site: self.site() });
     }
 
     pub(super) fn float(&mut self) {

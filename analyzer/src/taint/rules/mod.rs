@@ -16,7 +16,7 @@ use self::table::Rule;
 use super::builder::Builder;
 use super::optimise::optimise;
 use super::registers::Span;
-use super::summary::{StringKind, Summary};
+use super::summary::{Exit, StringKind, Summary};
 
 /// An instruction whose effect on taint cannot be worked out.
 #[derive(Debug)]
@@ -98,7 +98,10 @@ impl Builder<'_> {
             }
             Rule::Call => self.call(),
             Rule::Return => self.ret(),
-            Rule::Jump => self.jump(),
+            Rule::Jump => {
+                self.jump();
+                self.summary.exit = Exit::Jump;
+            }
             Rule::Syscall => self.syscall(),
             Rule::Random => self.random(),
             Rule::String(kind) => self.string(kind),

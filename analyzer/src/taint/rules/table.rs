@@ -183,10 +183,15 @@ const CANCELLING: &str = "xor sub sbb cmp andn pxor xorps xorpd pandn andnps and
                           psubsb psubsw psubusb psubusw pcmpeqb pcmpeqw pcmpeqd pcmpeqq pcmpgtb pcmpgtw \
                           pcmpgtd pcmpgtq";
 
+/// How long these take depends on their operands.
+const VARIABLE_LATENCY: &str = "div idiv divss divsd divps divpd sqrtss sqrtsd sqrtps sqrtpd fdiv fdivp fdivr \
+                                fdivrp fidiv fidivr fprem fprem1 fsqrt";
+
 #[derive(Clone, Copy)]
 pub struct Row {
     pub rule: Rule,
     pub cancels: bool,
+    pub has_variable_latency: bool,
 }
 
 pub fn row(mnemonic: Mnemonic) -> Row {
@@ -203,6 +208,7 @@ pub fn row(mnemonic: Mnemonic) -> Row {
             Row {
                 rule: listed.unwrap_or(if is_float { Rule::Float } else { Rule::Mix }),
                 cancels: CANCELLING.split(' ').any(|it| it == legacy),
+                has_variable_latency: VARIABLE_LATENCY.split(' ').any(|it| it == legacy),
             }
         };
         Mnemonic::values().map(row_for).collect()
@@ -217,7 +223,12 @@ fn name_of(mnemonic: Mnemonic) -> String {
 #[test]
 fn every_name_is_a_mnemonic_with_one_rule() {
     let mut unused: Vec<String> = Mnemonic::values().map(name_of).collect();
-    assert!(CANCELLING.split(' ').all(|name| unused.iter().any(|it| it == name)));
+    assert!(
+        CANCELLING
+            .split(' ')
+            .chain(VARIABLE_LATENCY.split(' '))
+            .all(|name| unused.iter().any(|it| it == name))
+    );
     for name in TABLE.iter().flat_map(|(_, names)| names.split(' ')) {
         let position = unused.iter().position(|it| it == name);
         unused.swap_remove(position.unwrap_or_else(|| panic!("{name} is unknown, or listed twice")));

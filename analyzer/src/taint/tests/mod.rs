@@ -64,7 +64,8 @@ fn predict(summary: &Summary, secret: &State, words: &[u64], base: u64) -> (Stat
         memory: &mut memory,
         scope,
         read_only: &[],
-        random: PUBLIC,
+        intrinsic: Default::default(),
+        observed: &mut Default::default(),
         counts,
         words,
     }

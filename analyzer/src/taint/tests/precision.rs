@@ -19,7 +19,8 @@ fn secret_bytes(code: &[u8], secret: &[(Word, u64)], result: Word) -> u64 {
         memory: &mut Shadow::default(),
         scope: &mut Scope::default(),
         read_only: &[],
-        random: PUBLIC,
+        intrinsic: Default::default(),
+        observed: &mut Default::default(),
         counts: &mut vec![SiteCounts::default(); summary.sites.len()],
         words: &[0; 96],
     }

@@ -1,0 +1,94 @@
+//! What each finding gives away, and which defence or source change answers it.
+
+use iced_x86::{FlowControl, Instruction, Register};
+use tacit_profile::{Finding, Kind};
+
+use crate::model::{Advice, Part};
+
+/// An observer can list every content of a block in which no more bytes than this vary.
+const FEW_BYTES: u8 = 2;
+
+/// `preceding` holds the instructions before the finding's own.
+pub fn advise(finding: &Finding, instruction: &Instruction, preceding: &[Instruction]) -> Advice {
+    match finding.kind {
+        Kind::Branch => branch(instruction),
+        Kind::Address => timing(
+            "the address depends on a secret, which the cache shows",
+            "read every entry and select with a mask, or use bitsliced code or the CPU's own instructions",
+        ),
+        Kind::Latency => timing(
+            "the instruction's duration depends on a secret operand",
+            "multiply by a reciprocal and shift, or use Barrett or Montgomery reduction",
+        ),
+        Kind::Collision => collision(finding, stores_a_selection(instruction, preceding)),
+    }
+}
+
+fn timing(detail: &'static str, remedy: &'static str) -> Advice {
+    Advice { detail, remedy, defense: None, rank: 0 }
+}
+
+fn branch(instruction: &Instruction) -> Advice {
+    if instruction.is_string_instruction() {
+        timing("the number of repetitions depends on a secret", "always process the largest possible length")
+    } else if instruction.flow_control() == FlowControl::ConditionalBranch {
+        let advice = timing("the direction depends on a secret", "compute both sides and select with a mask");
+        Advice { defense: Some("dual-path"), ..advice }
+    } else {
+        timing("the target depends on a secret", "run every case and select the result with a mask")
+    }
+}
+
+/// Whether the stored value comes straight from an instruction that can end a constant-time select or swap.
+fn stores_a_selection(store: &Instruction, preceding: &[Instruction]) -> bool {
+    let selects = |instruction: &Instruction| {
+        let name = format!("{:?}", instruction.mnemonic()).to_lowercase();
+        let name = name.trim_start_matches(['v', 'p']);
+        ["xor", "or", "cmov", "blend"].iter().any(|start| name.starts_with(start))
+    };
+    let value = store.op1_register().full_register();
+    let producer = preceding.iter().rev().find(|it| it.op0_register().full_register() == value);
+    selects(store) || value != Register::None && producer.is_some_and(selects)
+}
+
+fn collision(finding: &Finding, is_selection: bool) -> Advice {
+    let (rank, detail) = match finding {
+        Finding { is_in_place: true, overwrites_secret: true, .. } if is_selection => {
+            (1, "updates a secret in place, as a select or swap does; the block shows whether it changed")
+        }
+        Finding { secret_bytes: ..=FEW_BYTES, .. } => {
+            (2, "writes one or two secret bytes; their few values can be told apart")
+        }
+        Finding { overwrites_secret: true, .. } => {
+            (3, "writes a secret over another; a repeated value shows")
+        }
+        _ => (4, "writes a secret over public data; it shows if the block held it before"),
+    };
+    let remedy = "keep the value in registers, or store it beside a counter or under a fresh mask";
+    Advice { detail, remedy, defense: Some("mask"), rank }
+}
+
+impl Advice {
+    /// Outside the algorithm, other remedies come first.
+    pub fn within(self, part: Part) -> Self {
+        let remedy = match part {
+            Part::Assertion => {
+                "if this holds for every key, it leaks nothing: suppress it with part:assertion"
+            }
+            Part::Parsing if self.rank == 0 => {
+                "decode keys in constant time, or name only the key's own bytes with --secret-value"
+            }
+            _ => return self,
+        };
+        Self { remedy, defense: None, ..self }
+    }
+
+    /// The defence and the source change in one line.
+    pub fn answer(&self) -> String {
+        match self.defense {
+            Some("mask") => format!("run `tacit harden`; or {}", self.remedy),
+            Some(defense) => format!("{}; on a modified core, `--defense {defense}`", self.remedy),
+            None => self.remedy.to_owned(),
+        }
+    }
+}

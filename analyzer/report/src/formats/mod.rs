@@ -1,0 +1,78 @@
+//! The forms in which a report is written.
+
+mod html;
+mod sarif;
+mod text;
+
+use std::rc::Rc;
+
+use serde::Serialize;
+use tacit_profile::Kind;
+
+use crate::model::{Finding, Location};
+use crate::{Error, Report};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// The leading findings, or all of them.
+    Text {
+        is_complete: bool,
+    },
+    Json,
+    Sarif,
+    Html,
+}
+
+#[derive(Serialize)]
+struct Versioned<'a> {
+    format: &'a str,
+    version: u32,
+    #[serde(flatten)]
+    report: &'a Report,
+}
+
+impl Report {
+    pub fn render(&self, format: Format) -> Result<String, Error> {
+        match format {
+            Format::Text { is_complete } => Ok(text::render(self, is_complete)),
+            Format::Json => json(&Versioned { format: "tacit-report", version: 1, report: self }),
+            Format::Sarif => json(&sarif::log(self)),
+            Format::Html => html::render(self).map_err(|error| Error::Format(error.to_string())),
+        }
+    }
+}
+
+fn json(value: &impl Serialize) -> Result<String, Error> {
+    let text = serde_json::to_string(value).map_err(|error| Error::Format(error.to_string()))?;
+    // JSON lets these controls through, but a terminal obeys them.
+    let mut escaped = String::with_capacity(text.len() + 1);
+    for it in text.chars() {
+        if it.is_control() {
+            escaped += &format!("\\u{:04x}", u32::from(it));
+        } else {
+            escaped.push(it);
+        }
+    }
+    Ok(escaped + "\n")
+}
+
+/// "2 branch, 16 address".
+fn kind_counts<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> String {
+    let counts = Kind::ALL.map(|kind| (kind, findings.clone().filter(|it| it.kind == kind).count()));
+    let present = counts.iter().filter(|(_, count)| *count > 0);
+    present.map(|(kind, count)| format!("{count} {}", kind.name())).collect::<Vec<_>>().join(", ")
+}
+
+/// One line for each frame at a location, inlined ones included.
+fn frame_lines(location: &Location) -> impl Iterator<Item = String> {
+    let frames = location.frames();
+    frames.iter().enumerate().map(move |(depth, frame)| {
+        let place = frame.position().unwrap_or_else(|| location.address());
+        let inlined = if depth + 1 < frames.len() { ", inlined" } else { "" };
+        frame.function.as_ref().map_or(place.clone(), |function| format!("{function} ({place}{inlined})"))
+    })
+}
+
+fn stack_lines(location: &Location, calls: &[Rc<Location>]) -> Vec<String> {
+    frame_lines(location).chain(calls.iter().flat_map(|call| frame_lines(call))).collect()
+}

@@ -1,0 +1,45 @@
+//! Wildcard patterns for the names of functions, files and modules.
+
+use std::str::FromStr;
+
+use crate::printable::printable;
+
+/// Matches a name as reports show it. `*` crosses `/`.
+#[derive(Clone, Debug)]
+pub struct Pattern(glob::Pattern);
+
+impl FromStr for Pattern {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut characters: Vec<char> = text.chars().collect();
+        characters.dedup_by(|one, other| (*one, *other) == ('*', '*'));
+        let pattern = glob::Pattern::new(&String::from_iter(characters)).ok().filter(|_| !text.is_empty());
+        pattern.map(Self).ok_or("a pattern cannot be empty, and writes a literal [ as [[]")
+    }
+}
+
+impl Pattern {
+    /// The text of the pattern that matches only `name`.
+    pub(crate) fn literal(name: &str) -> String {
+        glob::Pattern::escape(&printable(name))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
+    pub(crate) fn matches(&self, name: &str) -> bool {
+        self.0.matches(&printable(name))
+    }
+
+    /// A C++ function can be named without its parameters.
+    pub(crate) fn matches_function(&self, name: &str) -> bool {
+        self.matches(name) || name.match_indices('(').any(|(end, _)| end > 0 && self.matches(&name[..end]))
+    }
+
+    /// A path can be named by its last components, so the folder of the build does not matter.
+    pub(crate) fn matches_path(&self, path: &str) -> bool {
+        self.matches(path) || path.match_indices('/').any(|(slash, _)| self.matches(&path[slash + 1..]))
+    }
+}

@@ -1,0 +1,162 @@
+//! Compares two traces: of one program with two secrets, or of a program and its hardened copy.
+
+mod align;
+mod chance;
+mod cursor;
+mod hardening;
+mod places;
+mod secrets;
+mod tally;
+mod timeline;
+
+use serde::Serialize;
+
+pub use chance::FALSE_ALARM_RATE;
+pub use places::Place;
+pub use timeline::{Panel, Timeline};
+
+use crate::Error;
+use crate::file::{SiteId, Trace};
+use places::Places;
+use tally::Writes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// One program, with two secrets.
+    Secrets,
+    /// An original program and its hardened copy.
+    Hardening,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    /// Its outcomes, or the blocks that it writes, differ between the secrets.
+    Differs,
+    /// Its masked blocks repeat more often than 32 fresh bits would.
+    MaskRepeats,
+    /// It stores a secret without a mask, and its blocks repeat.
+    Unmasked,
+    /// Its blocks repeated before hardening, and no longer do beyond chance.
+    Closed,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    #[serde(flatten)]
+    pub place: Place,
+    pub reason: Reason,
+    /// How many of `writes` differed or repeated.
+    pub count: u64,
+    pub writes: u64,
+    /// At most the probability that masks alone give this count. `None` where there are no masks.
+    pub chance: Option<f64>,
+    #[serde(skip)]
+    site: SiteId,
+}
+
+/// A branch at which control flow parted.
+#[derive(Clone, Debug, Serialize)]
+pub struct Parting {
+    #[serde(flatten)]
+    pub place: Place,
+    pub count: u64,
+    /// Where each run went the first time; `None` if it ended.
+    pub targets: [Option<Place>; 2],
+    pub rejoined: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TraceSummary {
+    pub path: String,
+    pub program: String,
+    pub hardened: bool,
+    pub instructions: u64,
+    pub writes: u64,
+}
+
+/// All masked writes of the hardened traces together.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Masks {
+    pub writes: u64,
+    pub repeated_blocks: u64,
+    /// At most, if every write drew 32 fresh bits.
+    pub expected_by_chance: f64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Comparison {
+    pub mode: Mode,
+    pub traces: [TraceSummary; 2],
+    /// The leaks, worst first.
+    pub sites: Vec<Finding>,
+    pub closed: Vec<Finding>,
+    /// In the order of their first occurrence.
+    pub partings: Vec<Parting>,
+    /// Threads that only one run has.
+    pub unmatched_threads: Vec<String>,
+    pub compared_writes: u64,
+    pub uncompared_writes: u64,
+    /// Differences that random masks explain.
+    pub chance_differences: u64,
+    pub masks: Option<Masks>,
+    /// What limits this comparison.
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    pub timelines: Vec<Timeline>,
+}
+
+impl Comparison {
+    pub fn is_clean(&self) -> bool {
+        self.sites.is_empty() && self.partings.is_empty() && self.unmatched_threads.is_empty()
+    }
+
+    fn empty(mode: Mode, traces: [&Trace; 2]) -> Self {
+        Self {
+            mode,
+            traces: traces.map(|Trace { index, path, .. }| TraceSummary {
+                path: path.to_string_lossy().into_owned(),
+                program: index.modules[0].name.clone(),
+                hardened: index.is_hardened(),
+                instructions: index.instructions,
+                writes: index.writes,
+            }),
+            sites: Vec::new(),
+            closed: Vec::new(),
+            partings: Vec::new(),
+            unmatched_threads: Vec::new(),
+            compared_writes: 0,
+            uncompared_writes: 0,
+            chance_differences: 0,
+            masks: None,
+            notes: Vec::new(),
+            timelines: Vec::new(),
+        }
+    }
+}
+
+impl Masks {
+    fn of(sites: &[Writes]) -> Self {
+        Self {
+            writes: sites.iter().map(|site| site.masked).sum(),
+            repeated_blocks: sites.iter().map(|site| site.masked_repeats).sum(),
+            expected_by_chance: sites.iter().map(Writes::expected_masked_repeats).sum(),
+        }
+    }
+}
+
+/// Timelines take another pass over the traces, so they are made only `with_timelines`.
+pub fn compare(traces: [&Trace; 2], with_timelines: bool) -> Result<Comparison, Error> {
+    let places = Places::unite(traces.map(|trace| &trace.index))?;
+    let (mut comparison, writes) = if traces[0].index.is_hardened() == traces[1].index.is_hardened() {
+        secrets::compare(traces, &places)?
+    } else {
+        hardening::compare(traces, &places)?
+    };
+    comparison.sites.sort_by_key(|finding| (u64::MAX - finding.count, finding.place.offset));
+    if with_timelines {
+        comparison.timelines = timeline::gather(traces, &places, &comparison, &writes)?;
+    }
+    Ok(comparison)
+}

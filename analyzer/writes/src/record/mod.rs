@@ -1,0 +1,57 @@
+//! Makes a trace of the run that an analysis performs.
+
+mod history;
+mod recorder;
+mod sites;
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::rc::Rc;
+
+use tacit_pintools::WriteWatch;
+use tacit_profile::Profile;
+
+pub use sites::is_hardened;
+
+use crate::Error;
+use crate::file::{Index, Writer};
+use recorder::Recorder;
+
+/// Dropping a recording leaves no file, and any earlier trace as it was.
+pub struct Recording {
+    recorder: Rc<RefCell<Recorder>>,
+    has_fixed_clock: bool,
+}
+
+impl Recording {
+    pub fn start(path: &Path, has_fixed_clock: bool) -> Result<Self, Error> {
+        Ok(Self { recorder: Rc::new(RefCell::new(Recorder::new(Writer::create(path)?))), has_fixed_clock })
+    }
+
+    /// Records the program that `run` traces to its end.
+    pub fn record<T>(&self, run: impl FnOnce() -> T) -> T {
+        WriteWatch { observer: self.recorder.clone(), is_repeatable: self.has_fixed_clock }.during(run)
+    }
+
+    /// Writes the trace, and returns its index and size. `profile` is that of the recorded run.
+    pub fn finish(self, profile: &Profile) -> Result<(Index, u64), Error> {
+        let recorder = Rc::into_inner(self.recorder).expect("the tracer has ended").into_inner();
+        let (writer, mut index) = recorder.finish();
+        index.has_fixed_clock = self.has_fixed_clock;
+        // In a hardened program, the profile has the addresses of the rewritten code.
+        if !index.is_hardened() {
+            let analysed: Vec<_> = index
+                .modules
+                .iter()
+                .map(|it| profile.modules.iter().find(|m| m.sha256 == it.sha256))
+                .collect();
+            for site in &mut index.sites {
+                site.stores_secret = analysed[site.module]
+                    .is_some_and(|module| module.secret_stores.contains_key(&site.offset));
+            }
+            index.knows_secrets = index.sites.iter().any(|site| site.stores_secret);
+        }
+        let bytes = writer.finish(&mut index)?;
+        Ok((index, bytes))
+    }
+}

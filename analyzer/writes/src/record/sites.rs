@@ -1,0 +1,116 @@
+//! Names the instruction at an address by its module and its original address there.
+
+use std::collections::HashMap;
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
+use tacit_rewriter::Origins;
+
+use crate::file::{Module, Site, SiteId};
+
+const PAGE_MASK: u64 = 0xfff;
+
+pub fn is_hardened(program: &Path) -> bool {
+    fs::read(program).is_ok_and(|bytes| Origins::read(&bytes).is_some())
+}
+
+#[derive(Default)]
+struct ModuleFile {
+    origins: Option<Origins>,
+    /// The address of each segment's first page, by that page's offset in the file.
+    segments: Vec<(u64, u64)>,
+    extent: Range<u64>,
+    /// In the order of their starts.
+    functions: Vec<(Range<u64>, String)>,
+}
+
+impl ModuleFile {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let file = object::File::parse(bytes).ok()?;
+        let symbols = file.symbols().chain(file.dynamic_symbols());
+        let mut functions: Vec<_> = symbols
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0)
+            .filter_map(|it| {
+                Some((it.address()..it.address().checked_add(it.size())?, it.name().ok()?.into()))
+            })
+            .collect();
+        functions.sort_by_key(|(addresses, _): &(Range<u64>, String)| addresses.start);
+        let segments: Vec<_> =
+            file.segments().map(|it| (it.file_range().0 & !PAGE_MASK, it.address() & !PAGE_MASK)).collect();
+        let end = file.segments().map(|it| it.address().saturating_add(it.size())).max()?;
+        Some(Self { origins: Origins::read(bytes), extent: segments.first()?.1..end, segments, functions })
+    }
+
+    fn function_at(&self, address: u64) -> Option<&String> {
+        let started = &self.functions[..self.functions.partition_point(|it| it.0.start <= address)];
+        started.last().filter(|(addresses, _)| addresses.contains(&address)).map(|(_, name)| name)
+    }
+}
+
+#[derive(Clone)]
+struct Placement {
+    addresses: Range<u64>,
+    module: usize,
+    bias: u64,
+}
+
+/// Where one process has its modules.
+#[derive(Clone, Default)]
+pub struct Layout(Vec<Placement>);
+
+#[derive(Default)]
+pub struct Sites {
+    pub modules: Vec<Module>,
+    pub sites: Vec<Site>,
+    files: Vec<ModuleFile>,
+    by_path: HashMap<PathBuf, usize>,
+    by_place: HashMap<(usize, u64, bool), SiteId>,
+}
+
+impl Sites {
+    /// A path that is no ELF file gives a module without segments.
+    pub fn module(&mut self, path: &Path) -> usize {
+        if let Some(&known) = self.by_path.get(path) {
+            return known;
+        }
+        let bytes = if path.is_absolute() && path.is_file() { fs::read(path).ok() } else { None };
+        let file = bytes.as_deref().and_then(ModuleFile::parse).unwrap_or_default();
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        self.modules.push(Module {
+            sha256: tacit_profile::sha256_hex(bytes.as_deref().unwrap_or(name.as_bytes())),
+            source_sha256: file.origins.as_ref().map(|origins| origins.source_sha256().to_owned()),
+            name,
+        });
+        self.files.push(file);
+        self.by_path.insert(path.to_owned(), self.files.len() - 1);
+        self.files.len() - 1
+    }
+
+    /// Notes that the page at `offset` in a file is mapped at `address`.
+    pub fn place(&mut self, layout: &mut Layout, path: &Path, address: u64, offset: u64) {
+        let module = self.module(path);
+        let file = &self.files[module];
+        let Some(&(_, page)) = file.segments.iter().find(|segment| segment.0 == offset) else { return };
+        let bias = address.wrapping_sub(page);
+        let addresses = file.extent.start.wrapping_add(bias)..file.extent.end.wrapping_add(bias);
+        layout.0.retain(|old| old.addresses.end <= addresses.start || addresses.end <= old.addresses.start);
+        layout.0.push(Placement { addresses, module, bias });
+    }
+
+    pub fn at(&mut self, layout: &Layout, address: u64) -> SiteId {
+        let (module, address) = match layout.0.iter().find(|it| it.addresses.contains(&address)) {
+            Some(placement) => (placement.module, address.wrapping_sub(placement.bias)),
+            None => (self.module(Path::new("[no module]")), address),
+        };
+        let file = &self.files[module];
+        let original = file.origins.as_ref().map_or(Some(address), |origins| origins.original(address));
+        let (offset, in_runtime) = (original.unwrap_or(address), original.is_none());
+        *self.by_place.entry((module, offset, in_runtime)).or_insert_with(|| {
+            let function = file.function_at(offset).or(file.function_at(address)).cloned();
+            self.sites.push(Site { module, offset, function, in_runtime, stores_secret: false });
+            (self.sites.len() - 1) as SiteId
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! `tacit diff`: compares two traces, and prints or writes the result.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use tacit_writes::{Trace, compare, is_trace, render};
+
+use crate::Verdict;
+use crate::output::{deliver, format_of};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tacit diff a.trace b.trace
+  tacit diff original.trace hardened.trace -o closed.html")]
+pub struct DiffArgs {
+    /// A trace
+    #[arg(value_name = "TRACE")]
+    first: PathBuf,
+    /// One of the same program with another secret, or one of its hardened copy
+    #[arg(value_name = "TRACE")]
+    second: PathBuf,
+    /// The default follows the extension of --output, and is otherwise text
+    #[arg(long)]
+    format: Option<Format>,
+    /// Write the result here instead of to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Html,
+}
+
+pub fn run(arguments: &DiffArgs) -> Result<Verdict> {
+    if let Some(output) = arguments.output.as_deref().filter(|&output| is_trace(output)) {
+        bail!("{} is a trace, which the result would replace; choose another name", output.display());
+    }
+    let format = arguments.format.or_else(|| format_of(arguments.output.as_deref())).unwrap_or(Format::Text);
+    let (result, verdict) = compare_writes(arguments, format)?;
+    deliver(arguments.output.as_deref(), result)?;
+    Ok(verdict)
+}
+
+fn compare_writes(arguments: &DiffArgs, format: Format) -> Result<(String, Verdict)> {
+    let traces = [Trace::open(&arguments.first)?, Trace::open(&arguments.second)?];
+    let comparison = compare(traces.each_ref(), format == Format::Html)?;
+    let result = match format {
+        Format::Text => render::text(&comparison),
+        Format::Json => render::json(&comparison),
+        Format::Html => render::html(&comparison),
+    };
+    Ok((result, if comparison.is_clean() { Verdict::Clean } else { Verdict::Failed }))
+}

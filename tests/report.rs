@@ -1,0 +1,465 @@
+//! `tacit report`, end to end. The samples in `samples/report` mark their own leaks.
+
+mod support;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+use support::{KEY_A, Scratch, sample, text};
+
+const FORMATS: [&str; 4] = ["text", "json", "sarif", "html"];
+const TWO_KEYS: &str = "--secret-file a.key --secret-file b.key -- ./sample a.key b.key";
+const ONE_KEY: &str = "--secret-file a.key -- ./sample a.key";
+
+fn build(scratch: &Scratch, source: &str, flags: &str) {
+    scratch
+        .succeed(&format!("cc -O2 -g -Wall -Wextra -Werror {flags} \"$SAMPLES/report/{source}\" -o sample"));
+}
+
+fn analyze(scratch: &Scratch, arguments: &str) {
+    scratch.succeed(&format!("\"$TACIT\" analyze -o profile {arguments}"));
+}
+
+/// A folder with the profile of `assorted.c`.
+fn assorted() -> Scratch {
+    let scratch = Scratch::new();
+    build(&scratch, "assorted.c", "");
+    analyze(&scratch, TWO_KEYS);
+    scratch
+}
+
+fn report(scratch: &Scratch, options: &str) -> Value {
+    serde_json::from_str(&scratch.succeed(&format!("\"$TACIT\" report profile --format json {options}")))
+        .unwrap()
+}
+
+/// The exit status, and all that was printed.
+fn gate(scratch: &Scratch, options: &str) -> (i32, String) {
+    let output = scratch.run(&format!("\"$TACIT\" report profile {options} 2>&1"));
+    (output.status.code().unwrap(), text(&output.stdout))
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
+}
+
+fn timing(report: &Value) -> Vec<&Value> {
+    list(&report["findings"]).iter().filter(|finding| finding["kind"] != "collision").collect()
+}
+
+fn strings<'a>(values: impl IntoIterator<Item = &'a Value>, key: &str) -> Vec<&'a str> {
+    values.into_iter().map(|value| value[key].as_str().unwrap_or("null")).collect()
+}
+
+fn timing_in<'a>(report: &'a Value, function: &str) -> &'a Value {
+    let found = timing(report).into_iter().find(|finding| finding["function"] == function);
+    found.unwrap_or_else(|| panic!("no finding in {function}"))
+}
+
+/// Compares the timing findings with the sample's `leak:` comments, one for one.
+fn assert_leaks_as_marked(report: &Value, source: &str) {
+    let code = fs::read_to_string(sample("report").join(source)).unwrap();
+    let marked = code.lines().zip(1..).filter_map(|(line, number)| {
+        Some(format!("{source}:{number} {}", line.split_once("/* leak: ")?.1.strip_suffix(" */")?))
+    });
+    let found = timing(report).into_iter().map(|finding| {
+        let [file, kind, part] = ["file", "kind", "part"].map(|key| finding[key].as_str().unwrap_or("null"));
+        format!("{}:{} {kind} {part}", file.rsplit('/').next().unwrap(), finding["line"])
+    });
+    let (mut marked, mut found) = (Vec::from_iter(marked), Vec::from_iter(found));
+    marked.sort();
+    found.sort();
+    assert_eq!(found, marked);
+}
+
+#[test]
+fn square_and_multiply_has_one_branch_and_a_division_one_latency() {
+    let scratch = Scratch::new();
+    for (source, function, count) in [("square-and-multiply.c", "power", 64), ("division.c", "compress", 1)] {
+        build(&scratch, source, "");
+        analyze(&scratch, ONE_KEY);
+        let report = report(&scratch, "");
+        assert_leaks_as_marked(&report, source);
+        let finding = timing_in(&report, function);
+        assert_eq!((&finding["module"], &finding["count"]), (&json!("sample"), &json!(count)));
+
+        let offset = finding["offset"].as_u64().unwrap();
+        let mnemonic = finding["instruction"].as_str().unwrap().split(' ').next().unwrap();
+        let listing = scratch.succeed(&format!("objdump -d -Mintel sample | grep '^ *{offset:x}:'"));
+        assert!(listing.contains(&format!("\t{mnemonic} ")), "{listing} is not {mnemonic}");
+    }
+}
+
+#[test]
+fn findings_have_their_part_secret_stack_and_rank() {
+    let scratch = assorted();
+    let report = report(&scratch, "");
+    assert_leaks_as_marked(&report, "assorted.c");
+
+    let lookup = &report["findings"][0];
+    assert_eq!(strings(list(&lookup["inlined"]), "function"), ["substitute", "encrypt_rounds"]);
+    assert_eq!(strings(list(&lookup["stacks"][0]["calls"]), "function"), ["main"]);
+    assert!(list(&lookup["context"]).iter().any(|line| line["offset"] == lookup["offset"]));
+    assert_eq!(lookup["secrets"], json!(["the secret file a.key"]));
+    assert_eq!(timing_in(&report, "dispatch")["secrets"], json!(["the secret file b.key"]));
+    let shared = timing_in(&report, "compare");
+    assert_eq!(shared["secrets"], json!(["the secret file a.key", "the secret file b.key"]));
+    assert_eq!(strings(list(&shared["stacks"][1]["calls"]), "function"), ["pem_header", "main"]);
+    assert_eq!(shared["defense"], "dual-path");
+
+    let collisions: Vec<_> =
+        list(&report["findings"]).iter().filter(|it| it["kind"] == "collision").collect();
+    let swap = collisions.iter().find(|finding| finding["function"] == "swap_if").unwrap();
+    assert!(swap["detail"].as_str().unwrap().contains("in place") && swap["defense"] == "mask", "{swap}");
+    assert!(collisions.iter().any(|it| it["secrets"] == json!(["bytes given to tacit_classify"])));
+
+    let onsets = list(&report["onsets"]);
+    assert_eq!(strings(onsets, "reached"), ["length", "pointer"]);
+    assert_eq!(strings(onsets, "function"), ["pem_header"; 2]);
+    assert!(onsets[0]["instruction"].as_str().unwrap().ends_with("; malloc"));
+
+    assert_eq!(timing_in(&self::report(&scratch, "--parser 'disp*'"), "dispatch")["part"], "parsing");
+    let first_screen = gate(&scratch, "").1.lines().take(24).collect::<String>();
+    assert!(first_screen.contains("substitute in sample: 1 address, 8 times"), "{first_screen}");
+}
+
+#[test]
+fn appended_runs_add_up() {
+    let scratch = assorted();
+    analyze(&scratch, "--append --secret-file b.key -- ./sample b.key a.key");
+    let report = report(&scratch, "");
+    assert_leaks_as_marked(&report, "assorted.c");
+    let lookup = timing_in(&report, "substitute");
+    assert_eq!((&lookup["count"], &lookup["stacks"][0]["count"]), (&json!(16), &json!(16)));
+    assert_eq!(list(&lookup["secrets"]).len(), 2);
+}
+
+#[test]
+fn more_sources_than_labels_share_the_last() {
+    let scratch = Scratch::new();
+    build(&scratch, "division.c", "");
+    scratch.succeed("od -An -v -tx1 -N8 a.key >a.hex");
+    let arguments: String = (2..=7).map(|index| format!("--secret-arg {index} ")).collect();
+    analyze(&scratch, &format!("{arguments} --secret-value a.hex -- ./sample a.key 2 3 4 5 6 7"));
+    assert_eq!(
+        timing_in(&report(&scratch, ""), "compress")["secrets"],
+        json!(["argument 7 or the value in a.hex or bytes given to tacit_classify"])
+    );
+}
+
+#[test]
+fn separate_debug_files_give_the_lines() {
+    let scratch = Scratch::new();
+    build(&scratch, "division.c", "-Wl,--build-id=0xab12cd34");
+    scratch.succeed(
+        "objcopy --only-keep-debug --compress-debug-sections sample sample.debug && mkdir -p store/.build-id/ab \
+         && objcopy --strip-all --add-gnu-debuglink=sample.debug sample",
+    );
+    analyze(&scratch, ONE_KEY);
+    assert_leaks_as_marked(&report(&scratch, ""), "division.c");
+
+    // The file beside the program no longer has the link's checksum.
+    scratch.succeed("cp sample.debug store/.build-id/ab/12cd34.debug && echo >>sample.debug");
+    let bare = report(&scratch, "");
+    assert_eq!((&timing(&bare)[0]["function"], &timing(&bare)[0]["line"]), (&Value::Null, &Value::Null));
+    assert!(bare["notes"].to_string().contains("No source lines for"));
+    let found = report(&scratch, "--debug-dir store");
+    assert_leaks_as_marked(&found, "division.c");
+    assert_eq!(timing(&found)[0]["function"], "compress");
+}
+
+#[test]
+fn libraries_match_their_ground_truth() {
+    let scratch = Scratch::new();
+    ["bearssl", "sodium", "wolfssl"].into_iter().for_each(|name| scratch.build_workload(name));
+    for (primitive, leaking_function) in [
+        ("bearssl aes-big", Some("br_aes_big_encrypt")),
+        ("bearssl aes-small", Some("br_aes_small_encrypt")),
+        ("bearssl des-tab", Some("br_des_tab_process_block")),
+        ("wolfssl aes-gcm", Some("wc_AesGcmEncrypt")),
+        ("bearssl aes-ct", None),
+        ("bearssl aes-ct64", None),
+        ("bearssl des-ct", None),
+        ("bearssl chacha20", None),
+        ("bearssl sha256", None),
+        ("sodium eddsa", None),
+    ] {
+        analyze(&scratch, &format!("--secret-file a.key -- ./{primitive} a.key 1 64"));
+        let report = report(&scratch, "");
+        let timing = timing(&report);
+        println!("{primitive}: {} timing findings of {}", timing.len(), list(&report["findings"]).len());
+        assert!(list(&report["findings"]).len() > timing.len() + 4, "{primitive} stores secrets");
+        let Some(function) = leaking_function else {
+            assert_eq!(timing, [&Value::Null; 0], "{primitive}");
+            continue;
+        };
+        let is_lookup = |it: &&Value| it["kind"] == "address" && it["part"] == "algorithm";
+        assert!(
+            timing.into_iter().filter(is_lookup).any(|it| it.to_string().contains(function)),
+            "{primitive}"
+        );
+    }
+}
+
+#[test]
+fn a_pem_key_gives_a_short_report() {
+    let scratch = Scratch::new();
+    let prefix = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+    scratch.write("key.der", [&prefix[..], KEY_A].concat());
+    scratch.succeed("openssl pkey -in key.der -inform DER -out key.pem && od -An -v -tx1 a.key >key.hex");
+    let sign = |secret: &str, key: &str| {
+        analyze(
+            &scratch,
+            &format!("{secret} -- openssl pkeyutl -sign -inkey {key} -rawin -in b.key -out signature"),
+        );
+        let report = report(&scratch, "");
+        let in_algorithm = timing(&report).iter().filter(|it| it["part"] == "algorithm").count();
+        let is_store = |it: &&Value| {
+            it["kind"] == "collision" && it["module"].as_str().unwrap().starts_with("libcrypto")
+        };
+        let stores = list(&report["findings"]).iter().filter(is_store);
+        let stores: Vec<_> =
+            stores.map(|it| (it["offset"].as_u64().unwrap(), it["part"] == "algorithm")).collect();
+        println!("{secret}: {} timing findings, {in_algorithm} in the algorithm", timing(&report).len());
+        (timing(&report).len(), in_algorithm, stores)
+    };
+    let (_, _, reference) = sign("--secret-file key.der:16..48", "key.der -keyform DER");
+    let signing: BTreeSet<u64> = reference.iter().filter(|store| store.1).map(|store| store.0).collect();
+    assert!(signing.len() > 100, "{} signing stores", signing.len());
+    for (secret, limit) in [("--secret-file key.pem", 250), ("--secret-value key.hex", 20)] {
+        let (sites, in_algorithm, stores) = sign(secret, "key.pem");
+        assert!(
+            sites < limit && in_algorithm < 5,
+            "{secret}: {sites} sites, {in_algorithm} in the algorithm"
+        );
+        let missed = &signing - &stores.iter().map(|store| store.0).collect();
+        assert!(missed.is_empty(), "{secret} misses {missed:x?} of {} stores", signing.len());
+    }
+    println!("{} signing stores", signing.len());
+}
+
+#[test]
+fn fail_on_and_require_secret_decide_the_status() {
+    let scratch = assorted();
+    scratch.write("timing", "branch,address,latency\n");
+    for (options, status) in [
+        ("", 0),
+        ("--fail-on latency", 1),
+        ("--fail-on branch,address,latency --suppress timing", 0),
+        ("--fail-on branch --fail-on collision --suppress timing", 1),
+        ("--require-secret swap_if --require-secret substitute --require-secret main", 0),
+        ("--require-secret tail_call --require-secret parse_key", 0),
+        ("--require-secret public_work", 1),
+        ("--require-secret getaddrinfo", 1),
+    ] {
+        let (found, said) = gate(&scratch, options);
+        assert_eq!((found, said.contains("Failed: ")), (status, status == 1), "{options}: {said}");
+    }
+    analyze(&scratch, "-- ./sample a.key b.key");
+    assert_eq!(gate(&scratch, "--require-secret swap_if").0, 1);
+    analyze(&scratch, "-- true");
+    assert!(gate(&scratch, "--fail-on all -o report.html").1.contains("nothing was checked"));
+}
+
+#[test]
+fn suppressions_match_by_name_and_unused_ones_are_reported() {
+    let scratch = assorted();
+    let suppressed = |rules: &[u8]| {
+        scratch.write("rules", rules);
+        let report = report(&scratch, "--suppress rules");
+        let timing = list(&report["suppressed"]).iter().filter(|it| it["kind"] != "collision");
+        let functions = BTreeSet::from_iter(strings(timing, "function"));
+        (Vec::from_iter(functions).join(" "), list(&report["unused_suppressions"]).len())
+    };
+    for (rules, functions, unused) in [
+        ("all function:s[ck]*", "scale skip_space", 0),
+        ("address file:report/assorted.c", "pem_header substitute", 0),
+        ("latency module:sam*\nlatency module:libc.so.6", "scale", 1),
+        ("all under:pem_header", "pem_header", 0),
+        ("branch part:assertion\nbranch function:gone", "check_range", 1),
+        ("branch part:algorithm max:1", "", 0),
+    ] {
+        assert_eq!(suppressed(rules.as_bytes()), (functions.to_owned(), unused), "{rules}");
+    }
+    let untidy = "\u{feff}# known\r\n\r\n  Latency\tfunction:'scale'  # why\r\nbranch function:compare";
+    let utf16: Vec<u8> = untidy.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for rules in [untidy.as_bytes(), &utf16] {
+        assert_eq!(suppressed(rules), ("compare scale".to_owned(), 0));
+    }
+    scratch.write("rules", "\nbranch function:gone\n");
+    assert!(
+        gate(&scratch, "--suppress rules").1.contains("Unused suppression: rules:2: branch function:gone")
+    );
+}
+
+#[test]
+fn a_baseline_survives_a_rebuild_and_fails_on_new_leaks() {
+    let scratch = assorted();
+    assert_eq!(gate(&scratch, "--write-baseline known").0, 0);
+    assert_eq!(report(&scratch, "--suppress known --fail-on all")["findings"], json!([]));
+
+    build(&scratch, "assorted.c", "-O3 -no-pie -falign-functions=256");
+    analyze(&scratch, TWO_KEYS);
+    assert_eq!(report(&scratch, "--suppress known")["findings"], json!([]));
+
+    build(&scratch, "assorted.c", "-DNEW_LEAKS");
+    analyze(&scratch, TWO_KEYS);
+    let report = report(&scratch, "--suppress known");
+    assert_eq!(strings(timing(&report), "function"), ["compare", "compare", "main"]);
+    let (status, said) = gate(&scratch, "--suppress known --fail-on branch");
+    assert!(status == 1 && said.contains("now matches 2 places"), "{said}");
+}
+
+const HOSTILE_NAME: &str =
+    "</script><img src=x onerror=document.title='owned'>\x1b[2J\u{9b}\u{202e}[a](b){0}\n\"#";
+
+/// The profile of a program whose leaking function and source file have names that try to be markup.
+fn hostile() -> Scratch {
+    let scratch = Scratch::new();
+    build(&scratch, "assorted.c", "-fdebug-prefix-map=\"$SAMPLES\"='/<b>bold &amp; 100%/'");
+    let mut rename = scratch.shell("objcopy --redefine-sym \"scale=$(echo \"$NAME\" | tr = :)\" sample");
+    assert!(rename.env("NAME", HOSTILE_NAME).status().unwrap().success());
+    analyze(&scratch, TWO_KEYS);
+    scratch
+}
+
+#[test]
+fn names_from_the_binary_stay_text() {
+    let scratch = hostile();
+    let [plain, json, sarif, html] =
+        FORMATS.map(|format| gate(&scratch, &format!("--all --format {format}")).1);
+    for output in [&plain, &json, &sarif, &html] {
+        assert!(output.contains("onerror") && !output.contains(|it: char| it.is_control() && it != '\n'));
+    }
+    assert!(plain.contains(r"\u{1b}[2J\u{9b}\u{202e}[a](b){0}\n"));
+    assert!(!html.contains("<img") && !html.contains("<b>bold") && !html.contains('\u{202e}'));
+    assert_eq!(html.matches("</script>").count(), 1);
+    timing_in(&serde_json::from_str(&json).unwrap(), &HOSTILE_NAME.replace('=', ":"));
+    assert!(
+        sarif.contains(r"\\[a\\](b){{0}}") && sarif.contains("file:///%3Cb%3Ebold%20%26amp%3B%20100%25/")
+    );
+
+    gate(&scratch, "--write-baseline known");
+    assert_eq!(report(&scratch, "--suppress known")["findings"], json!([]));
+}
+
+#[test]
+fn sarif_has_a_result_for_each_finding() {
+    let scratch = Scratch::new();
+    scratch.succeed("cp \"$SAMPLES\"/report/* . && cc -O2 -g division.c -o sample");
+    analyze(&scratch, ONE_KEY);
+    gate(&scratch, "-o log.sarif");
+    let (log, report) = (scratch.json("log.sarif"), report(&scratch, ""));
+    let (run, results) = (&log["runs"][0], list(&log["runs"][0]["results"]));
+    assert_eq!(log["version"], "2.1.0");
+    assert_eq!(strings(results, "ruleId"), strings(list(&report["findings"]), "kind"));
+    assert_eq!(
+        run["tool"]["driver"]["rules"][results[0]["ruleIndex"].as_u64().unwrap() as usize]["id"],
+        "latency"
+    );
+    let place = &results[0]["locations"][0]["physicalLocation"];
+    assert_eq!(place["artifactLocation"], json!({"uri": "division.c", "uriBaseId": "SRCROOT"}));
+    assert_eq!(place["region"]["startLine"], report["findings"][0]["line"]);
+    assert_eq!(list(&results[0]["stacks"][0]["frames"]).len(), 2);
+}
+
+#[test]
+fn no_output_holds_a_key() {
+    let scratch = assorted();
+    FORMATS
+        .iter()
+        .for_each(|it| _ = gate(&scratch, &format!("--all --format {it} -o {it} --write-baseline known")));
+    let compiled_in = 0x7a51_2d79_334b_9c77_u64.to_le_bytes();
+    let mut forbidden = Vec::new();
+    for bytes in KEY_A.windows(8).chain([&compiled_in[..]]) {
+        let word = u64::from_le_bytes(bytes.try_into().unwrap());
+        let spellings = [word.to_string(), format!("{word:x}"), format!("{:x}", word.swap_bytes())];
+        forbidden.extend(spellings.map(String::into_bytes).into_iter().chain([bytes.to_vec()]));
+    }
+    for name in FORMATS.into_iter().chain(["profile", "known"]) {
+        let stored = scratch.read(name);
+        assert!(name == "profile" || text(&stored).contains("compiled_in"), "{name}");
+        assert!(!forbidden.iter().any(|key| stored.windows(key.len()).any(|window| window == key)), "{name}");
+    }
+    assert!(text(&scratch.read("text")).contains("<constant>"));
+    assert_eq!(scratch.path("html").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn bad_input_is_refused_and_changes_nothing() {
+    let scratch = assorted();
+    scratch.succeed(
+        "head -c 5000 profile >cut; echo old >old; sed 's/\"stacks\":\\[\\[/\"x\":[[/' profile >stackless",
+    );
+    for (name, rule) in
+        [("kind", "brunch"), ("key", "all name:f"), ("quote", "all file:'a"), ("glob", "all file:[")]
+    {
+        scratch.write(name, format!("# fine\n{rule}\n"));
+        scratch.refuse(
+            &format!("\"$TACIT\" report profile -o old --suppress {name}"),
+            &format!("line 2 of {name}"),
+        );
+    }
+    for (arguments, cause) in [
+        ("absent", "cannot read the profile"),
+        ("a.key", "is not a profile"),
+        ("cut", "damaged"),
+        ("stackless", "a stack that it lacks"),
+        ("profile --format pdf", "pdf"),
+        ("profile --fail-on timing", "the kinds are"),
+        ("profile --suppress absent", "cannot read the suppression file"),
+        ("profile --suppress a.key", "line 1 of a.key"),
+        ("profile --require-secret absent", "no module has a function named absent"),
+        ("profile --debug-dir absent", "not a folder"),
+        ("profile -o ./profile", "is an input"),
+        ("profile -o sample", "is an input"),
+        ("profile -o tmp --write-baseline new", "cannot write tmp"),
+        ("profile -o old --write-baseline absent/new", "cannot write absent/new"),
+        ("profile --write-baseline old", "is not a baseline"),
+        ("profile >/dev/full", "cannot write to standard output"),
+    ] {
+        scratch.refuse(&format!("\"$TACIT\" report {arguments}"), cause);
+    }
+    scratch.succeed("echo >>sample");
+    scratch.refuse("\"$TACIT\" report profile", "has changed since the profile was made");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn the_page_filters_in_a_browser() {
+    let scratch = hostile();
+    gate(&scratch, "-o page.html");
+    let total = list(&report(&scratch, "")["findings"]).len();
+    for (filters, shown) in
+        [("", total), ("kinds=branch", 4), ("kinds=branch&part=parsing", 1), ("words=sbox-absent", 0)]
+    {
+        let page = scratch.succeed(&format!(
+            "HOME=$PWD chromium --headless --disable-gpu --no-sandbox --disable-background-networking \
+             --disable-component-update --disable-sync --no-first-run --dump-dom \"file://$PWD/page.html#{filters}\""
+        ));
+        assert!(page.contains(&format!(">{shown} of {total} shown<")), "{filters}");
+        assert!(page.contains("<title>Tacit report") && !page.contains("<img"));
+    }
+}
+
+#[test]
+#[ignore = "analyses 1.1e9 instructions"]
+fn memory_does_not_follow_the_length_of_the_run() {
+    let scratch = Scratch::new();
+    build(&scratch, "long-run.c", "-mno-red-zone");
+    let [short, long] = [100_000_000_u64, 1_000_000_000].map(|instructions| {
+        scratch.succeed(&format!(
+            "env time -f %M -o peak \"$TACIT\" analyze -o profile {ONE_KEY} {instructions}"
+        ));
+        assert_eq!(report(&scratch, "")["findings"][0]["count"], instructions / 10);
+        let kilobytes: u64 = text(&scratch.read("peak")).trim().parse().unwrap();
+        println!(
+            "{instructions} instructions: {kilobytes} KiB, and a profile of {} bytes",
+            scratch.read("profile").len()
+        );
+        kilobytes
+    });
+    assert!(long < short + short / 10, "{short} KiB grew to {long} KiB");
+}
