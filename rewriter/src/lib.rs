@@ -18,6 +18,7 @@ mod trampolines;
 mod unwind;
 
 pub use defense::{Defense, Defenses};
+pub use elf::Editor;
 pub use error::{Error, Problem};
 pub use folder::{Destination, Draft, Drift, Invocation, Job, Manifest, Output, check_can_harden, harden};
 pub use mask::{Generator, Level, Options};

@@ -12,7 +12,7 @@ const DT_RELR: u32 = 36;
 pub struct Linkage<'a> {
     /// Tags and values, without the terminator.
     pub(super) entries: Vec<(u64, u64)>,
-    strings: &'a [u8],
+    pub(super) strings: &'a [u8],
     pub symbols: Vec<Symbol<'a>>,
     /// The addresses in this module that relocations put into memory.
     pub pointers: Vec<u64>,
@@ -67,6 +67,17 @@ impl<'a> Linkage<'a> {
         self.strings_tagged(elf::DT_NEEDED)
     }
 
+    /// The folders in which it asks the loader to look, with colons between them.
+    pub fn run_path(&self) -> Option<&'a [u8]> {
+        self.strings_tagged(elf::DT_RUNPATH).chain(self.strings_tagged(elf::DT_RPATH)).next()
+    }
+
+    /// The gap to leave before new segments: `eu-elflint` takes a relocation to write as many bytes
+    /// as its symbol has.
+    pub(super) fn widest_symbol(&self) -> u64 {
+        self.symbols.iter().map(|symbol| symbol.len).max().unwrap_or(0).min(16 << 20)
+    }
+
     pub fn relocates_text(&self) -> bool {
         self.value(elf::DT_TEXTREL).is_some() || self.has_flag(elf::DT_FLAGS, elf::DF_TEXTREL)
     }
@@ -82,7 +93,7 @@ impl<'a> Linkage<'a> {
         self.value(tag).is_some_and(|flags| flags & u64::from(flag) != 0)
     }
 
-    fn table(&self, image: &Image<'a>, address: u32, len: u32) -> &'a [u8] {
+    pub(super) fn table(&self, image: &Image<'a>, address: u32, len: u32) -> &'a [u8] {
         self.value(address).zip(self.value(len)).map_or(&[], |(address, len)| image.bytes(address, len))
     }
 

@@ -114,7 +114,8 @@ impl<'a> Image<'a> {
         Some(Self::parse_headers(data)?).filter(Self::is_hardened).ok_or(Problem::malformed("not hardened"))
     }
 
-    fn parse_headers(data: &'a [u8]) -> Result<Self, Problem> {
+    /// Reads any program or library, without looking for its code.
+    pub fn parse_headers(data: &'a [u8]) -> Result<Self, Problem> {
         let header = FileHeader64::<LE>::parse(data).map_err(Problem::malformed)?;
         header.endian().map_err(Problem::malformed)?;
         if header.e_machine(LE) != elf::EM_X86_64 || !matches!(header.e_type(LE), elf::ET_EXEC | elf::ET_DYN)

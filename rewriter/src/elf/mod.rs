@@ -1,12 +1,14 @@
 //! ELF in, ELF out.
 
 mod dynamic;
+mod editor;
 mod image;
 mod output;
 mod runtime;
 mod sections;
 
 pub use dynamic::Linkage;
+pub use editor::Editor;
 pub use image::{Image, Symbol};
 pub use output::{Additions, Layout, write};
 pub use runtime::ProgramSettings;

@@ -18,8 +18,8 @@ use super::{Linkage, PAGE, page_down, page_up};
 use crate::error::Problem;
 use crate::unwind::Tables;
 
-const FILE_HEADER_BYTES: u64 = 64;
-const SEGMENT_BYTES: u64 = 56;
+pub(super) const FILE_HEADER_BYTES: u64 = 64;
+pub(super) const SEGMENT_BYTES: u64 = 56;
 
 /// Where the new segments go. The rewritten code must know this before it can be linked.
 pub struct Layout {
@@ -35,8 +35,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(image: &Image, linkage: &Linkage, is_program: bool, code_len: u64) -> Result<Self, Problem> {
-        // `eu-elflint` takes a relocation to write as many bytes as its symbol has.
-        let gap = linkage.symbols.iter().map(|symbol| symbol.len).max().unwrap_or(0).min(16 << 20);
+        let gap = linkage.widest_symbol();
         let start = page_up(image.loadable().next_back().map_or(0, |last| last.range().end) + gap);
         let runtime_len = if is_program { RUNTIME.code_address + RUNTIME.code.len() as u64 } else { 0 };
         let code = (start + runtime_len).next_multiple_of(64);
@@ -90,11 +89,18 @@ pub(super) struct File {
 }
 
 impl File {
+    /// The original, to be followed at `new_offset` by what is loaded at `new_address`.
+    pub fn extending(original: &[u8], new_offset: u64, new_address: u64) -> Self {
+        let mut bytes = original.to_vec();
+        bytes.resize(new_offset as usize, 0);
+        Self { bytes, new_offset, new_address }
+    }
+
     pub fn offset_of(&self, new_address: u64) -> u64 {
         new_address - self.new_address + self.new_offset
     }
 
-    fn end_address(&self) -> u64 {
+    pub fn end_address(&self) -> u64 {
         self.bytes.len() as u64 - self.new_offset + self.new_address
     }
 
@@ -102,7 +108,7 @@ impl File {
         self.patch(self.offset_of(new_address) as usize, bytes);
     }
 
-    fn patch(&mut self, offset: usize, bytes: &[u8]) {
+    pub fn patch(&mut self, offset: usize, bytes: &[u8]) {
         self.bytes.resize(self.bytes.len().max(offset + bytes.len()), 0);
         self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
     }
@@ -118,7 +124,7 @@ impl File {
         Span { len: text.len() as u64, ..self.append(&[text, b"\0"].concat(), 1) }
     }
 
-    fn segment(&self, kind: u32, flags: u32, range: Range<u64>, alignment: u64) -> Segment {
+    pub fn segment(&self, kind: u32, flags: u32, range: Range<u64>, alignment: u64) -> Segment {
         let len = range.end - range.start;
         Segment {
             kind,
@@ -134,11 +140,7 @@ impl File {
 
 /// Returns the file, and whether it binds all its symbols at start.
 pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Additions) -> (Vec<u8>, bool) {
-    let mut file = File {
-        bytes: image.data.to_vec(),
-        new_offset: page_up(image.data.len() as u64),
-        new_address: layout.start(),
-    };
+    let mut file = File::extending(image.data, page_up(image.data.len() as u64), layout.start());
     let mut sections = SectionTable::new(image);
     let mut dynamic = linkage.entries.clone();
     let dynamic_room = image
@@ -360,11 +362,11 @@ fn spare_dynamic_entry(image: &Image, linkage: &Linkage, used: usize, room: usiz
     writable.filter(|_| used + 1 < room && !has_path).map_or(0, |segment| segment.address + 16 * used as u64)
 }
 
-fn words(values: impl IntoIterator<Item = u64>) -> Vec<u8> {
+pub(super) fn words(values: impl IntoIterator<Item = u64>) -> Vec<u8> {
     values.into_iter().flat_map(u64::to_le_bytes).collect()
 }
 
-fn encode_segments(segments: &[Segment]) -> Vec<u8> {
+pub(super) fn encode_segments(segments: &[Segment]) -> Vec<u8> {
     words(segments.iter().flat_map(|segment| {
         let Segment { kind, flags, offset, address, file_len, len, alignment } = *segment;
         [u64::from(kind) | u64::from(flags) << 32, offset, address, address, file_len, len, alignment]

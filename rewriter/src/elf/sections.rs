@@ -46,6 +46,26 @@ impl<'a> SectionTable<'a> {
         Self { image, sections, moved: Vec::new() }
     }
 
+    /// For a file whose original code and tables stay in use.
+    pub fn keeping_names(image: &'a Image<'a>) -> Self {
+        Self { image, sections: image.sections.clone(), moved: Vec::new() }
+    }
+
+    /// Says that the table which was at `old` has grown, and now lies at `new`.
+    pub fn replace(&mut self, old: u64, new: Range<u64>, file: &File) {
+        let was_there = |section: &Section| {
+            let has_contents = section.kind() != elf::SHT_NOBITS && !section.range().is_empty();
+            section.has(elf::SHF_ALLOC) && has_contents && section.range().start == old
+        };
+        if let Some(index) = self.sections.iter().position(was_there) {
+            let header = &mut self.sections[index].header;
+            header.sh_addr.set(LE, new.start);
+            header.sh_offset.set(LE, file.offset_of(new.start));
+            header.sh_size.set(LE, new.end - new.start);
+            self.moved.push((index, old));
+        }
+    }
+
     pub fn add(&mut self, name: &'static str, flags: u32, range: Range<u64>, file: &File) {
         if range.is_empty() {
             return;
@@ -108,10 +128,9 @@ impl<'a> SectionTable<'a> {
                 .start;
             section.header.sh_addr.set(LE, new);
             section.header.sh_offset.set(LE, file.offset_of(new));
-            for notes in
-                segments.iter_mut().filter(|segment| segment.kind == elf::PT_NOTE && segment.address == old)
-            {
-                (notes.address, notes.offset) = (new, file.offset_of(new));
+            let follows = |kind| matches!(kind, elf::PT_NOTE | elf::PT_INTERP | elf::PT_GNU_PROPERTY);
+            for segment in segments.iter_mut().filter(|it| follows(it.kind) && it.address == old) {
+                (segment.address, segment.offset) = (new, file.offset_of(new));
             }
             dynamic
                 .iter_mut()
@@ -127,7 +146,9 @@ impl<'a> SectionTable<'a> {
         if self.image.sections.is_empty() {
             return;
         }
-        self.write_symbols(functions, file);
+        if !functions.is_empty() || self.sections.iter().any(|section| section.kind() == elf::SHT_SYMTAB) {
+            self.write_symbols(functions, file);
+        }
         let mut names = vec![0];
         for section in &mut self.sections[1..] {
             section.header.sh_name.set(LE, names.len() as u32);

@@ -6,6 +6,7 @@ mod destination;
 mod draft;
 mod manifest;
 mod masking;
+mod plain;
 mod sources;
 
 use std::ffi::OsString;
@@ -46,6 +47,8 @@ pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
     let mut draft = Draft::new(job)?;
     if job.defenses.has(Defense::Mask) {
         masking::apply(&mut draft)?;
+    } else {
+        plain::apply(&mut draft)?;
     }
     Ok(draft)
 }
