@@ -24,6 +24,7 @@ test: test-packages
 	cargo test --workspace --locked --no-fail-fast
 
 test-long: test-packages
+	@$(INSTALL) chromium time
 	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture
 
 lint: test-packages

@@ -47,7 +47,8 @@ pub fn run(arguments: &DiffArgs) -> Result<Verdict> {
 
 fn compare_writes(arguments: &DiffArgs, format: Format) -> Result<(String, Verdict)> {
     let traces = [Trace::open(&arguments.first)?, Trace::open(&arguments.second)?];
-    let comparison = compare(traces.each_ref(), format == Format::Html)?;
+    let mut comparison = compare(traces.each_ref(), format == Format::Html)?;
+    comparison.add_source_lines(traces.each_ref());
     let result = match format {
         Format::Text => render::text(&comparison),
         Format::Json => render::json(&comparison),

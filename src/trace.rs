@@ -36,7 +36,7 @@ pub fn run(arguments: TraceArgs) -> Result<()> {
         training.forget_secret_values();
     }
     let recording = Recording::start(&output, !real_clock && !training.drives_a_server())?;
-    let profile = recording.record(|| training.train(&command, false))?;
+    let profile = training.train_watched(&command, false, Some(recording.watch()))?;
     let (index, bytes) = recording.finish(&profile)?;
     say(&format!(
         "Wrote {}: {} block writes in {} instructions, {} KiB. It can reveal the secret of a program that leaks.",

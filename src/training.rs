@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Result, anyhow, bail};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use tacit_analyzer::{Randomness, SecretFile, SecretValue, Secrets, Training, check_program};
+use tacit_analyzer::{Randomness, SecretFile, SecretValue, Secrets, Training, WriteWatch, check_program};
 use tacit_profile::Profile;
 
 #[derive(clap::Args)]
@@ -93,6 +93,15 @@ impl TrainingArgs {
 
     /// Runs `command`, which is the program and its arguments, under the analysis.
     pub fn train(&self, command: &[OsString], random_by_default: bool) -> Result<Profile> {
+        self.train_watched(command, random_by_default, None)
+    }
+
+    pub fn train_watched(
+        &self,
+        command: &[OsString],
+        random_by_default: bool,
+        watch: Option<WriteWatch>,
+    ) -> Result<Profile> {
         let name = command.first().ok_or(anyhow!("no program was given; name it after --"))?;
         if let Some(index) =
             self.secret_arg.iter().find(|&&it| command.get(it as usize).is_none_or(|it| it.is_empty()))
@@ -109,6 +118,7 @@ impl TrainingArgs {
             timeout: self.timeout,
             show_output: self.show_output,
             allow_failure: self.allow_failure,
+            watch,
             interrupted: &INTERRUPTED,
         };
         let _catching = CatchInterrupts::start();

@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 
-use support::{KEY_A, Scratch, sample, text};
+use support::{KEY_A, Scratch, assert_holds_no_secret, sample, text};
 use tacit_profile::{Module, Profile};
 
 const TOKEN: &str = "t0ken-in-the-environment";
@@ -208,16 +208,8 @@ fn the_profile_is_private_and_holds_no_secret() {
     let folder = Folder::with_program("taint/inherited.c", "");
     folder.analyze("--secret-file key --secret-env TOKEN --secret-arg 2 -- ./sample an-argument hunter2");
     let stored = fs::read(folder.path("profile")).unwrap();
-    let mut forbidden = vec![TOKEN.into(), b"an-argument".to_vec(), b"hunter2".to_vec()];
-    for bytes in KEY_A.windows(8) {
-        let word = u64::from_le_bytes(bytes.try_into().unwrap());
-        forbidden.extend([
-            bytes.to_vec(),
-            word.to_string().into(),
-            format!("{:x}", word.swap_bytes()).into(),
-        ]);
-    }
-    assert!(!forbidden.iter().any(|text| stored.windows(text.len()).any(|window| window == text)));
+    assert_holds_no_secret("the profile", &stored, KEY_A);
+    assert!(![TOKEN, "an-argument", "hunter2"].iter().any(|secret| text(&stored).contains(secret)));
     assert_eq!(folder.path("profile").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 

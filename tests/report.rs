@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
-use support::{KEY_A, Scratch, sample, text};
+use support::{KEY_A, Scratch, assert_holds_no_secret, list, sample, text};
 
 const FORMATS: [&str; 4] = ["text", "json", "sarif", "html"];
 const TWO_KEYS: &str = "--secret-file a.key --secret-file b.key -- ./sample a.key b.key";
@@ -39,10 +39,6 @@ fn report(scratch: &Scratch, options: &str) -> Value {
 fn gate(scratch: &Scratch, options: &str) -> (i32, String) {
     let output = scratch.run(&format!("\"$TACIT\" report profile {options} 2>&1"));
     (output.status.code().unwrap(), text(&output.stdout))
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
 }
 
 fn timing(report: &Value) -> Vec<&Value> {
@@ -372,16 +368,10 @@ fn no_output_holds_a_key() {
         .iter()
         .for_each(|it| _ = gate(&scratch, &format!("--all --format {it} -o {it} --write-baseline known")));
     let compiled_in = 0x7a51_2d79_334b_9c77_u64.to_le_bytes();
-    let mut forbidden = Vec::new();
-    for bytes in KEY_A.windows(8).chain([&compiled_in[..]]) {
-        let word = u64::from_le_bytes(bytes.try_into().unwrap());
-        let spellings = [word.to_string(), format!("{word:x}"), format!("{:x}", word.swap_bytes())];
-        forbidden.extend(spellings.map(String::into_bytes).into_iter().chain([bytes.to_vec()]));
-    }
     for name in FORMATS.into_iter().chain(["profile", "known"]) {
         let stored = scratch.read(name);
         assert!(name == "profile" || text(&stored).contains("compiled_in"), "{name}");
-        assert!(!forbidden.iter().any(|key| stored.windows(key.len()).any(|window| window == key)), "{name}");
+        [&KEY_A[..], &compiled_in].iter().for_each(|secret| assert_holds_no_secret(name, &stored, secret));
     }
     assert!(text(&scratch.read("text")).contains("<constant>"));
     assert_eq!(scratch.path("html").metadata().unwrap().permissions().mode() & 0o777, 0o600);
@@ -427,16 +417,18 @@ fn bad_input_is_refused_and_changes_nothing() {
 }
 
 #[test]
-#[ignore = "needs chromium"]
+#[ignore = "needs Chromium; run by `make test-long`"]
 fn the_page_filters_in_a_browser() {
     let scratch = hostile();
     gate(&scratch, "-o page.html");
     let total = list(&report(&scratch, "")["findings"]).len();
+    // Chromium refuses to run as root inside its sandbox.
+    let sandbox = if scratch.succeed("id -u").trim() == "0" { "--no-sandbox" } else { "" };
     for (filters, shown) in
         [("", total), ("kinds=branch", 4), ("kinds=branch&part=parsing", 1), ("words=sbox-absent", 0)]
     {
         let page = scratch.succeed(&format!(
-            "HOME=$PWD chromium --headless --disable-gpu --no-sandbox --disable-background-networking \
+            "HOME=$PWD chromium --headless --disable-gpu --disable-quic {sandbox} --disable-background-networking \
              --disable-component-update --disable-sync --no-first-run --dump-dom \"file://$PWD/page.html#{filters}\""
         ));
         assert!(page.contains(&format!(">{shown} of {total} shown<")), "{filters}");
@@ -445,16 +437,14 @@ fn the_page_filters_in_a_browser() {
 }
 
 #[test]
-#[ignore = "analyses 1.1e9 instructions"]
+#[ignore = "long; run by `make test-long`"]
 fn memory_does_not_follow_the_length_of_the_run() {
     let scratch = Scratch::new();
     build(&scratch, "long-run.c", "-mno-red-zone");
     let [short, long] = [100_000_000_u64, 1_000_000_000].map(|instructions| {
-        scratch.succeed(&format!(
-            "env time -f %M -o peak \"$TACIT\" analyze -o profile {ONE_KEY} {instructions}"
-        ));
+        let kilobytes =
+            scratch.peak_kibibytes(&format!("\"$TACIT\" analyze -o profile {ONE_KEY} {instructions}"));
         assert_eq!(report(&scratch, "")["findings"][0]["count"], instructions / 10);
-        let kilobytes: u64 = text(&scratch.read("peak")).trim().parse().unwrap();
         println!(
             "{instructions} instructions: {kilobytes} KiB, and a profile of {} bytes",
             scratch.read("profile").len()

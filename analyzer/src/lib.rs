@@ -23,6 +23,7 @@ use std::process::ExitStatus;
 
 pub use program::check_program;
 pub use sources::{Randomness, SecretFile, SecretValue, Secrets};
+pub use tacit_pintools::WriteWatch;
 pub use training::Training;
 
 /// Each message is one line: the cause, then the remedy.

@@ -7,7 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tacit_pintools::{Event, Launch, Observer, Origin, Progress, Run, Tracer};
+use tacit_pintools::{Event, Launch, Observer, Origin, Progress, Run, Tracer, WriteWatch};
 use tacit_profile::Profile;
 
 use crate::analysis::Analysis;
@@ -35,6 +35,8 @@ pub struct Training<'a> {
     pub show_output: bool,
     /// Keeps a run that timed out, or whose program or driver exited with a status other than zero.
     pub allow_failure: bool,
+    /// A second observer of the same run, which sees what it writes.
+    pub watch: Option<WriteWatch>,
     /// Abandons the run when set.
     pub interrupted: &'a AtomicBool,
 }
@@ -126,6 +128,7 @@ impl Training<'_> {
             stdin: Stdio::inherit(),
             stdout: self.stdout(),
             values: self.secrets.values.iter().map(|value| value.bytes.clone()).collect(),
+            watch: self.watch.clone(),
         })?;
         let (started, mut last_event) = (Instant::now(), Instant::now());
         let (mut driver, mut outcome) = (None::<Driver>, Outcome::default());

@@ -40,6 +40,8 @@ pub struct Launch {
     pub stdout: Stdio,
     /// Byte strings to look for in what the program writes to memory. Any at all slow it down.
     pub values: Vec<Vec<u8>>,
+    /// Also receives the contents of written memory, which slows the program down.
+    pub watch: Option<WriteWatch>,
 }
 
 pub struct Launched {
@@ -49,7 +51,8 @@ pub struct Launched {
     _folder: TempDir,
 }
 
-pub fn launch(launch: Launch, watch: Option<&WriteWatch>) -> Result<Launched, Error> {
+pub fn launch(launch: Launch) -> Result<Launched, Error> {
+    let watch = launch.watch.as_ref();
     // Readable by all, because a server may drop its privileges and then execute a program.
     let folder = tempfile::Builder::new().prefix("tacit-tracer-").tempdir().map_err(Error::Unpack)?;
     fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).map_err(Error::Unpack)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::decode::Decoder;
 use crate::launch::{Launched, checked, launch};
 use crate::writes::WriteReader;
-use crate::{Error, Launch, Observer, WriteWatch};
+use crate::{Error, Launch, Observer};
 
 /// `BUFFER_WORDS` in stream.c.
 const MAX_MESSAGE_WORDS: usize = 8192;
@@ -35,10 +35,9 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn start(program: Launch) -> Result<Self, Error> {
-        let watch = WriteWatch::take_current();
         Ok(Self {
-            launched: launch(program, watch.as_ref())?,
-            writes: watch.map(WriteReader::new),
+            writes: program.watch.clone().map(WriteReader::new),
+            launched: launch(program)?,
             decoder: Decoder::default(),
             message: vec![0; MAX_MESSAGE_WORDS],
             processes: HashMap::new(),

@@ -37,24 +37,6 @@ pub struct WriteWatch {
     pub is_repeatable: bool,
 }
 
-thread_local! {
-    static CURRENT: RefCell<Option<WriteWatch>> = const { RefCell::new(None) };
-}
-
-impl WriteWatch {
-    /// Watches the program that `scope` traces, so that one run can serve an analysis as well.
-    pub fn during<T>(self, scope: impl FnOnce() -> T) -> T {
-        CURRENT.set(Some(self));
-        let result = scope();
-        CURRENT.set(None);
-        result
-    }
-
-    pub(crate) fn take_current() -> Option<Self> {
-        CURRENT.take()
-    }
-}
-
 /// The entries of a thread's `writes` messages, which arrive ahead of the message with their runs.
 #[derive(Default)]
 struct Waiting {

@@ -89,6 +89,7 @@ fn trace(task: &str, expected_status: i32) -> Recorder {
         stdin: Stdio::null(),
         stdout: Stdio::null(),
         values: Vec::new(),
+        watch: None,
     })
     .unwrap();
     let mut recorder = Recorder::default();

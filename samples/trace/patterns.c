@@ -22,7 +22,7 @@ NAMED static void swap_bytes(volatile uint8_t *left, volatile uint8_t *right, ui
 }
 
 static void bytewise(void) {
-    static _Alignas(16) uint8_t left[32] = "the left operand", right[32] = "AND THE RIGHT 1.";
+    static _Alignas(16) uint8_t left[32] = "the left operand", right[32] = "THE_RIGHT_HAND_2";
     for (int i = 0; i < KEY_BITS; i++) swap_bytes(left, right, -key_bit(i));
 }
 

@@ -76,6 +76,12 @@ impl Scratch {
         text(&output.stdout)
     }
 
+    /// The largest resident size of a command that must succeed, or of any of its children.
+    pub fn peak_kibibytes(&self, command: &str) -> u64 {
+        self.succeed(&format!("env time -f %M -o peak {command}"));
+        text(&self.read("peak")).trim().parse().unwrap()
+    }
+
     /// Compiles one of `samples/workloads` under its own name.
     pub fn build_workload(&self, name: &str) {
         let library = match name {
@@ -98,4 +104,23 @@ impl Scratch {
         assert!(!said.trim_end_matches('\n').contains(char::is_control), "{script}: {said:?}");
         assert_eq!(contents(), before, "{script}");
     }
+}
+
+pub fn list(value: &serde_json::Value) -> &[serde_json::Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
+}
+
+/// Looks for any eight bytes of `secret`: as they are, and as a number in decimal or hex.
+pub fn assert_holds_no_secret(name: &str, stored: &[u8], secret: &[u8]) {
+    let mut forbidden = std::collections::HashSet::new();
+    for bytes in secret.windows(8) {
+        let word = u64::from_le_bytes(bytes.try_into().unwrap());
+        let spellings = [word.to_string(), format!("{word:016x}"), format!("{:016x}", word.swap_bytes())];
+        forbidden
+            .extend(spellings.map(|it| it.as_bytes()[2..14].to_vec()).into_iter().chain([bytes.to_vec()]));
+    }
+    assert!(
+        !stored.windows(8).chain(stored.windows(12)).any(|it| forbidden.contains(it)),
+        "{name} holds a secret"
+    );
 }

@@ -90,7 +90,7 @@ pub enum Error {
     Damaged { path: PathBuf, detail: String },
     #[error("the profile {} has version {version}, which this tacit cannot read; upgrade tacit, or make a new profile", path.display())]
     Version { path: PathBuf, version: u64 },
-    #[error("{} is larger than any profile ({} MiB); make one with `tacit analyze`", .0.display(), storage::MAX_BYTES >> 20)]
+    #[error("{} is larger than any profile ({} MiB, or {} objects and lists); make one with `tacit analyze`", .0.display(), storage::MAX_BYTES >> 20, storage::MAX_CONTAINERS)]
     TooLarge(PathBuf),
     #[error("{} exists and is not a profile; remove it, or choose another name", .0.display())]
     WouldOverwrite(PathBuf),
@@ -123,14 +123,19 @@ impl Profile {
 
     /// Fails unless every module's file is still the one that training saw.
     pub fn check_modules_unchanged(&self) -> Result<(), Error> {
-        for Module { path, sha256, .. } in &self.modules {
-            let unreadable = |cause| Error::ModuleUnreadable { path: path.clone(), cause };
-            // Reading a device or a pipe might never end.
-            if !fs::metadata(path).map_err(unreadable)?.is_file()
-                || sha256_hex(&fs::read(path).map_err(unreadable)?) != *sha256
-            {
-                return Err(Error::ModuleChanged(path.clone()));
-            }
+        self.modules.iter().try_for_each(Module::check_unchanged)
+    }
+}
+
+impl Module {
+    pub fn check_unchanged(&self) -> Result<(), Error> {
+        let path = &self.path;
+        let unreadable = |cause| Error::ModuleUnreadable { path: path.clone(), cause };
+        // Reading a device or a pipe might never end.
+        if !fs::metadata(path).map_err(unreadable)?.is_file()
+            || sha256_hex(&fs::read(path).map_err(unreadable)?) != self.sha256
+        {
+            return Err(Error::ModuleChanged(path.clone()));
         }
         Ok(())
     }

@@ -13,6 +13,10 @@ const FORMAT: &str = "tacit-profile";
 /// Raised only when an older tacit would misread the file. Added fields need no new version.
 const VERSION: u64 = 1;
 pub const MAX_BYTES: u64 = 256 << 20;
+/// An empty object takes far more room in memory than in the file.
+pub const MAX_CONTAINERS: usize = 1 << 22;
+const MAX_MODULES: usize = 4096;
+const MAX_ONSETS: usize = 4096;
 
 #[derive(Deserialize)]
 struct Header {
@@ -50,6 +54,9 @@ impl Profile {
             }
             _ => return Err(Error::NotAProfile(path.to_owned())),
         }
+        if bytes.iter().filter(|byte| matches!(byte, b'{' | b'[')).count() > MAX_CONTAINERS {
+            return Err(Error::TooLarge(path.to_owned()));
+        }
         let profile: Profile = serde_json::from_slice(bytes).map_err(damaged)?;
         match profile.inconsistency() {
             Some(detail) => Err(Error::Damaged { path: path.to_owned(), detail: detail.to_owned() }),
@@ -83,7 +90,9 @@ impl Profile {
         let findings = self.modules.iter().flat_map(|module| &module.findings);
         let mut stacks =
             findings.flat_map(|it| it.stacks.keys()).chain(self.onsets.iter().map(|it| &it.stack));
-        if !self.modules.iter().any(|module| module.path == self.program) {
+        if self.modules.len() > MAX_MODULES || self.onsets.len() > MAX_ONSETS {
+            Some("it has too many modules or onsets")
+        } else if !self.modules.iter().any(|module| module.path == self.program) {
             Some("its program is not among its modules")
         } else if blocks.any(|(address, block)| address.checked_add(block.bytes.into()).is_none()) {
             Some("a block ends beyond all addresses")

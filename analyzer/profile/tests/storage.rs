@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use tacit_profile::{Block, Error, Module, Profile, sha256_hex};
+use tacit_profile::{Block, Error, Finding, Module, Onset, Place, Profile, Quantity, sha256_hex};
 use tempfile::TempDir;
 
 fn example() -> Profile {
@@ -14,12 +14,20 @@ fn example() -> Profile {
         blocks: [(0x1000, Block { bytes: 9, runs: u64::MAX })].into(),
         secret_stores: [(0x1004, 2)].into(),
         atomic_stores: [0x1006].into(),
+        findings: vec![Finding { address: 0x1004, count: 2, stacks: [(0, 2)].into(), ..Finding::default() }],
         ..Module::default()
     };
     Profile {
         program: module.path.clone(),
         modules: vec![module],
         secret_syscalls: [0].into(),
+        stacks: vec![vec![Place(0, 0x1002)]],
+        onsets: vec![Onset {
+            reached: Quantity::Length,
+            secret: "key".into(),
+            place: Place(0, 0x1004),
+            stack: 0,
+        }],
         ..Profile::default()
     }
 }
@@ -56,6 +64,10 @@ fn each_kind_of_bad_file_has_its_error() {
         load(&path, text.replace("\"version\":1", "\"version\":2")),
         Err(Error::Version { version: 2, .. })
     ));
+    let with_modules =
+        |count| text.replace("\"modules\":[", &format!("\"modules\":[{}", "{},".repeat(count)));
+    assert!(matches!(load(&path, with_modules(5000)), Err(Error::Damaged { .. })));
+    assert!(matches!(load(&path, with_modules(5_000_000)), Err(Error::TooLarge(_))));
     fs::File::create(&path).unwrap().set_len(1 << 30).unwrap();
     assert!(matches!(Profile::load(&path), Err(Error::TooLarge(_))));
 }
@@ -78,7 +90,7 @@ fn mutated_files_load_whole_or_fail_in_one_line() {
             2 => drop(bytes.drain(at.min(other)..at.max(other))),
             _ => drop(bytes.splice(at..at, text.bytes().skip(other).take(below(30)))),
         }
-        match load(&path, bytes) {
+        match Profile::from_bytes(&bytes, &path) {
             Ok(mut profile) => {
                 loaded += 1;
                 profile.merge(profile.clone()).unwrap();

@@ -17,9 +17,11 @@ use std::io;
 use std::path::PathBuf;
 
 pub use assemble::Options;
+pub use binary::Binary;
 pub use formats::Format;
 pub use model::Report;
 pub use pattern::Pattern;
+pub use printable::{counted, printable, printable_json};
 pub use suppress::{BASELINE_HEADER, Suppressions, parse_kinds};
 
 /// Each message is one line: the cause, then the remedy.

@@ -17,6 +17,19 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Escapes the controls that JSON lets through in strings, but that a terminal obeys.
+pub fn printable_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for it in json.chars() {
+        if it.is_control() && it != '\n' {
+            escaped += &format!("\\u{:04x}", u32::from(it));
+        } else {
+            escaped.push(it);
+        }
+    }
+    escaped
+}
+
 /// "1 site", "2 sites".
 pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     let count = count.into();

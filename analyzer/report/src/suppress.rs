@@ -50,8 +50,14 @@ pub fn parse_kinds(list: &str) -> Option<Vec<Kind>> {
 impl Suppressions {
     /// Adds the rules of a file.
     pub fn read(&mut self, path: &Path) -> Result<(), Error> {
-        let text = read_text(path).map_err(|cause| Error::Suppressions { path: path.to_owned(), cause })?;
-        let text = text.replace("\r\n", "\n").replace('\u{a0}', " ").replace('\u{feff}', "");
+        let bytes =
+            read_bounded(path).map_err(|cause| Error::Suppressions { path: path.to_owned(), cause })?;
+        self.add_bytes(&bytes, path)
+    }
+
+    /// Adds the rules of a file that is in memory. `path` only names it in messages.
+    pub fn add_bytes(&mut self, bytes: &[u8], path: &Path) -> Result<(), Error> {
+        let text = decode(bytes).replace("\r\n", "\n").replace('\u{a0}', " ").replace('\u{feff}', "");
         for (line, number) in text.split(['\n', '\r']).map(str::trim).zip(1..) {
             // No message quotes a bad line, because the file could be a key that was given by mistake.
             let rule = Rule::parse(line, format!("{}:{number}: {line}", path.display()))
@@ -89,18 +95,22 @@ impl Suppressions {
     }
 }
 
-/// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it.
-fn read_text(path: &Path) -> io::Result<String> {
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
-    let unit = match bytes[..] {
+    Ok(bytes)
+}
+
+/// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it.
+fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
     };
-    Ok(String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit))))
+    String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
 }
 
 impl Rule {
@@ -191,4 +201,21 @@ impl Report {
         }
         text
     }
+}
+
+#[test]
+fn mutated_files_are_read_or_fail_in_one_line() {
+    use rand::{Rng, SeedableRng};
+    let clean = b"# known\nbranch,address function:'a b*' max:3\r\nall file:[a-c]/?.c part:parsing # why\n";
+    let mut random = rand::rngs::SmallRng::seed_from_u64(1);
+    let refusals = (0..3000).filter_map(|_| {
+        let mut bytes = clean.to_vec();
+        for _ in 0..random.random_range(1..4) {
+            let [at, other] = [(); 2].map(|()| random.random_range(0..clean.len()));
+            bytes[at] = if random.random() { random.random() } else { clean[other] };
+        }
+        Suppressions::default().add_bytes(&bytes, Path::new("rules")).err()
+    });
+    let refused = refusals.inspect(|error| assert!(!error.to_string().contains(char::is_control))).count();
+    assert!((300..2900).contains(&refused), "{refused} refused");
 }

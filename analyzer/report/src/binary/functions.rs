@@ -44,6 +44,9 @@ impl Functions {
                 && let Ok(name) = symbol.name_bytes()
             {
                 functions.imports.insert(slot, String::from_utf8_lossy(name).into_owned());
+            } else if let Some(aliases) = functions.symbols.get(&(relocation.addend() as u64)) {
+                // A library calls its own indirect functions through their resolvers.
+                functions.imports.insert(slot, aliases[0].clone());
             }
         }
         functions

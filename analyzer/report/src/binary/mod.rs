@@ -59,6 +59,12 @@ impl Binary {
         })
     }
 
+    /// `None` unless the file still has this hash.
+    pub fn open_unchanged(path: &Path, sha256: &str) -> Option<Self> {
+        let module = Module { path: path.to_owned(), sha256: sha256.to_owned(), ..Module::default() };
+        module.check_unchanged().ok().and_then(|()| Self::open(&module, &[]).ok())
+    }
+
     pub fn locate(&self, offset: u64) -> Location {
         let mut frames = self.dwarf_frames(offset);
         let function = self.functions.containing(offset);

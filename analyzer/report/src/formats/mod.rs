@@ -10,6 +10,7 @@ use serde::Serialize;
 use tacit_profile::Kind;
 
 use crate::model::{Finding, Location};
+use crate::printable::printable_json;
 use crate::{Error, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,16 +45,7 @@ impl Report {
 
 fn json(value: &impl Serialize) -> Result<String, Error> {
     let text = serde_json::to_string(value).map_err(|error| Error::Format(error.to_string()))?;
-    // JSON lets these controls through, but a terminal obeys them.
-    let mut escaped = String::with_capacity(text.len() + 1);
-    for it in text.chars() {
-        if it.is_control() {
-            escaped += &format!("\\u{:04x}", u32::from(it));
-        } else {
-            escaped.push(it);
-        }
-    }
-    Ok(escaped + "\n")
+    Ok(printable_json(&text) + "\n")
 }
 
 /// "2 branch, 16 address".

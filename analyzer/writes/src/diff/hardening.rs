@@ -1,5 +1,7 @@
 //! Compares an original program's run with its hardened copy's, site by site.
 
+use tacit_report::counted;
+
 use super::chance::is_beyond_chance;
 use super::cursor::visit_writes;
 use super::places::Places;
@@ -29,7 +31,7 @@ pub fn compare(traces: [&Trace; 2], places: &Places) -> Result<(Comparison, Vec<
     let tests = after.iter().filter(|writes| writes.masked > 0).count();
 
     let mut comparison = Comparison::empty(Mode::Hardening, traces);
-    let mut not_run = 0;
+    let mut not_run = 0_u64;
     for (site, (before, after)) in (0 as SiteId..).zip(before.iter().zip(&after)) {
         let place = places.get(site);
         let matters = if knows_secrets { place.stores_secret } else { after.masked > 0 };
@@ -79,7 +81,9 @@ pub fn compare(traces: [&Trace; 2], places: &Places) -> Result<(Comparison, Vec<
         );
     }
     if not_run > 0 {
-        comparison.notes.push(format!("{not_run} sites that repeated did not run in the hardened program."));
+        comparison
+            .notes
+            .push(format!("The hardened program did not run {} that repeated.", counted(not_run, "site")));
     }
     Ok((comparison, after))
 }

@@ -6,6 +6,7 @@ mod cursor;
 mod hardening;
 mod places;
 mod secrets;
+mod sources;
 mod tally;
 mod timeline;
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Serialize;
+use tacit_report::printable;
 
 use crate::Error;
 use crate::file::{BlockWrite, Event, Index, SiteId, Step};
@@ -13,11 +14,16 @@ pub struct Place {
     pub module: String,
     pub offset: u64,
     pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
     /// The instruction is Tacit's own, and `offset` is in the hardened file.
     pub in_runtime: bool,
     /// Taint analysis saw it store a secret.
     #[serde(skip)]
     pub stores_secret: bool,
+    /// A trace that lists the module, and its position there.
+    #[serde(skip)]
+    pub listed_at: (usize, usize),
 }
 
 pub struct Places {
@@ -30,7 +36,7 @@ fn check_same_program([first, second]: [&Index; 2]) -> Result<(), Error> {
     let same_kind = first.is_hardened() == second.is_hardened();
     let (program, other) = (&first.modules[0], &second.modules[0]);
     if program.identity() != other.identity() && program.name != other.name {
-        return Err(Error::OtherProgram(program.name.clone(), other.name.clone()));
+        return Err(Error::OtherProgram(printable(&program.name), printable(&other.name)));
     }
     // Several programs that a run executes may share a name.
     for module in &first.modules {
@@ -39,7 +45,7 @@ fn check_same_program([first, second]: [&Index; 2]) -> Result<(), Error> {
             if same_kind { other.sha256 == module.sha256 } else { other.identity() == module.identity() }
         };
         if namesakes().next().is_some() && !namesakes().any(is_same) {
-            return Err(Error::OtherBuild(module.name.clone()));
+            return Err(Error::OtherBuild(printable(&module.name)));
         }
     }
     Ok(())
@@ -62,6 +68,9 @@ impl Places {
                             function: site.function.clone(),
                             in_runtime: site.in_runtime,
                             stores_secret: false,
+                            file: None,
+                            line: None,
+                            listed_at: (side, site.module),
                         });
                         all.len() - 1
                     });

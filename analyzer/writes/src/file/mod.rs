@@ -2,6 +2,8 @@
 
 mod events;
 mod reader;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +19,7 @@ const INDEX_CHUNK: u32 = u32::MAX;
 /// Before compression.
 const MAX_CHUNK_BYTES: usize = 256 << 10;
 const MAX_INDEX_BYTES: usize = 256 << 20;
+const MAX_MODULES: usize = 4096;
 
 /// A position in [`Index::sites`].
 pub type SiteId = u32;
@@ -43,6 +46,8 @@ pub struct Index {
 pub struct Module {
     /// The file's name, without its folder.
     pub name: String,
+    /// Where the file was, for source lines.
+    pub path: String,
     pub sha256: String,
     /// Of the file that this one was hardened from.
     pub source_sha256: Option<String>,

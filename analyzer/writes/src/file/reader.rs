@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use flate2::read::ZlibDecoder;
 
 use super::events::Codec;
-use super::{Event, INDEX_CHUNK, Index, MAGIC, MAX_CHUNK_BYTES, MAX_INDEX_BYTES, VERSION};
+use super::{Event, INDEX_CHUNK, Index, MAGIC, MAX_CHUNK_BYTES, MAX_INDEX_BYTES, MAX_MODULES, VERSION};
 use crate::Error;
 
 const HEADER_BYTES: u64 = 12;
@@ -93,7 +93,7 @@ impl Trace {
 
     fn is_consistent(&self) -> bool {
         let Index { modules, sites, threads, .. } = &self.index;
-        !modules.is_empty()
+        (1..=MAX_MODULES).contains(&modules.len())
             && sites.iter().all(|site| site.module < modules.len())
             && self.chunks.keys().all(|&thread| (thread as usize) < threads.len())
             && threads.iter().enumerate().all(|(number, it)| self.chunks_of(number).len() == it.chunks)

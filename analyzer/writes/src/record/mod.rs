@@ -28,9 +28,9 @@ impl Recording {
         Ok(Self { recorder: Rc::new(RefCell::new(Recorder::new(Writer::create(path)?))), has_fixed_clock })
     }
 
-    /// Records the program that `run` traces to its end.
-    pub fn record<T>(&self, run: impl FnOnce() -> T) -> T {
-        WriteWatch { observer: self.recorder.clone(), is_repeatable: self.has_fixed_clock }.during(run)
+    /// What to give the tracer, which must have ended before `finish`.
+    pub fn watch(&self) -> WriteWatch {
+        WriteWatch { observer: self.recorder.clone(), is_repeatable: self.has_fixed_clock }
     }
 
     /// Writes the trace, and returns its index and size. `profile` is that of the recorded run.

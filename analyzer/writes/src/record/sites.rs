@@ -82,6 +82,7 @@ impl Sites {
             sha256: tacit_profile::sha256_hex(bytes.as_deref().unwrap_or(name.as_bytes())),
             source_sha256: file.origins.as_ref().map(|origins| origins.source_sha256().to_owned()),
             name,
+            path: path.to_string_lossy().into_owned(),
         });
         self.files.push(file);
         self.by_path.insert(path.to_owned(), self.files.len() - 1);

@@ -4,6 +4,7 @@ mod html;
 mod text;
 
 use serde::Serialize;
+use tacit_report::{counted, printable, printable_json};
 
 pub use html::html;
 pub use text::text;
@@ -28,24 +29,15 @@ pub fn json(comparison: &Comparison) -> String {
         false_alarm_rate: FALSE_ALARM_RATE,
         comparison,
     };
-    serde_json::to_string_pretty(&document).expect("every key is a string") + "\n"
-}
-
-/// Names come from binaries, and must not steer a terminal or reorder the text around them.
-fn printable(name: &str) -> String {
-    let is_unsafe =
-        |it: char| it.is_control() || matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    name.chars().map(|it| if is_unsafe(it) { it.escape_default().to_string() } else { it.into() }).collect()
-}
-
-fn plural(count: usize, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
+    printable_json(&serde_json::to_string_pretty(&document).expect("every key is a string")) + "\n"
 }
 
 fn place_name(place: &Place) -> String {
     let runtime = if place.in_runtime { " (Tacit's runtime)" } else { "" };
     let function = place.function.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
-    printable(&format!("{}+{:#x}{function}{runtime}", place.module, place.offset))
+    let file_name = place.file.as_ref().and_then(|file| file.rsplit('/').next());
+    let line = file_name.zip(place.line).map(|(file, line)| format!(" ({file}:{line})")).unwrap_or_default();
+    printable(&format!("{}+{:#x}{function}{line}{runtime}", place.module, place.offset))
 }
 
 fn trace_name(trace: &TraceSummary) -> String {
@@ -54,18 +46,17 @@ fn trace_name(trace: &TraceSummary) -> String {
 }
 
 fn verdict(comparison: &Comparison) -> String {
-    let sites = comparison.sites.len();
+    let sites = comparison.sites.len() as u64;
     match comparison.mode {
-        Mode::Hardening => format!(
-            "Hardening closed {}; {}.",
-            plural(comparison.closed.len(), "site", "sites"),
-            plural(sites, "remains", "remain")
-        ),
+        Mode::Hardening => {
+            let closed = counted(comparison.closed.len() as u64, "site");
+            format!("Hardening closed {closed}, and left {sites} open.")
+        }
         Mode::Secrets if comparison.is_clean() => "No site's pattern depends on the secret.".into(),
         Mode::Secrets => {
             let parted = !comparison.partings.is_empty() || !comparison.unmatched_threads.is_empty();
             let control_flow = if parted { "Control flow parted." } else { "Control flow is the same." };
-            format!("The pattern of writes leaks at {}. {control_flow}", plural(sites, "site", "sites"))
+            format!("The pattern of writes leaks at {}. {control_flow}", counted(sites, "site"))
         }
     }
 }
@@ -85,7 +76,7 @@ fn parting_story(parting: &Parting) -> String {
     let [first, second] =
         parting.targets.each_ref().map(|it| it.as_ref().map_or("its end".into(), place_name));
     let joined = if parting.rejoined { "" } else { ", and did not join again" };
-    let times = plural(parting.count as usize, "time", "times");
+    let times = counted(parting.count, "time");
     format!("{times}; first to {first} and to {second}{joined}")
 }
 
