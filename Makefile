@@ -31,3 +31,8 @@ lint: test-packages
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	git ls-files 'samples/*.c' | xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples
+
+.PHONY: bench-leaks
+bench-leaks: test-packages
+	@$(INSTALL) time
+	cargo test --release --locked --test report --test trace -- --include-ignored --skip browser --nocapture

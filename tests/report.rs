@@ -185,8 +185,9 @@ fn libraries_match_their_ground_truth() {
         analyze(&scratch, &format!("--secret-file a.key -- ./{primitive} a.key 1 64"));
         let report = report(&scratch, "");
         let timing = timing(&report);
-        println!("{primitive}: {} timing findings of {}", timing.len(), list(&report["findings"]).len());
-        assert!(list(&report["findings"]).len() > timing.len() + 4, "{primitive} stores secrets");
+        let collisions = list(&report["findings"]).len() - timing.len();
+        println!("{primitive}: {} timing findings, {collisions} collisions", timing.len());
+        assert!(collisions > 4, "{primitive} stores secrets");
         let Some(function) = leaking_function else {
             assert_eq!(timing, [&Value::Null; 0], "{primitive}");
             continue;

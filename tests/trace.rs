@@ -144,6 +144,7 @@ fn enhanced_closes_a_bytewise_swap() {
     assert_block_watch_says(&scratch, true, "0 2000", "./patterns bytewise");
     let (leaks, after) = diff(&scratch, "a.enhanced b.enhanced");
     assert!(!leaks && number(&after["masks"]["writes"]) >= 2 * 2 * 4096, "{after}");
+    println!("byte-wise swap, enhanced: masks {}", after["masks"]);
     assert_block_watch_says(&scratch, false, "0 6000", "enhanced/patterns bytewise");
 
     let offsets = |sites: &Value| -> Vec<u64> {
@@ -192,6 +193,7 @@ fn fast_leaves_a_repeat_in_every_256_writes() {
     // Each site writes 4,096 bytes and as many masks in each run, so about 64 blocks repeat.
     assert!(leaks && repeats.len() == 2 && repeats.iter().all(|count| (16..160).contains(count)), "{result}");
     assert_eq!(result["sites"][0]["reason"], "mask-repeats");
+    println!("byte-wise swap, fast: masks {}", result["masks"]);
 }
 
 #[test]
