@@ -13,6 +13,7 @@ use tacit_rewriter::{
 };
 use tempfile::NamedTempFile;
 
+use crate::branch_traces::{BranchTraceArgs, OPTIONS_WITH_ARGUMENTS};
 use crate::training::{TrainingArgs, resolve_program};
 use crate::{Verdict, say};
 
@@ -20,6 +21,8 @@ use crate::{Verdict, say};
 enum DefenseName {
     /// Mask secret writes against ciphertext side channels
     Mask,
+    /// Replay crypto code's branches instead of predicting them, on the modified core
+    BranchTrace,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -77,13 +80,16 @@ pub struct HardenArgs {
     command: Vec<OsString>,
     #[command(flatten)]
     training: TrainingArgs,
+    #[command(flatten)]
+    traces: BranchTraceArgs,
 }
 
 /// `words` is the command line after `harden`, to be recorded for `tacit rebuild`.
 pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
     let defenses = arguments.defenses()?;
     let trains = arguments.profile.is_empty() && !arguments.mask_all;
-    if !trains && arguments.training.names_a_secret() {
+    let records = defenses.has(Defense::BranchTrace);
+    if !trains && !records && arguments.training.names_a_secret() {
         bail!(
             "secrets are named for training, which --profile and --mask-all skip; leave out one or the other"
         );
@@ -93,8 +99,13 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
     let destination = Destination::check(&arguments.output)?;
     let summary_file =
         arguments.summary.as_deref().map(|path| SummaryFile::create(path, &arguments.output)).transpose()?;
+    let plan = records
+        .then(|| arguments.traces.plan(&arguments.training, &arguments.command, trains))
+        .transpose()?;
     if trains {
-        profile = arguments.training.train(&arguments.command, true)?;
+        profile = plan
+            .as_ref()
+            .map_or_else(|| arguments.training.train(&arguments.command, true), |plan| plan.train())?;
     }
 
     // A program may act on the name that it is started by, so a link's name is kept.
@@ -110,10 +121,12 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
         libraries: arguments.library.clone(),
         defenses,
         options: arguments.options(),
-        invocation: arguments.invocation(words, trains),
+        invocation: arguments.invocation(words, trains || records),
         profile,
     };
-    let summary = harden(&job)?.install(&destination)?;
+    let mut draft = harden(&job)?;
+    plan.map(|plan| plan.apply(&mut draft)).transpose()?;
+    let summary = draft.install(&destination)?;
     summary_file.map(|file| file.write(&summary)).transpose()?;
     print_summary(&summary, &arguments.output.join(&job.name));
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
@@ -138,9 +151,13 @@ impl HardenArgs {
     fn defenses(&self) -> Result<Defenses> {
         let defenses = Defenses::new(self.defense.iter().map(|name| match name {
             DefenseName::Mask => Defense::Mask,
+            DefenseName::BranchTrace => Defense::BranchTrace,
         }))?;
         if let Some(other) = defenses.iter().find(|&defense| self.mask_all && defense != Defense::Mask) {
             bail!("{other} needs training, which --mask-all skips; leave out one or the other");
+        }
+        if self.traces.is_used() && !defenses.has(Defense::BranchTrace) {
+            bail!("an option for branch traces is given without that defence; add --defense branch-trace");
         }
         Ok(defenses)
     }
@@ -160,23 +177,28 @@ impl HardenArgs {
         }
     }
 
-    fn invocation(&self, words: &[OsString], trains: bool) -> Invocation {
+    fn invocation(&self, words: &[OsString], runs: bool) -> Invocation {
+        let used = &self.command[..if runs { self.command.len() } else { self.command.len().min(1) }];
+        let holds_secret =
+            self.traces.commands(used).iter().any(|(_, words)| self.training.puts_secret_in(words));
+        let is_withheld = |option: &str| holds_secret && OPTIONS_WITH_ARGUMENTS.contains(&option);
         let mut options = Vec::new();
         let mut words = words.iter().take_while(|word| *word != "--").map(|word| word.to_string_lossy());
         while let Some(word) = words.next() {
             match &*word {
                 "-o" | "--output" | "--summary" => drop(words.next()),
+                option if is_withheld(option) => drop(words.next()),
+                joined if joined.split_once('=').is_some_and(|(option, _)| is_withheld(option)) => {}
                 joined
                     if ["-o", "--output=", "--summary="].iter().any(|option| joined.starts_with(option)) => {}
                 _ => options.push(word.into_owned()),
             }
         }
-        let used = &self.command[..if trains { self.command.len() } else { self.command.len().min(1) }];
         let command = used.iter().map(|word| word.to_str().map(String::from)).collect::<Option<_>>();
         Invocation {
             directory: std::env::current_dir().unwrap_or_default(),
             options,
-            command: command.filter(|_| !self.training.puts_secret_in(used)).unwrap_or_default(),
+            command: command.filter(|_| !holds_secret).unwrap_or_default(),
         }
     }
 }

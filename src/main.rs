@@ -1,8 +1,10 @@
 //! The `tacit` command: parses arguments, runs a subcommand, and prints any error as one line.
 
 mod analyze;
+mod branch_traces;
 mod diff;
 mod harden;
+mod inspect;
 mod output;
 mod report;
 mod trace;
@@ -37,6 +39,8 @@ enum Command {
     Trace(trace::TraceArgs),
     /// Compare two traces, and list the writes that leak
     Diff(diff::DiffArgs),
+    /// List the defences and hints that a file carries
+    Inspect(inspect::InspectArgs),
     /// Check that a hardened folder is intact and its sources are unchanged
     Verify(upkeep::VerifyArgs),
     /// Make a hardened folder again from today's sources
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
         Command::Report(arguments) => report::run(&arguments),
         Command::Trace(arguments) => trace::run(arguments).map(|()| Verdict::Clean),
         Command::Diff(arguments) => diff::run(&arguments),
+        Command::Inspect(arguments) => inspect::run(&arguments).map(|()| Verdict::Clean),
         Command::Verify(arguments) => upkeep::verify(&arguments),
         Command::Rebuild(arguments) => upkeep::rebuild(&arguments),
     };
@@ -82,9 +87,8 @@ fn fail(message: &str) -> ExitCode {
 
 /// Prints one line on stderr. Paths and symbols come from anywhere, so control characters are escaped.
 fn say(line: &str) {
-    let escape = |it: char| if it.is_control() { it.escape_default().to_string() } else { it.to_string() };
     // With stderr closed, there is nobody to tell.
-    let _ = writeln!(std::io::stderr(), "{}", line.chars().map(escape).collect::<String>());
+    let _ = writeln!(std::io::stderr(), "{}", tacit_report::printable(line));
 }
 
 /// Clap's first paragraph names the cause, and a later one may hold a tip.

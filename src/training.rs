@@ -47,13 +47,13 @@ pub struct TrainingArgs {
     drive: Option<OsString>,
     /// Stop the program after this long
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
     /// Pass on the program's standard output instead of discarding it
     #[arg(long)]
     show_output: bool,
     /// Use the run even if it times out or exits with a status other than 0
     #[arg(long)]
-    allow_failure: bool,
+    pub allow_failure: bool,
 }
 
 impl TrainingArgs {
@@ -102,6 +102,15 @@ impl TrainingArgs {
         random_by_default: bool,
         watch: Option<WriteWatch>,
     ) -> Result<Profile> {
+        self.train_with(command, self.secrets(random_by_default)?, watch)
+    }
+
+    pub fn train_with(
+        &self,
+        command: &[OsString],
+        secrets: Secrets,
+        watch: Option<WriteWatch>,
+    ) -> Result<Profile> {
         let name = command.first().ok_or(anyhow!("no program was given; name it after --"))?;
         if let Some(index) =
             self.secret_arg.iter().find(|&&it| command.get(it as usize).is_none_or(|it| it.is_empty()))
@@ -113,7 +122,7 @@ impl TrainingArgs {
         let training = Training {
             program: resolve_program(name)?,
             arguments: command.to_vec(),
-            secrets: self.secrets(random_by_default)?,
+            secrets,
             drive: self.drive.clone(),
             timeout: self.timeout,
             show_output: self.show_output,
@@ -121,11 +130,10 @@ impl TrainingArgs {
             watch,
             interrupted: &INTERRUPTED,
         };
-        let _catching = CatchInterrupts::start();
-        Ok(training.run()?)
+        Ok(interruptibly(|_| training.run())?)
     }
 
-    fn secrets(&self, random_by_default: bool) -> Result<Secrets> {
+    pub fn secrets(&self, random_by_default: bool) -> Result<Secrets> {
         let values = self.secret_value.iter().map(|path| SecretValue::from_hex_file(path));
         Ok(Secrets {
             values: values.collect::<Result<_, _>>()?,
@@ -194,6 +202,12 @@ fn is_executable(path: &Path) -> bool {
 }
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Runs `work`, which watches a flag for Ctrl-C.
+pub fn interruptibly<T>(work: impl FnOnce(&AtomicBool) -> T) -> T {
+    let _catching = CatchInterrupts::start();
+    work(&INTERRUPTED)
+}
 
 /// While it lives, Ctrl-C and its kin end training in good order, so that nothing is left behind.
 struct CatchInterrupts([(libc::c_int, libc::sighandler_t); 3]);

@@ -3,6 +3,8 @@
 //! A file carries at most one [`Record`] for each defence. Records lie in a note section that is
 //! not loaded, so today's processors never see them. Addresses in them are ELF virtual addresses.
 
+pub mod branch_trace;
+mod digest;
 mod note;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use digest::CodeDigest;
 pub use note::SECTION;
 
 /// The most that all of one file's records may take.

@@ -63,6 +63,11 @@ impl Origins {
         &self.source_sha256
     }
 
+    /// The address of each piece of new code, with that of its original instruction.
+    pub fn pieces(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.pieces.iter().map(|&(offset, original)| (self.code.start.wrapping_add(offset), original))
+    }
+
     /// The original instruction whose template holds `address`. The runtime has none.
     pub fn original(&self, address: u64) -> Option<u64> {
         let offset = self.code.contains(address).then(|| address - self.code.start)?;

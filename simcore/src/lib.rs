@@ -10,5 +10,5 @@ mod machine;
 mod stepper;
 
 pub use error::{Error, Result};
-pub use machine::{Access, Exit, MappedModule, Program, Site};
+pub use machine::{Access, Exit, MappedModule, Overlay, Program, Site, anonymous_file};
 pub use stepper::{Retired, Stepper};

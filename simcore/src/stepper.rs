@@ -1,6 +1,6 @@
 //! Runs a program an instruction at a time, without timing, for tools that want to watch it.
 
-use iced_x86::Instruction;
+use iced_x86::{Instruction, Register};
 
 use crate::error::Result;
 use crate::machine::{Access, Exit, Machine, MappedModule, Program, Site};
@@ -56,6 +56,22 @@ impl Stepper {
             }));
         }
         Ok(None)
+    }
+
+    /// The value of a general register.
+    pub fn register(&self, register: Register) -> u64 {
+        self.machine.register(register)
+    }
+
+    /// Changes one byte of the program's memory, and says whether it was writable.
+    pub fn alter(&mut self, address: u64, change: impl FnOnce(u8) -> u8) -> bool {
+        let (memory, mut byte) = (&mut self.machine.state.memory, [0]);
+        memory.read(address, &mut byte).and_then(|()| memory.write(address, &[change(byte[0])])).is_ok()
+    }
+
+    /// Moves the program's clock on.
+    pub fn pass_time(&mut self, cycles: u64) {
+        self.machine.clock += cycles;
     }
 
     pub fn exit(&self) -> Option<&Exit> {

@@ -137,6 +137,10 @@ impl Manifest {
         Ok(manifest)
     }
 
+    pub fn has_source(&self, sha256: &str) -> bool {
+        self.files.iter().any(|file| file.origin.source_sha256 == sha256)
+    }
+
     pub fn file_count(&self) -> usize {
         self.files.len() + self.described.len()
     }

@@ -10,6 +10,7 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::ReadCache;
 use object::read::elf::{FileHeader, ProgramHeader};
 
+use super::kernel::Overlay;
 use super::memory::{ADDRESS_LIMIT, EXECUTE, Memory, PAGE, READ, WRITE, page_up};
 use super::symbols::Module;
 use crate::error::{Error, Result};
@@ -30,6 +31,10 @@ pub struct Program {
     pub environment: Vec<OsString>,
     /// Standard input, output and error. `None` passes on the simulator's own.
     pub streams: [Option<File>; 3],
+    /// Further open files, by their numbers.
+    pub descriptors: Vec<(u64, File)>,
+    /// Keeps the program from changing the host's files.
+    pub overlay: Option<Overlay>,
 }
 
 impl Program {
@@ -41,6 +46,8 @@ impl Program {
             arguments: arguments.into_iter().map(Into::into).collect(),
             environment: environment.collect(),
             streams: Default::default(),
+            descriptors: Vec::new(),
+            overlay: None,
         }
     }
 }

@@ -25,6 +25,7 @@ pub(crate) use self::code::CodeId;
 use self::cpu::word;
 pub(crate) use self::decode::{Decoded, Operation, bare_name};
 use self::kernel::{Kernel, Signal};
+pub use self::kernel::{Overlay, anonymous_file};
 pub use self::loader::Program;
 pub use self::state::Access;
 pub(crate) use self::state::Checkpoint;
@@ -86,6 +87,10 @@ impl Machine {
         let code = Code::new(decoder);
         let modules = symbols::mapped_modules(&state.memory);
         Ok(Self { state, code, pc: start.entry, clock: 0, exit: None, code_version: 1, modules, kernel })
+    }
+
+    pub fn register(&self, register: iced_x86::Register) -> u64 {
+        self.state.cpu.get(register)
     }
 
     pub fn stack_pointer(&self) -> u64 {

@@ -15,7 +15,7 @@ use std::rc::Rc;
 use libc::*;
 
 use super::forwarded::{LONGEST_TRANSFER, host_call};
-use super::{Arguments, Errno, PROCESS_ID, Reply, unsupported};
+use super::{Arguments, Errno, Overlay, PROCESS_ID, Reply, unsupported};
 use crate::machine::memory::{EXECUTE, READ, WRITE};
 use crate::machine::symbols::Module;
 use crate::machine::{Machine, Program};
@@ -36,6 +36,7 @@ pub struct Files {
     program: PathBuf,
     /// Set once the guest has changed its directory.
     directory: Option<PathBuf>,
+    pub(super) overlay: Option<Overlay>,
 }
 
 pub fn anonymous_file() -> io::Result<File> {
@@ -62,11 +63,13 @@ impl Files {
             program.streams.iter().zip(inherited).map(|(given, own)| given.as_ref().map_or(own, File::as_fd));
         let table = (0..)
             .zip(streams)
+            .chain(program.descriptors.iter().map(|(fd, file)| (*fd, file.as_fd())))
             .filter_map(|(fd, stream)| Some((fd, File::from(stream.try_clone_to_owned().ok()?))))
             .map(|(fd, file)| (fd, Descriptor::new(file, PathBuf::new(), false)))
             .collect();
+        let overlay = program.overlay.clone();
         let program = std::fs::canonicalize(&program.path).unwrap_or_else(|_| program.path.clone());
-        Self { table, program, directory: None }
+        Self { table, program, directory: None, overlay }
     }
 
     fn get(&self, fd: u64) -> Reply<&Descriptor> {
@@ -98,14 +101,31 @@ impl Files {
         Ok(fd)
     }
 
-    /// The host's name for a path. Most of `/proc/self` would describe the simulator, and is hidden.
+    /// The host's name for a path.
     pub(super) fn host_path(&self, path: PathBuf, directory: u64) -> Reply<CString> {
+        let mut path = self.unredirected_path(path, directory)?;
+        if let Some(overlay) = self.overlay.as_ref().filter(|_| !path.as_os_str().is_empty()) {
+            path = overlay.redirect(&self.rooted(&path, directory))?.unwrap_or(path);
+        }
+        CString::new(path.into_os_string().into_vec()).map_err(|_| Errno(EINVAL))
+    }
+
+    /// A name for a host's path that needs no directory's descriptor beside it.
+    pub(super) fn rooted(&self, path: &Path, directory: u64) -> PathBuf {
+        match directory as i32 {
+            AT_FDCWD => Path::new(".").join(path),
+            _ => Path::new(&format!("/proc/self/fd/{}", self.host_directory(directory))).join(path),
+        }
+    }
+
+    /// Most of `/proc/self` would describe the simulator, and is hidden.
+    pub(super) fn unredirected_path(&self, path: PathBuf, directory: u64) -> Reply<PathBuf> {
         let own_folders = ["/proc/self", "/proc/thread-self", &format!("/proc/{PROCESS_ID}")];
         let own = own_folders.iter().find_map(|it| path.strip_prefix(it).ok());
         let number = |it: &Path| it.to_str()?.parse::<u64>().ok();
         let stream = ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().position(|it| path == Path::new(it));
         let fd = own.map_or(path.strip_prefix("/dev/fd"), |it| it.strip_prefix("fd")).ok().and_then(number);
-        let path = match (fd.or(stream.map(|it| it as u64)), own, &self.directory) {
+        Ok(match (fd.or(stream.map(|it| it as u64)), own, &self.directory) {
             (Some(fd), ..) => {
                 format!("/proc/self/fd/{}", self.host_fd(fd).map_err(|_| Errno(ENOENT))?).into()
             }
@@ -117,8 +137,7 @@ impl Files {
                 base.join(path)
             }
             _ => path,
-        };
-        CString::new(path.into_os_string().into_vec()).map_err(|_| Errno(EINVAL))
+        })
     }
 }
 
@@ -167,11 +186,16 @@ impl Machine {
         Err(Errno(ENAMETOOLONG))
     }
 
-    fn open(&mut self, directory: u64, path: u64, flags: i32, mode: u64) -> Reply {
+    fn open(&mut self, directory: u64, path: u64, mut flags: i32, mode: u64) -> Reply {
         let path = self.path(path)?;
         let file = if path == Path::new("/proc/self/maps") {
             self.describe_mappings()?
         } else {
+            let files = &mut self.kernel.files;
+            let rooted = files.rooted(&files.unredirected_path(path.clone(), directory)?, directory);
+            if let Some(overlay) = &mut files.overlay {
+                flags = overlay.before_open(&rooted, flags)?;
+            }
             let name = self.kernel.files.host_path(path.clone(), directory)?;
             let directory = self.kernel.files.host_directory(directory);
             let arguments = [directory, name.as_ptr() as u64, (flags | O_CLOEXEC) as u64, mode, 0, 0];

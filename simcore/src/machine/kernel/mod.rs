@@ -4,6 +4,7 @@
 mod files;
 mod forwarded;
 mod mappings;
+mod overlay;
 mod signals;
 
 use std::ops::Range;
@@ -14,6 +15,7 @@ use rand::{RngCore, SeedableRng};
 
 use self::files::Files;
 pub use self::files::anonymous_file;
+pub use self::overlay::Overlay;
 pub use self::signals::Signal;
 use self::signals::Signals;
 use super::cpu::word;
@@ -148,6 +150,7 @@ impl Machine {
             _ => {
                 return (self.mapping_call(number, arguments))
                     .or_else(|| self.signal_call(number, arguments))
+                    .or_else(|| self.overlay_call(number, arguments))
                     .or_else(|| self.file_call(number, arguments))
                     .or_else(|| self.forwarded_call(number, arguments))
                     .unwrap_or_else(|| unsupported("this call"));
