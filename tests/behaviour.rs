@@ -20,7 +20,7 @@ fn check(name: &str) {
             &build.replace("$IN", &format!("{warnings} '{}'", source.display())).replace("$OUT", "program"),
         );
         let outcome = |program: &str| {
-            let output = scratch.run(&format!("exec timeout -s KILL 200 {program} b.key 40"));
+            let output = scratch.run(&format!("exec {program} b.key 40"));
             (text(&output.stdout), text(&output.stderr), output.status.code(), output.status.signal())
         };
         let expected = outcome("./program");

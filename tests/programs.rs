@@ -10,7 +10,7 @@ use support::{Scratch, text};
 fn compare(scratch: &Scratch, program: &str, scripts: &[&str]) {
     for script in scripts {
         let outcome = |run: &str| {
-            let output = scratch.shell(script).env("RUN", run).output().unwrap();
+            let output = scratch.run(&format!("RUN={run}; {script}"));
             (output.status.code(), text(&output.stderr).replace(run, program), output.stdout)
         };
         let (expected, got) =
@@ -104,7 +104,7 @@ fn openssl() {
         "$RUN req -new -key ed.pem -subj /CN=example && $RUN req -new -key rsa.pem -subj /CN=example",
         "$RUN req -x509 -newkey rsa:1024 -nodes -keyout new.pem -subj /CN=example -out new.crt 2>/dev/null &&
          openssl verify -auth_level 0 -CAfile new.crt new.crt",
-        "$RUN pkey -in message 2>/dev/null; echo $?",
+        "$RUN pkey -in b.key 2>/dev/null; echo $?",
     ];
     compare(&scratch, "openssl", &scripts);
 }

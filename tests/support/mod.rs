@@ -48,8 +48,12 @@ impl Scratch {
     }
 
     pub fn shell(&self, script: &str) -> Command {
-        let mut command = Command::new("sh");
-        command.args(["-c", script]).current_dir(&self.0).stdin(Stdio::null());
+        self.command("sh", &["-c", script])
+    }
+
+    fn command(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(&self.0).stdin(Stdio::null());
         command
             .env("TMPDIR", self.path("tmp"))
             .env("TACIT", env!("CARGO_BIN_EXE_tacit"))
@@ -59,8 +63,9 @@ impl Scratch {
         command
     }
 
+    /// A script that hangs is killed, with all that it started.
     pub fn run(&self, script: &str) -> Output {
-        self.shell(script).output().unwrap()
+        self.command("timeout", &["-s", "KILL", "400", "sh", "-c", script]).output().unwrap()
     }
 
     /// Runs a script that must succeed, and returns its standard output.

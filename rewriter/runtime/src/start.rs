@@ -47,6 +47,7 @@ struct Handover {
 
 /// The stack as the kernel leaves it: argument count, arguments, environment, auxiliary vector.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 struct InitialStack(u64);
 
 impl InitialStack {
