@@ -29,6 +29,8 @@ enum DefenseName {
 enum LevelName {
     /// Mask only the bytes written
     Fast,
+    /// As fast, with secrecy in a buffer of its own, as in Cipherfix; for comparison
+    Base,
     /// Give every secret write at least 32 fresh mask bits
     Enhanced,
 }
@@ -166,6 +168,7 @@ impl HardenArgs {
         Options {
             level: match self.level {
                 LevelName::Fast => Level::Fast,
+                LevelName::Base => Level::Base,
                 LevelName::Enhanced => Level::Enhanced,
             },
             generator: match self.rng {

@@ -81,7 +81,7 @@ fn every_level_and_generator_gives_the_same_results() {
          \"$TACIT\" analyze --secret-file a.key -o profile -- ./mbedtls chachapoly a.key 2"
     ));
     let mut programs = std::collections::BTreeSet::new();
-    for level in ["fast", "enhanced"] {
+    for level in ["fast", "base", "enhanced"] {
         for generator in ["aes", "xorshift", "rdrand"] {
             if generator == "rdrand" && !is_x86_feature_detected!("rdrand") {
                 eprintln!("skipped: this processor has no rdrand");

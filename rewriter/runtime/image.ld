@@ -10,7 +10,7 @@ SECTIONS {
     } :data
     .dynamic : { *(.dynamic) } :data :dynamic
     . = ALIGN(4096);
-    .text : { HIDDEN(tacit_code = .); *(.text .text.*) HIDDEN(tacit_code_end = .); } :code
+    .text : { HIDDEN(tacit_code = .); KEEP(*(.text.debugger)) *(.text .text.*) HIDDEN(tacit_code_end = .); } :code
     .rodata : { *(.rodata .rodata.*) } :code
     .rela.dyn : {
         HIDDEN(tacit_relocations = .); *(.rela.*) HIDDEN(tacit_relocations_end = .);

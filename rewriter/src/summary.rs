@@ -181,9 +181,10 @@ impl Summary {
             );
         }
         let (short, atomic) = (total(|module| module.short_stores), total(|module| module.atomic_stores));
-        if short > 0 && options.level == Level::Fast {
-            unprotected
-                .push(format!("Secret stores with only 8 or 16 mask bits at level fast: at least {short}."));
+        if short > 0 && options.level != Level::Enhanced {
+            unprotected.push(format!(
+                "Secret stores with only 8 or 16 mask bits below level enhanced: at least {short}."
+            ));
         } else if short > 0 && profile.threaded {
             unprotected.push(format!(
                 "Secret stores with only 8 or 16 mask bits once a second thread starts: {short}."

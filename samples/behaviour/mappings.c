@@ -2,6 +2,7 @@
 // build: gcc -O2 $IN -o $OUT
 // build: gcc -O2 -mavx2 -no-pie -fno-pie $IN -o $OUT
 // harden: train
+// harden: --level base --mask-all
 // harden: --mask-all
 #include "common.h"
 #include <stdatomic.h>

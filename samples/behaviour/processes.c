@@ -2,6 +2,7 @@
 // build: gcc -O2 $IN -o $OUT
 // build: gcc -O2 -static $IN -o $OUT
 // harden: train
+// harden: --level base --mask-all
 // harden: --mask-all
 #include "common.h"
 #include <signal.h>

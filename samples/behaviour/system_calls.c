@@ -1,6 +1,7 @@
 // File, socket and event calls, on buffers that are masked before the kernel reads or writes them.
 // build: gcc -O2 $IN -o $OUT
 // harden: train
+// harden: --level base --mask-all
 // harden: --mask-all
 #include "common.h"
 #include <arpa/inet.h>

@@ -2,6 +2,7 @@
 // build: gcc -O2 -pthread $IN -o $OUT
 // build: gcc -O2 -pthread -static $IN -o $OUT
 // harden: train
+// harden: --level base --secret-file a.key
 // harden: --mask-all
 #include "common.h"
 #include <pthread.h>

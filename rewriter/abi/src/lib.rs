@@ -15,6 +15,8 @@ pub mod tls {
     pub const XORSHIFT: u32 = 0xc0;
     /// Ones while nothing else can access this thread's memory, then zeros.
     pub const SOLO: u32 = 0xe0;
+    /// The value of the `gs` base.
+    pub const MASK_OFFSET: u32 = 0xe8;
     /// The address of the runtime's gate.
     pub const GATE: u32 = 0x100;
     /// The value of the `fs` base.
@@ -127,6 +129,8 @@ pub struct ProgramHeader {
     pub uses_glibc: u64,
     /// Non-zero if every store was taken for a secret one.
     pub masks_all: u64,
+    /// Non-zero at level `base`, where a third buffer says whether each mask applies.
+    pub keeps_secrecy: u64,
 }
 
 /// Sends the loader to a rewritten copy. Both strings end in a NUL.

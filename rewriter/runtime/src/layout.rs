@@ -4,12 +4,13 @@
 //! a store that is going to fault does so before it has changed anything.
 
 use core::arch::asm;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::stop::stop;
 use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, PROT_WRITE, nr};
 
 const TIB: u64 = 1 << 40;
+const TOP: u64 = 128 * TIB;
 /// Keeps a byte and its mask apart in the caches and the store buffer. Zero is four times slower.
 const SKEW: u64 = 0x5a_5000;
 /// Leaves the lowest pages, which the kernel does not hand out, without masks.
@@ -18,9 +19,20 @@ const MARGIN: u64 = 1 << 30;
 static OFFSET: AtomicU64 = AtomicU64::new(0);
 static START: AtomicU64 = AtomicU64::new(0);
 static END: AtomicU64 = AtomicU64::new(0);
+static KEEPS_SECRECY: AtomicBool = AtomicBool::new(false);
 
 pub fn mask_of(address: u64) -> u64 {
     address.wrapping_add(OFFSET.load(Relaxed))
+}
+
+/// At level `base`, the byte whose set bits cancel the mask's.
+pub fn secrecy_of(address: u64) -> Option<u64> {
+    KEEPS_SECRECY.load(Relaxed).then(|| mask_of(mask_of(address)))
+}
+
+/// Everything that is kept for an address, and must follow its mapping.
+pub fn shadows_of(address: u64) -> impl Iterator<Item = u64> {
+    [mask_of(address)].into_iter().chain(secrecy_of(address))
 }
 
 /// Whether the range has masks.
@@ -28,18 +40,24 @@ pub fn covers(start: u64, len: u64) -> bool {
     start >= START.load(Relaxed) && start.checked_add(len).is_some_and(|end| end <= END.load(Relaxed))
 }
 
-/// The address that a faulting instruction meant, if it faulted on that address's mask.
+/// The address that a faulting instruction meant, if it faulted on one of that address's shadows.
 pub fn data_of(fault: u64) -> Option<u64> {
-    let address = fault.wrapping_sub(OFFSET.load(Relaxed));
+    let candidates = || shadows_of(0).map(|distance| fault.wrapping_sub(distance));
+    // A wild pointer has no shadows, but its mask is tried first all the same.
+    let address = candidates().find(|&address| covers(address, 1)).or(candidates().next())?;
     (!covers(fault, 1) && address < END.load(Relaxed)).then_some(address)
 }
 
 /// Reserves the masks for a program loaded at `image`, and points `gs` at them.
-pub fn reserve(image: u64) {
-    let (start, end, offset) = if image >= 65 * TIB {
-        (64 * TIB + MARGIN, 128 * TIB, SKEW.wrapping_sub(64 * TIB))
-    } else if image < 31 * TIB {
+pub fn reserve(image: u64, keeps_secrecy: bool) {
+    let (start, end, offset) = if image < 31 * TIB {
         (0, 32 * TIB, 32 * TIB + SKEW)
+    } else if image >= 65 * TIB && !keeps_secrecy {
+        (64 * TIB + MARGIN, TOP, SKEW.wrapping_sub(64 * TIB))
+    } else if image >= 75 * TIB {
+        // Three buffers must fit, so the program gets a smaller share.
+        let start = ((image / TIB - 1) * TIB).min(TOP - 35 * TIB);
+        (start, start + 35 * TIB, SKEW.wrapping_sub(36 * TIB))
     } else {
         stop!(
             "no room for the masks in this address-space layout; try `ulimit -s 8192`, without `setarch -L`"
@@ -48,14 +66,18 @@ pub fn reserve(image: u64) {
     START.store(start, Relaxed);
     END.store(end, Relaxed);
     OFFSET.store(offset, Relaxed);
-    let (masks, len) = (mask_of(start), end - start);
-    if sys::map_zeros(masks, len, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE) != Some(masks) {
-        stop!(
-            "cannot reserve address space for the masks; lift `ulimit -v`, and keep the default memory layout"
-        );
+    KEEPS_SECRECY.store(keeps_secrecy, Relaxed);
+    for shadow in shadows_of(start) {
+        if sys::map_zeros(shadow, end - start, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE)
+            != Some(shadow)
+        {
+            stop!(
+                "cannot reserve address space for the masks; lift `ulimit -v`, and keep the default memory layout"
+            );
+        }
+        advise(shadow, end - start);
     }
-    advise(masks, len);
-    if start == 0 {
+    if end < TOP {
         fill_holes_above(end);
     }
     // SAFETY: the processor and kernel were checked, and nothing uses `gs` yet.
@@ -91,8 +113,10 @@ fn out_of_mappings() -> ! {
 /// Gives the masks of some pages the write permission in `protection`.
 pub fn protect(start: u64, len: u64, protection: u64) {
     note(start, len, protection);
-    if sys::failed(sys::call(nr::MPROTECT, [mask_of(start), len, PROT_READ | protection & PROT_WRITE])) {
-        out_of_mappings();
+    for shadow in shadows_of(start) {
+        if sys::failed(sys::call(nr::MPROTECT, [shadow, len, PROT_READ | protection & PROT_WRITE])) {
+            out_of_mappings();
+        }
     }
 }
 
@@ -101,12 +125,15 @@ pub fn renew(start: u64, len: u64, protection: u64, sharing: u64) {
     if len == 0 {
         return;
     }
-    if sys::map_zeros(mask_of(start), len, PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED).is_none()
-    {
+    shadows_of(start).for_each(|shadow| map_shadow(shadow, len, protection, sharing));
+    note(start, len, protection);
+}
+
+pub fn map_shadow(shadow: u64, len: u64, protection: u64, sharing: u64) {
+    if sys::map_zeros(shadow, len, PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED).is_none() {
         out_of_mappings();
     }
-    advise(mask_of(start), len);
-    note(start, len, protection);
+    advise(shadow, len);
 }
 
 fn note(start: u64, len: u64, protection: u64) {

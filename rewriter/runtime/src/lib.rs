@@ -7,6 +7,7 @@
 
 mod builtins;
 mod cpu;
+mod debugger;
 mod elf;
 mod folder;
 mod gate;

@@ -21,6 +21,10 @@ fn store(address: u64, size: u64, value: u64) {
     if size == 8 { poke(address, value) } else { poke(address, value as u8) }
 }
 
+fn applied_mask(address: u64, size: u64) -> u64 {
+    load(layout::mask_of(address), size) & !layout::secrecy_of(address).map_or(0, |at| load(at, size))
+}
+
 pub fn any_in(start: u64, len: u64) -> bool {
     let mut bits = 0;
     if layout::covers(start, len) {
@@ -31,7 +35,7 @@ pub fn any_in(start: u64, len: u64) -> bool {
 
 pub fn decode_to(destination: u64, source: u64, len: u64) {
     pieces(source, len, |at, size| {
-        store(destination + (at - source), size, load(at, size) ^ load(layout::mask_of(at), size));
+        store(destination + (at - source), size, load(at, size) ^ applied_mask(at, size));
     });
 }
 
@@ -70,12 +74,11 @@ pub fn unmask(start: u64, len: u64) {
     }
     lock::unmasking(|| {
         pieces(start, len, |at, size| {
-            let mask = load(layout::mask_of(at), size);
-            if mask != 0 {
-                // Data first: whoever sees a zero mask goes ahead without the lock.
+            // Data first: whoever sees a zero mask goes ahead without the lock.
+            if let mask @ 1.. = applied_mask(at, size) {
                 store(at, size, load(at, size) ^ mask);
-                store(layout::mask_of(at), size, 0);
             }
+            clear(at, size);
         });
     });
 }
@@ -86,6 +89,7 @@ pub fn mask_arrivals(start: u64, len: u64) {
         if !shared_pages::is_file(at) {
             let mask = thread::fresh_mask() as u64;
             store(layout::mask_of(at), size, mask);
+            layout::secrecy_of(at).into_iter().for_each(|secrecy| store(secrecy, size, 0));
             store(at, size, load(at, size) ^ mask);
         }
     });

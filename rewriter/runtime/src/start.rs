@@ -100,14 +100,14 @@ impl InitialStack {
 
 extern "C" fn start(mut stack: InitialStack) -> Handover {
     cpu::check_features(stack.get(AT_HWCAP2));
+    let (program, header) = modules::program();
     let first_header = symbol!("tacit_first_header");
+    layout::reserve(first_header, header.keeps_secrecy != 0);
     thread::prepare(first_header, true);
     // SAFETY: the features were checked, and nothing uses `fs` yet.
     unsafe { asm!("wrfsbase {}", in(reg) first_header, options(nostack)) };
 
-    layout::reserve(first_header);
     lock::init();
-    let (program, header) = modules::program();
     if header.masks_all != 0 {
         sweep::enable();
     }

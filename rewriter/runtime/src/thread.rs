@@ -28,6 +28,7 @@ pub fn prepare(pointer: u64, alone: bool) {
     let at = |offset: u32| pointer + u64::from(offset);
     poke(at(tls::START), [0u8; (tls::END - tls::START) as usize]);
     poke(at(tls::SOLO), if alone { !0u64 } else { 0 });
+    poke(at(tls::MASK_OFFSET), crate::layout::mask_of(0));
     poke(at(tls::GATE), symbol!("tacit_gate"));
     poke(at(tls::THREAD_POINTER), pointer);
     seed(at(tls::HOME));

@@ -12,7 +12,7 @@ use object::elf::{self, FileHeader64};
 use tacit_abi::{MAGIC, ModuleHeader, ProgramHeader, Redirect, Span};
 
 use super::image::{Image, Segment, Symbol};
-use super::runtime::{LOADER_PATH, ProgramSettings, RUNTIME};
+use super::runtime::{LOADER_PATH, ProgramSettings, RUNTIME, debugger_hook};
 use super::sections::SectionTable;
 use super::{Linkage, PAGE, page_down, page_up};
 use crate::error::Problem;
@@ -193,7 +193,8 @@ pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Addi
     if let Some(runtime) = layout.runtime {
         header.e_entry.set(LE, runtime + RUNTIME.entry);
     }
-    sections.finish(additions.symbols, &mut file, &mut header);
+    let hook = layout.runtime.filter(|_| image.interpreter().is_some()).map(debugger_hook);
+    sections.finish(&[additions.symbols, hook.as_slice()].concat(), &mut file, &mut header);
     file.patch(0, object::bytes_of(&header));
     (file.bytes, binds_now)
 }
@@ -337,6 +338,7 @@ fn program_header(image: &Image, settings: &ProgramSettings, file: &mut File) ->
         secret_syscalls,
         uses_glibc: settings.uses_glibc.into(),
         masks_all: settings.masks_all.into(),
+        keeps_secrecy: settings.keeps_secrecy.into(),
         ..ProgramHeader::default()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use super::image::{Image, Segment};
+use super::image::{Image, Segment, Symbol};
 
 /// What the runtime needs to know about the whole folder.
 #[derive(Default)]
@@ -15,6 +15,7 @@ pub struct ProgramSettings {
     pub secret_syscalls: BTreeSet<u32>,
     pub uses_glibc: bool,
     pub masks_all: bool,
+    pub keeps_secrecy: bool,
 }
 
 /// The runtime's two segments, linked at address zero.
@@ -36,3 +37,15 @@ pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     assert_eq!(data.len() as u64, segments[0].len, "the runtime has no bss");
     Runtime { data, code, code_address: segments[1].address, entry: image.entry() }
 });
+
+/// Names the runtime's first instruction as gdb expects a loader's hook to be named.
+pub fn debugger_hook(runtime: u64) -> Symbol<'static> {
+    Symbol {
+        name: b"r_debug_state",
+        address: runtime + RUNTIME.code_address,
+        len: 1,
+        is_function: true,
+        is_defined: true,
+        is_resolver: false,
+    }
+}

@@ -189,8 +189,11 @@ impl<'a> SectionTable<'a> {
     /// Names the rewritten functions with local symbols, beside the original's.
     fn write_symbols(&mut self, functions: &[Symbol], file: &mut File) {
         let (table, strings) = self.symbol_sections();
-        let code =
-            self.sections.iter().position(|section| section.name == Self::CODE.as_bytes()).unwrap_or(0);
+        let holder = |address: u64| {
+            let holds =
+                |section: &Section| section.has(elf::SHF_EXECINSTR) && section.range().contains(&address);
+            self.sections.iter().rposition(holds).unwrap_or(0)
+        };
         let mut symbols = records::<Sym64<LE>>(self.image.contents(&self.sections[table])).to_vec();
         let mut names = self.image.contents(&self.sections[strings]).to_vec();
         symbols.resize(symbols.len().max(1), Sym64::default());
@@ -216,7 +219,7 @@ impl<'a> SectionTable<'a> {
                 st_name: U32::new(LE, name),
                 st_info: elf::STB_LOCAL << 4 | elf::STT_FUNC,
                 st_other: 0,
-                st_shndx: U16::new(LE, code as u16),
+                st_shndx: U16::new(LE, holder(function.address) as u16),
                 st_value: U64::new(LE, function.address),
                 st_size: U64::new(LE, function.len),
             }

@@ -106,10 +106,6 @@ impl Manifest {
     }
 
     pub fn load(folder: &Path) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
         let path = folder.join(FILE_NAME);
         if !fs::metadata(&path).is_ok_and(|metadata| metadata.is_file() && metadata.len() <= MOST_BYTES) {
             return Err(Error::Refused(format!(
@@ -117,18 +113,26 @@ impl Manifest {
                 folder.display()
             )));
         }
-        let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
+        Self::from_bytes(&fs::read(&path).map_err(Error::io("read", &path))?, &path)
+    }
+
+    /// `path` names the file in errors.
+    pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
         let damaged = |detail: &dyn fmt::Display| {
             Error::Refused(format!("{} is damaged ({detail}); harden into a new folder", path.display()))
         };
-        let version = serde_json::from_slice::<Versioned>(&bytes).map_err(|error| damaged(&error))?.version;
+        let version = serde_json::from_slice::<Versioned>(bytes).map_err(|error| damaged(&error))?.version;
         if version != VERSION {
             return Err(Error::Refused(format!(
                 "{} has version {version}, which this tacit cannot read; upgrade tacit",
                 path.display()
             )));
         }
-        let manifest: Self = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+        let manifest: Self = serde_json::from_slice(bytes).map_err(|error| damaged(&error))?;
         let stays_inside =
             |entry: &Entry| entry.path.components().all(|part| matches!(part, Component::Normal(_)));
         if manifest.files.is_empty() || !manifest.files.iter().all(stays_inside) {

@@ -8,7 +8,7 @@ use super::sources::Source;
 use super::{Draft, Job};
 use crate::elf::ProgramSettings;
 use crate::error::{Error, Problem};
-use crate::mask::Knowledge;
+use crate::mask::{Knowledge, Level};
 use crate::module::{Role, rewrite};
 use crate::summary::ModuleSummary;
 
@@ -26,6 +26,7 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
         secret_syscalls: job.profile.secret_syscalls.clone(),
         uses_glibc: sources.uses_glibc,
         masks_all: job.options.mask_all,
+        keeps_secrecy: job.options.level == Level::Base,
     };
     let may_start_threads = job.profile.threaded || sources.starts_threads;
     let untrained = Knowledge {

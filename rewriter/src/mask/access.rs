@@ -19,6 +19,15 @@ pub fn vector_load(bytes: usize) -> Code {
     }
 }
 
+/// As `vector_load`, and for one or two bytes, which fill the register.
+pub fn low_load(bytes: usize) -> Code {
+    match bytes {
+        1 => Code::VEX_Vpbroadcastb_xmm_xmmm8,
+        2 => Code::VEX_Vpbroadcastw_xmm_xmmm16,
+        _ => vector_load(bytes),
+    }
+}
+
 pub fn vector_store(bytes: usize) -> Code {
     match bytes {
         4 => Code::VEX_Vmovd_rm32_xmm,
@@ -57,7 +66,7 @@ impl Masker<'_> {
     pub(super) fn load_gpr(&mut self, to: Gpr, from: Memory, bytes: usize) {
         self.briefly(|masker| {
             let (load, whole) = (BySize::LOAD.of(bytes), bytes.max(4));
-            if !masker.flags_matter && !from.uses(to) {
+            if !masker.flags_matter && !from.uses(to) && !masker.keeps_secrecy() {
                 emit!(masker.asm, load, to.sized(whole), from.data());
                 emit!(masker.asm, BySize::XOR.of(bytes), to.sized(bytes), from.mask());
                 return;
@@ -65,6 +74,7 @@ impl Masker<'_> {
             masker.pin(to);
             let mask = match masker.flags_matter {
                 true => None,
+                false if masker.keeps_secrecy() => return masker.load_gpr_by_secrecy(to, from, bytes),
                 false if masker.has_free_vectors(2) => masker.free_gpr(),
                 false => Some(masker.gpr()),
             };
@@ -88,6 +98,9 @@ impl Masker<'_> {
     /// Loads 1 to 32 bytes without changing the flags. From 4 bytes up, the rest is zeroed.
     pub(super) fn load_vector(&mut self, to: Vector, from: Memory, bytes: usize) {
         self.briefly(|masker| {
+            if masker.keeps_secrecy() {
+                return masker.load_vector_by_secrecy(to, from, bytes);
+            }
             let value = to.sized(bytes);
             if bytes >= 16 {
                 emit!(masker.asm, vector_load(bytes), value, from.data());
@@ -95,19 +108,14 @@ impl Masker<'_> {
                 return;
             }
             masker.pin(to);
-            let mask = masker.vector().xmm();
-            let load = match bytes {
-                1 => Code::VEX_Vpbroadcastb_xmm_xmmm8,
-                2 => Code::VEX_Vpbroadcastw_xmm_xmmm16,
-                _ => vector_load(bytes),
-            };
+            let (mask, load) = (masker.vector().xmm(), low_load(bytes));
             emit!(masker.asm, load, value, from.data());
             emit!(masker.asm, load, mask, from.mask());
             emit!(masker.asm, vector_xor(bytes), value, value, mask);
         });
     }
 
-    /// Marks bytes that have just been written as public.
+    /// Makes bytes that have just been written public, at any level.
     pub(super) fn clear_mask(&mut self, of: Memory, bytes: usize) {
         if bytes == 32 || (bytes == 16 && self.has_free_vectors(1)) {
             let zero = self.briefly(Self::vector);
@@ -126,12 +134,15 @@ impl Masker<'_> {
             match (masker.site.freshness, bytes) {
                 (Freshness::Public, _) => {
                     emit!(masker.asm, BySize::STORE.of(bytes), to.data(), value.register.sized(bytes));
-                    masker.clear_mask(to, bytes);
+                    masker.mark_public(to, bytes);
                 }
                 (_, 1 | 2) => masker.with_flags_saved(|masker| masker.store_short(to, value.register, bytes)),
                 _ => masker.store_word(to, value, bytes),
             }
         });
+        if self.site.freshness != Freshness::Public {
+            self.mark_secret(to, bytes);
+        }
     }
 
     fn store_word(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
@@ -173,6 +184,7 @@ impl Masker<'_> {
             let masked = if value.is_spare { value.register } else { masker.vector() };
             masker.store_masked(to, value.register, masked, mask, bytes);
         });
+        self.mark_secret(to, bytes);
     }
 
     fn store_masked(&mut self, to: Memory, value: Vector, masked: Vector, mask: Vector, bytes: usize) {
@@ -193,7 +205,7 @@ impl Masker<'_> {
             masker.store_consuming(to, value, copy, bytes);
         };
         let change = self.gpr();
-        if self.options.level == Level::Fast {
+        if self.options.level != Level::Enhanced {
             return narrow(self, change);
         }
         let (word, other) = (self.gpr(), self.gpr());

@@ -63,6 +63,10 @@ impl Masker<'_> {
         self.isolated(|masker| {
             masker.with_flags_saved(|masker| {
                 let (word, end) = (masker.gpr().full(), masker.gpr().full());
+                if masker.keeps_secrecy() {
+                    // Nothing may be parked inside the loop.
+                    masker.briefly(Self::gpr);
+                }
                 let (asm, verdict) = (&mut masker.asm, Memory::thread(tls::COPIES_SECRET).data());
                 let (public, done) = (asm.new_label(), asm.new_label());
                 emit!(
@@ -77,7 +81,12 @@ impl Masker<'_> {
                 emit!(asm, Code::Add_rm64_imm8, word, 8);
                 emit!(asm, Code::Cmp_r64_rm64, word, end);
                 asm.branch(Code::Jae_rel32_64, Target::Label(public));
-                emit!(asm, Code::Cmp_rm64_imm8, Memory::at(word, 0).mask(), 0);
+                if masker.keeps_secrecy() {
+                    masker.applied_mask(Memory::at(word, 0), 8);
+                } else {
+                    emit!(masker.asm, Code::Cmp_rm64_imm8, Memory::at(word, 0).mask(), 0);
+                }
+                let asm = &mut masker.asm;
                 asm.branch(Code::Je_rel32_64, Target::Label(again));
                 emit!(asm, Code::Mov_rm64_imm32, verdict, -1);
                 asm.jump(Target::Label(done));

@@ -12,6 +12,7 @@ mod generator;
 mod operands;
 mod policy;
 mod scratch;
+mod secrecy;
 mod stack;
 mod strings;
 mod suspicion;
@@ -38,6 +39,8 @@ pub use templates::loads_through_memory;
 pub enum Level {
     /// Masks only the bytes that a store writes.
     Fast,
+    /// As `Fast`, with a separate buffer that says which bytes are secret.
+    Base,
     /// Gives every secret store at least 32 fresh mask bits.
     #[default]
     Enhanced,

@@ -65,7 +65,7 @@ impl Masker<'_> {
     fn push(&mut self, value: Value<Gpr>) {
         if self.site.freshness == Freshness::Public {
             emit!(self.asm, Code::Push_r64, value.register.full());
-            return self.clear_mask(top(0), 8);
+            return self.mark_public(top(0), 8);
         }
         self.store_gpr(top(-8), value, 8);
         emit!(self.asm, Code::Lea_r64_m, Register::RSP, top(-8).data());
@@ -73,7 +73,7 @@ impl Masker<'_> {
 
     fn pop(&mut self, to: Gpr) {
         self.borrowed.draw = None;
-        if self.flags_matter {
+        if self.flags_matter || self.keeps_secrecy() {
             self.load_gpr(to, top(0), 8);
             return emit!(self.asm, Code::Lea_r64_m, Register::RSP, top(8).data());
         }

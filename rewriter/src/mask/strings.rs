@@ -153,7 +153,7 @@ impl Masker<'_> {
             }
             if masker.site.freshness == Freshness::Public {
                 emit!(masker.asm, vector_store(BULK), at(Gpr::RDI).data(), value.xmm());
-                masker.clear_mask(at(Gpr::RDI), BULK);
+                masker.mark_public(at(Gpr::RDI), BULK);
             } else {
                 masker.store_vector(
                     at(Gpr::RDI),

@@ -125,7 +125,7 @@ impl Masker<'_> {
             Form::Store | Form::PlainStore => {
                 let to = self.address(instruction);
                 self.asm.put(*instruction);
-                self.clear_mask(to, instruction.memory_size().size());
+                self.mark_public(to, instruction.memory_size().size());
             }
             Form::Update => self.update(step),
             Form::InPlace => self.in_place(instruction),
@@ -155,7 +155,9 @@ impl Masker<'_> {
             _ if is_vector_move(instruction) && may_zero_upper => {
                 self.load_vector(Vector::of(destination), from, bytes)
             }
-            Mnemonic::Pxor | Mnemonic::Xorps | Mnemonic::Vpxor | Mnemonic::Vxorps if may_zero_upper => {
+            Mnemonic::Pxor | Mnemonic::Xorps | Mnemonic::Vpxor | Mnemonic::Vxorps
+                if may_zero_upper && !self.keeps_secrecy() =>
+            {
                 self.asm.put(*instruction);
                 emit!(self.asm, vector_xor(bytes), destination, destination, from.mask());
             }
@@ -205,6 +207,7 @@ impl Masker<'_> {
             return self.load_gpr(Gpr::of(destination), from, bytes);
         }
         let xors_in_place = instruction.mnemonic() == Mnemonic::Xor
+            && !self.keeps_secrecy()
             && (destination.size() >= 4 || !is_high_byte(destination))
             && Gpr::of(destination) != Gpr::RSP
             && !super::operands::written(instruction).uses(Gpr::of(destination));

@@ -11,7 +11,7 @@ use crate::shared_pages::{self, Sharing};
 use crate::stop::stop;
 use crate::sys::{self, MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PAGE, PROT_EXEC, PROT_READ};
 use crate::sys::{PROT_WRITE, READ_WRITE, failed, nr, page_up, peek, poke};
-use crate::{folder, layout, lock, masks, modules, thread};
+use crate::{folder, layout, lock, modules, thread};
 
 /// Code that was not rewritten must not run. Without the permission, reaching it stops the program.
 fn without_execution(protection: u64) -> u64 {
@@ -166,14 +166,17 @@ pub fn mremap(arguments: Arguments) -> u64 {
 }
 
 fn move_masks(old: u64, new: u64, len: u64) {
-    let (from, to) = (layout::mask_of(old), layout::mask_of(new));
-    if len == 0 || !failed(sys::call(nr::MREMAP, [from, len, len, sys::MREMAP_TO_FIXED, to])) {
-        return;
-    }
-    // The masks lie in several mappings, and the failed call may have removed the destination.
-    layout::renew(new, len, READ_WRITE, MAP_PRIVATE);
-    for offset in (0..len).step_by(PAGE as usize).filter(|&offset| masks::any_in(old + offset, PAGE)) {
-        (offset..offset + PAGE).step_by(8).for_each(|at| poke(to + at, peek::<u64>(from + at)));
+    for (from, to) in layout::shadows_of(old).zip(layout::shadows_of(new)) {
+        if len == 0 || !failed(sys::call(nr::MREMAP, [from, len, len, sys::MREMAP_TO_FIXED, to])) {
+            continue;
+        }
+        // The masks lie in several mappings, and the failed call may have removed the destination.
+        layout::map_shadow(to, len, READ_WRITE, MAP_PRIVATE);
+        for offset in (0..len).step_by(8) {
+            if let word @ 1.. = peek::<u64>(from + offset) {
+                poke(to + offset, word);
+            }
+        }
     }
 }
 
@@ -199,7 +202,9 @@ pub fn madvise(mut arguments: Arguments) -> u64 {
         let changes_content =
             matches!(advice as u32, DONTNEED | REMOVE | WIPEONFORK | KEEPONFORK | DONTNEED_LOCKED);
         if applied && changes_content && layout::covers(start, page_up(len)) {
-            sys::call(nr::MADVISE, [layout::mask_of(start), len, advice]);
+            for shadow in layout::shadows_of(start) {
+                sys::call(nr::MADVISE, [shadow, len, advice]);
+            }
         }
         result
     })

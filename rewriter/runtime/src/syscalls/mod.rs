@@ -14,7 +14,7 @@ pub use clock::init;
 use crate::gate::{Frame, Saved};
 use crate::stop::stop;
 use crate::sys::{self, nr};
-use crate::{folder, masks, signals};
+use crate::{debugger, folder, masks, signals};
 use table::Row;
 
 type Arguments = [u64; 6];
@@ -52,7 +52,13 @@ pub fn serve(frame: &mut Frame) {
 fn dispatch(number: u64, row: &Row, arguments: Arguments, frame: &Frame) -> Outcome {
     Outcome::Done(match number {
         nr::MMAP => memory::mmap(arguments, frame.return_address),
-        nr::MPROTECT | nr::PKEY_MPROTECT => memory::mprotect(number, arguments),
+        nr::MPROTECT | nr::PKEY_MPROTECT => {
+            // The loader protects each library's relocations once the library is on its list.
+            if folder::is_loader(frame.return_address) {
+                debugger::note_libraries_changed();
+            }
+            memory::mprotect(number, arguments)
+        }
         nr::MUNMAP => memory::munmap(arguments),
         nr::MREMAP => memory::mremap(arguments),
         nr::MADVISE => memory::madvise(arguments),

@@ -17,6 +17,7 @@ const CODE: usize = 1 << 16;
 pub struct State {
     pub memory: [u8; ARENA],
     pub masks: [u8; ARENA],
+    pub secrecy: [u8; ARENA],
     pub x87: [u8; 512],
     pub vectors: [[u8; 32]; 16],
     pub gprs: [u64; 16],
@@ -37,6 +38,7 @@ impl State {
         let mut state = Self {
             memory: [0; ARENA],
             masks: [0; ARENA],
+            secrecy: [0; ARENA],
             x87: [0; 512],
             vectors: rng.random(),
             gprs,
@@ -48,8 +50,12 @@ impl State {
         state
     }
 
+    pub fn applied_masks(&self) -> [u8; ARENA] {
+        std::array::from_fn(|at| self.masks[at] & !self.secrecy[at])
+    }
+
     pub fn decoded(&self) -> Vec<u8> {
-        self.memory.iter().zip(&self.masks).map(|(data, mask)| data ^ mask).collect()
+        self.memory.iter().zip(self.applied_masks()).map(|(data, mask)| data ^ mask).collect()
     }
 }
 
@@ -58,8 +64,10 @@ global_asm!(
     ".globl test_gate; test_gate:",
     "    pushfq; push rax; push rcx; push rdx",
     "    mov rdx, fs:[{argument}]; mov ecx, fs:[{request}]; shr ecx, 8",
-    "2:  mov al, gs:[rdx]; xor [rdx], al; mov byte ptr gs:[rdx], 0; inc rdx; loop 2b",
+    "2:  mov al, gs:[rdx + {arena}]; not al; and al, gs:[rdx]",
+    "    xor [rdx], al; mov byte ptr gs:[rdx], 0; inc rdx; loop 2b",
     "    pop rdx; pop rcx; pop rax; popfq; ret {red_zone}",
+    arena = const ARENA,
     argument = const tls::ARGUMENT,
     request = const tls::REQUEST,
     red_zone = const RED_ZONE,
@@ -101,6 +109,7 @@ impl Machine {
     pub fn prepare_thread(&self, rng: &mut impl Rng, is_alone: bool) {
         self.set(tls::HOME, rng.random::<[u64; ((tls::SOLO - tls::HOME) / 8) as usize]>());
         self.set(tls::SOLO, if is_alone { !0u64 } else { 0 });
+        self.set(tls::MASK_OFFSET, ARENA);
         self.set(tls::GATE, test_gate as *const () as u64);
         self.set(tls::THREAD_POINTER, self.thread_pointer);
     }

@@ -35,7 +35,9 @@ impl Setting {
             1..6 => Generator::Xorshift,
             _ => Generator::Aes,
         };
-        let level = if rng.random_bool(0.2) { Level::Fast } else { Level::Enhanced };
+        let level = *[Level::Fast, Level::Base, Level::Enhanced, Level::Enhanced, Level::Enhanced]
+            .choose(rng)
+            .unwrap();
         let may_run_backwards = case.start.flags & DIRECTION_FLAG != 0 || rng.random_bool(0.2);
         let mut site = |_| {
             let freshness = *[Freshness::Public, Freshness::WhileAlone, Freshness::Always, Freshness::Always]
@@ -176,7 +178,11 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
     let setting = Setting::random(&case, rng);
     let mut start = case.start.clone();
     rng.fill(&mut start.masks[..]);
-    start.memory.iter_mut().zip(&start.masks).for_each(|(data, mask)| *data ^= mask);
+    if setting.options.level == Level::Base {
+        start.secrecy = std::array::from_fn(|_| if rng.random() { 0xff } else { 0 });
+    }
+    let encoded = start.decoded();
+    start.memory.copy_from_slice(&encoded);
     let run = |count: usize, seed: u64| {
         machine.prepare_thread(&mut StdRng::seed_from_u64(seed), setting.is_alone);
         let (state, code) = machine.run(&masked(&case, count, &setting, machine), &start);
@@ -199,15 +205,16 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
     }
 
     let Some((bytes, is_fresh)) = renewed_masks(&case, &setting, &got, machine) else { return false };
+    let masks = got.applied_masks();
     if !is_fresh {
-        assert!(got.masks[bytes].iter().all(|&mask| mask == 0), "a public store left a mask: {}", describe());
+        assert!(masks[bytes].iter().all(|&mask| mask == 0), "a public store left a mask: {}", describe());
         return false;
     }
     // Fresh means unlike the mask just before, and unlike the one that another seed gives.
     for other in [run(count - 1, seed).0, run(count, !seed).0] {
         let mut words = bytes.clone().step_by(4).map(|start| start..start + 4);
         assert!(
-            words.all(|word| got.masks[word.clone()] != other.masks[word]),
+            words.all(|word| masks[word.clone()] != other.masks[word.clone()] && masks[word] != [0; 4]),
             "a mask is stale: {}",
             describe()
         );
