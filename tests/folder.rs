@@ -95,12 +95,12 @@ fn its_files_are_ordinary_elf() {
             assert!(backtrace.contains(&format!("{function} (")), "{function} is missing from {backtrace}");
         }
     }
-    scratch.refuse("\"$TACIT\" harden --mask-all -o twice -- out/program", "already hardened");
+    scratch.refuse("\"$TACIT\" harden --mask-all -o twice -- out/program", "hardened already");
     assert_eq!(
         scratch.succeed("strip out/program out/lib/* && out/program b.key"),
         scratch.succeed("./program b.key")
     );
-    scratch.refuse("\"$TACIT\" harden -o twice -- out/program a.key", "already hardened");
+    scratch.refuse("\"$TACIT\" harden -o twice -- out/program a.key", "hardened already");
 }
 
 #[test]

@@ -120,8 +120,8 @@ pub struct ProgramHeader {
     pub loader: Span,
     /// `Redirect` records.
     pub redirects: Span,
-    /// An unused entry of the dynamic section that may become `DT_RPATH`, or zero.
-    pub spare_dynamic_entry: u64,
+    /// The entry of the dynamic section that may become `DT_RPATH`: the run path or an unused one. Or zero.
+    pub search_path_entry: u64,
     pub dynamic_strings: u64,
     /// One bit for each system call whose output is masked on arrival.
     pub secret_syscalls: [u64; 8],

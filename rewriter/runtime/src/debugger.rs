@@ -3,13 +3,26 @@
 //! The kernel started no interpreter, so gdb cannot find the loader's own hook, and looks for one in
 //! the program. The linker script puts this one first, where the rewriter names it.
 
-core::arch::global_asm!(
+use core::arch::{asm, global_asm};
+
+use crate::sys::{peek, symbol};
+use crate::{layout, signals};
+
+global_asm!(
     ".section .text.debugger, \"ax\"; .globl tacit_debugger_hook; .hidden tacit_debugger_hook",
     "tacit_debugger_hook: ret",
     ".text",
 );
 
-unsafe extern "C" {
-    #[link_name = "tacit_debugger_hook"]
-    pub safe fn note_libraries_changed();
+pub fn note_libraries_changed() {
+    const BREAKPOINT: u8 = 0xcc;
+    if peek::<u8>(symbol!("tacit_debugger_hook")) != BREAKPOINT {
+        return;
+    }
+    // At a breakpoint gdb writes back every register, and the kernel refuses a negative `gs` base.
+    // SAFETY: no rewritten code runs before the base is restored, and the hook only returns.
+    signals::without_handlers(|| unsafe {
+        asm!("wrgsbase {none}", "call tacit_debugger_hook", "wrgsbase {masks}",
+             none = in(reg) 0u64, masks = in(reg) layout::mask_of(0));
+    });
 }

@@ -17,6 +17,8 @@ core::arch::global_asm!(
     "tacit_loader_path: .zero {PATH_MAX}",
     ".globl tacit_library_folder; .hidden tacit_library_folder",
     "tacit_library_folder: .zero {PATH_MAX}",
+    ".globl tacit_search_path; .hidden tacit_search_path",
+    "tacit_search_path: .zero {PATH_MAX}",
     ".text",
     PATH_MAX = const PATH_MAX,
 );
@@ -104,6 +106,21 @@ pub fn open_loader(started_as: &[u8], loader: &[u8]) -> u64 {
 
 pub fn libraries() -> &'static [u8] {
     sys::string_at(symbol!("tacit_library_folder"))
+}
+
+/// The address of a run path that has the library folder before `original`, if one can be spelt.
+pub fn search_path(original: &[u8]) -> Option<u64> {
+    let libraries = libraries();
+    if libraries.iter().any(|byte| b":$".contains(byte)) || libraries.len() + 1 + original.len() >= PATH_MAX {
+        return None;
+    }
+    let mut path = Path::new(libraries);
+    if !original.is_empty() {
+        path.append(b":");
+        path.append(original);
+    }
+    sys::poke(symbol!("tacit_search_path"), path.bytes);
+    Some(symbol!("tacit_search_path"))
 }
 
 fn path_of_copy(name: &[u8]) -> Path {

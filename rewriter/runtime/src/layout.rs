@@ -11,6 +11,8 @@ use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, PROT_WRITE, nr};
 
 const TIB: u64 = 1 << 40;
 const TOP: u64 = 128 * TIB;
+/// The kernel starts the heap of a position-independent program no lower than this.
+const LOWEST_BREAK: u64 = 0x5555_5555_4000;
 /// Keeps a byte and its mask apart in the caches and the store buffer. Zero is four times slower.
 const SKEW: u64 = 0x5a_5000;
 /// Leaves the lowest pages, which the kernel does not hand out, without masks.
@@ -54,10 +56,9 @@ pub fn reserve(image: u64, keeps_secrecy: bool) {
         (0, 32 * TIB, 32 * TIB + SKEW)
     } else if image >= 65 * TIB && !keeps_secrecy {
         (64 * TIB + MARGIN, TOP, SKEW.wrapping_sub(64 * TIB))
-    } else if image >= 75 * TIB {
-        // Three buffers must fit, so the program gets a smaller share.
-        let start = ((image / TIB - 1) * TIB).min(TOP - 35 * TIB);
-        (start, start + 35 * TIB, SKEW.wrapping_sub(36 * TIB))
+    } else if image >= LOWEST_BREAK {
+        // Three buffers just fit in thirds, without the top, where the kernel puts only the stack.
+        (LOWEST_BREAK, TOP - (127 << 20), SKEW.wrapping_sub(0x2aaa_a400_0000))
     } else {
         stop!(
             "no room for the masks in this address-space layout; try `ulimit -s 8192`, without `setarch -L`"
@@ -77,7 +78,7 @@ pub fn reserve(image: u64, keeps_secrecy: bool) {
         }
         advise(shadow, end - start);
     }
-    if end < TOP {
+    if start == 0 {
         fill_holes_above(end);
     }
     // SAFETY: the processor and kernel were checked, and nothing uses `gs` yet.

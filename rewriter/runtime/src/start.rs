@@ -112,7 +112,7 @@ extern "C" fn start(mut stack: InitialStack) -> Handover {
         sweep::enable();
     }
     let stack_size = stack_size();
-    if !layout::covers(stack.0, 1) {
+    if !layout::covers(stack.0, stack.top() - stack.0) {
         stack = stack.moved(stack_size);
     }
     layout::protect(stack.top() - stack_size, stack_size, sys::READ_WRITE);
@@ -173,9 +173,13 @@ fn activate(program: &Module, header: &ProgramHeader) {
 /// way it records the copies' own paths, which is where debuggers find their symbols.
 fn add_search_path(program: &Module, header: &ProgramHeader) {
     const DT_RPATH: u64 = 15;
-    let libraries = folder::libraries();
-    if header.spare_dynamic_entry != 0 && !libraries.iter().any(|byte| b":$".contains(byte)) {
-        let offset = (libraries.as_ptr() as u64).wrapping_sub(program.base + header.dynamic_strings);
-        poke(program.base + header.spare_dynamic_entry, [DT_RPATH, offset]);
+    if header.search_path_entry == 0 {
+        return;
+    }
+    let (entry, strings) = (program.base + header.search_path_entry, program.base + header.dynamic_strings);
+    let [tag, offset]: [u64; 2] = peek(entry);
+    let original = if tag == 0 { &[] } else { sys::string_at(strings + offset) };
+    if let Some(path) = folder::search_path(original) {
+        poke(entry, [DT_RPATH, path.wrapping_sub(strings)]);
     }
 }

@@ -153,7 +153,7 @@ pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Addi
     let (name, origins) = (file.append_string(additions.name), file.append(additions.origins, 1));
     let mut segments = segments(image, layout, additions, &file);
     let program = additions.program.map(|settings| ProgramHeader {
-        spare_dynamic_entry: spare_dynamic_entry(image, linkage, dynamic.len(), dynamic_room),
+        search_path_entry: search_path_entry(image, &dynamic, dynamic_room),
         dynamic_strings: linkage.value(elf::DT_STRTAB).unwrap_or(0),
         ..program_header(image, settings, &mut file)
     });
@@ -357,11 +357,17 @@ fn bind_now(dynamic: &mut Vec<(u64, u64)>, room: usize) -> bool {
     true
 }
 
-fn spare_dynamic_entry(image: &Image, linkage: &Linkage, used: usize, room: usize) -> u64 {
-    let has_path = linkage.value(elf::DT_RPATH).or(linkage.value(elf::DT_RUNPATH)).is_some();
+fn search_path_entry(image: &Image, dynamic: &[(u64, u64)], room: usize) -> u64 {
+    let is_path =
+        |&index: &usize| [elf::DT_RPATH, elf::DT_RUNPATH].map(u64::from).contains(&dynamic[index].0);
+    let index = match (0..dynamic.len()).filter(is_path).collect::<Vec<_>>()[..] {
+        [] if dynamic.len() + 1 < room => dynamic.len(),
+        [only] => only,
+        _ => return 0,
+    };
     let writable =
         image.segment(elf::PT_DYNAMIC).filter(|segment| image.writable_pages().contains(&segment.address));
-    writable.filter(|_| used + 1 < room && !has_path).map_or(0, |segment| segment.address + 16 * used as u64)
+    writable.map_or(0, |segment| segment.address + 16 * index as u64)
 }
 
 pub(super) fn words(values: impl IntoIterator<Item = u64>) -> Vec<u8> {

@@ -112,6 +112,10 @@ impl Masker<'_> {
             Form::Unchanged => {
                 if instruction.mnemonic() == Mnemonic::Vzeroupper {
                     self.settle();
+                    // The program may go on to read the zeros in the generator's register.
+                    if self.generator().is_some_and(|register| step.live_after.intersects(register)) {
+                        self.assume_generator(None);
+                    }
                 }
                 self.asm.put(*instruction);
             }
