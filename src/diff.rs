@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
+use tacit_report::printable;
+use tacit_simcore::{compare_observations, holds_observations};
 use tacit_writes::{Trace, compare, is_trace, render};
 
 use crate::Verdict;
 use crate::output::{deliver, format_of};
+use crate::sim::difference;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -14,7 +17,7 @@ Examples:
   tacit diff a.trace b.trace
   tacit diff original.trace hardened.trace -o closed.html")]
 pub struct DiffArgs {
-    /// A trace
+    /// A trace from `tacit trace` or `tacit sim --observe`
     #[arg(value_name = "TRACE")]
     first: PathBuf,
     /// One of the same program with another secret, or one of its hardened copy
@@ -36,11 +39,13 @@ enum Format {
 }
 
 pub fn run(arguments: &DiffArgs) -> Result<Verdict> {
-    if let Some(output) = arguments.output.as_deref().filter(|&output| is_trace(output)) {
+    if let Some(output) = arguments.output.as_deref().filter(|&it| is_trace(it) || holds_observations(it)) {
         bail!("{} is a trace, which the result would replace; choose another name", output.display());
     }
     let format = arguments.format.or_else(|| format_of(arguments.output.as_deref())).unwrap_or(Format::Text);
-    let (result, verdict) = compare_writes(arguments, format)?;
+    let is_simulated = holds_observations(&arguments.first) || holds_observations(&arguments.second);
+    let (result, verdict) =
+        if is_simulated { compare_simulations } else { compare_writes }(arguments, format)?;
     deliver(arguments.output.as_deref(), result)?;
     Ok(verdict)
 }
@@ -55,4 +60,16 @@ fn compare_writes(arguments: &DiffArgs, format: Format) -> Result<(String, Verdi
         Format::Html => render::html(&comparison),
     };
     Ok((result, if comparison.is_clean() { Verdict::Clean } else { Verdict::Failed }))
+}
+
+fn compare_simulations(arguments: &DiffArgs, format: Format) -> Result<(String, Verdict)> {
+    let paths = [arguments.first.as_path(), arguments.second.as_path()];
+    let found = compare_observations(paths)?;
+    let names = paths.map(|path| printable(&path.to_string_lossy()));
+    let result = match format {
+        Format::Text => difference::text(&found),
+        Format::Json => difference::json(&found),
+        Format::Html => difference::html(&found, [&names[0], &names[1]]),
+    };
+    Ok((result, if found.first.is_none() { Verdict::Clean } else { Verdict::Failed }))
 }

@@ -7,6 +7,7 @@ mod harden;
 mod inspect;
 mod output;
 mod report;
+mod sim;
 mod trace;
 mod training;
 mod upkeep;
@@ -41,6 +42,8 @@ enum Command {
     Diff(diff::DiffArgs),
     /// List the defences and hints that a file carries
     Inspect(inspect::InspectArgs),
+    /// Run a program on a cycle-level model of a core
+    Sim(sim::SimArgs),
     /// Check that a hardened folder is intact and its sources are unchanged
     Verify(upkeep::VerifyArgs),
     /// Make a hardened folder again from today's sources
@@ -51,6 +54,8 @@ enum Command {
 enum Verdict {
     Clean,
     Failed,
+    /// That of the program that it ran.
+    Status(u8),
 }
 
 fn main() -> ExitCode {
@@ -70,12 +75,14 @@ fn main() -> ExitCode {
         Command::Trace(arguments) => trace::run(arguments).map(|()| Verdict::Clean),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments).map(|()| Verdict::Clean),
+        Command::Sim(arguments) => sim::run(&arguments),
         Command::Verify(arguments) => upkeep::verify(&arguments),
         Command::Rebuild(arguments) => upkeep::rebuild(&arguments),
     };
     match outcome {
         Ok(Verdict::Clean) => ExitCode::SUCCESS,
         Ok(Verdict::Failed) => ExitCode::FAILURE,
+        Ok(Verdict::Status(status)) => ExitCode::from(status),
         Err(error) => fail(&format!("{error:#}")),
     }
 }

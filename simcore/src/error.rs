@@ -11,6 +11,11 @@ pub enum Error {
     /// Something that a real machine would do and this one does not.
     #[error("the simulator does not support {what}, at {place}; run this program natively")]
     Unsupported { what: String, place: String },
+    #[error("{0}")]
+    NothingCounted(String),
+    /// A defence stopped the machine, or could not use the program's hints.
+    #[error("{0}")]
+    Defense(String),
     #[error("this machine lacks {0}, which the simulator needs; use another machine")]
     Host(String),
     #[error("cannot write the {what}: {cause}; check the free space")]

@@ -1,14 +1,31 @@
 //! Runs x86-64 Linux programs on a model of a processor.
 //!
-//! [`Stepper`] runs one without any timing, and reports each instruction.
+//! [`simulate`] runs one on the cycle-level core that a [`Config`] describes, and returns its
+//! [`Statistics`]. [`Stepper`] runs one without any timing, and reports each instruction.
 
-// The core that uses the rest of the machine lands next.
+// The defences that use the rest of the hooks are yet to land.
 #![allow(dead_code, unused_imports)]
 
+mod config;
+mod defenses;
 mod error;
 mod machine;
+mod memory;
+mod observe;
+mod pipeline;
+mod predict;
+mod sets;
+mod simulation;
+pub mod statistics;
 mod stepper;
+mod tag;
+mod uops;
 
+pub use config::{Config, DEFAULT_CORE};
+pub use defenses::{MemoryPolicy, Policy};
 pub use error::{Error, Result};
 pub use machine::{Access, Exit, MappedModule, Overlay, Program, Site, anonymous_file};
+pub use observe::{Difference, DifferingSite, Divergence, compare_observations, holds_observations};
+pub use simulation::{Options, Outcome, Progress, simulate, simulate_with_progress};
+pub use statistics::Statistics;
 pub use stepper::{Retired, Stepper};

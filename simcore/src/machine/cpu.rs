@@ -34,6 +34,7 @@ pub const OPERAND_BYTES: usize = 128;
 pub const DEFAULT_MXCSR: u64 = 0x1f80;
 const DEFAULT_X87_CONTROL: u64 = 0x37f;
 
+#[derive(Clone)]
 #[repr(C, align(64))]
 pub struct Cpu {
     pub words: [u64; 256],

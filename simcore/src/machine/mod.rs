@@ -22,7 +22,7 @@ use rand::Rng;
 
 use self::code::Code;
 pub(crate) use self::code::CodeId;
-use self::cpu::word;
+pub(crate) use self::cpu::{Cpu, word};
 pub(crate) use self::decode::{Decoded, Operation, bare_name};
 use self::kernel::{Kernel, Signal};
 pub use self::kernel::{Overlay, anonymous_file};

@@ -86,7 +86,7 @@ fn timelines(comparison: &Comparison) -> String {
     section
 }
 
-fn table(title: &str, rows: impl Iterator<Item = (String, String)>) -> String {
+pub fn table(title: &str, rows: impl Iterator<Item = (String, String)>) -> String {
     let row = |(place, detail): (String, String)| {
         format!("<tr><td><code>{}</code></td><td>{}</td></tr>\n", escape(&place), escape(&detail))
     };
@@ -108,17 +108,28 @@ pub fn html(comparison: &Comparison) -> String {
         ),
         findings("Closed sites", &comparison.closed),
     ];
-    let [first, second] = comparison.traces.each_ref().map(|trace| escape(&trace_name(trace)));
-    let remarks: String = remarks(comparison).iter().map(|it| format!("<li>{}</li>", escape(it))).collect();
+    let [first, second] = comparison.traces.each_ref().map(trace_name);
+    page(
+        [&first, &second],
+        comparison.is_clean(),
+        &verdict(comparison),
+        &remarks(comparison),
+        &sections.concat(),
+    )
+}
+
+/// The frame of every page of `tacit diff`. Only `body` is taken as HTML.
+pub fn page(traces: [&str; 2], is_clean: bool, verdict: &str, remarks: &[String], body: &str) -> String {
+    let [first, second] = traces.map(escape);
+    let remarks: String = remarks.iter().map(|it| format!("<li>{}</li>", escape(it))).collect();
     format!(
         "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <title>tacit diff: {first} against {second}</title><style>\n{STYLE}</style></head>\n\
          <body><p class=\"subject\">tacit diff: {first} against {second}</p><h1 class=\"{}\">{}</h1>\n\
-         <ul>{remarks}</ul>\n{}</body></html>\n",
-        if comparison.is_clean() { "clean" } else { "leaks" },
-        verdict(comparison),
-        sections.concat()
+         <ul>{remarks}</ul>\n{body}</body></html>\n",
+        if is_clean { "clean" } else { "leaks" },
+        escape(verdict),
     )
 }

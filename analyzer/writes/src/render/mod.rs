@@ -6,7 +6,7 @@ mod text;
 use serde::Serialize;
 use tacit_report::{counted, printable, printable_json};
 
-pub use html::html;
+pub use html::{html, page, table};
 pub use text::text;
 
 use crate::WINDOW;

@@ -1,0 +1,65 @@
+//! The defences that can be plugged into the core, each in its own folder. This is the only file
+//! that names them.
+//!
+//! Bits of [`crate::tag::Tag`] in use: none.
+
+mod no_speculation;
+mod stl;
+
+use std::str::FromStr;
+
+use crate::pipeline::{Core, Defense};
+use crate::simulation::Options;
+
+/// Declares a choice among named things, with its list and its parser.
+macro_rules! named {
+    ($(#[$doc:meta])* $kind:ident { $($variant:ident $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum $kind { $($variant),* }
+
+        impl $kind {
+            pub const NAMES: &[&str] = &[$($name),*];
+        }
+
+        impl FromStr for $kind {
+            type Err = String;
+
+            fn from_str(name: &str) -> Result<Self, String> {
+                match name {
+                    $($name => Ok(Self::$variant),)*
+                    _ => Err(format!("choose among {}", Self::NAMES.join(", "))),
+                }
+            }
+        }
+    };
+}
+
+named! {
+    /// A restriction on speculation that the user chooses, whatever hints the program holds.
+    Policy {
+        None "none",
+        NoSpeculation "no-speculation",
+        Stl "stl",
+    }
+}
+
+named! {
+    /// What stands between the last cache and DRAM.
+    MemoryPolicy {
+        Plain "plain",
+    }
+}
+
+/// The defences of a run, in the order in which their hooks are called. Those that follow hints
+/// come first, and not at all with `options.ignore_hints`.
+pub(crate) fn choose(options: &Options, _core: &mut Core) -> Vec<Box<dyn Defense>> {
+    let mut defenses: Vec<Box<dyn Defense>> = Vec::new();
+    if options.policies.contains(&Policy::NoSpeculation) {
+        defenses.push(Box::new(no_speculation::NoSpeculation));
+    }
+    if options.policies.contains(&Policy::Stl) {
+        defenses.push(Box::new(stl::Stl));
+    }
+    defenses
+}

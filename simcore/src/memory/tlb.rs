@@ -1,0 +1,140 @@
+//! Address translation: a TLB for each side, a shared one behind them, and page walks that read
+//! their last-level entry through the caches.
+
+use std::ops::Range;
+
+use super::{Caches, LINE, Lookup, Purpose, Request};
+use crate::config;
+use crate::observe::{Event, Observer};
+use crate::sets::Sets;
+use crate::statistics::TlbCounts;
+use crate::tag::Tag;
+
+/// Where page-table entries are taken to lie, in order of their pages, beyond any program's reach.
+const PAGE_TABLE: u64 = 1 << 56;
+const ENTRY_BYTES: u64 = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Instruction,
+    Data,
+}
+
+/// What a translation says about its page.
+#[derive(Clone, Copy, Default)]
+pub struct Page {
+    /// The page's own tag, merged with that of the line that held its entry.
+    pub tag: Tag,
+    /// Loads wait until they are the oldest, and loads and stores go straight to memory.
+    pub uncacheable: bool,
+}
+
+enum WalkStep {
+    Request,
+    AwaitEntry,
+    Finish { cycle: u64, tag: Tag },
+}
+
+struct Walk {
+    page: u64,
+    request: Request,
+    step: WalkStep,
+}
+
+pub struct Tlbs {
+    /// By [`Side`].
+    first: [Sets<Tag>; 2],
+    shared: Sets<Tag>,
+    walks: Vec<Walk>,
+    /// Later ranges override earlier ones.
+    marked: Vec<(Range<u64>, Page)>,
+    page_bits: u32,
+    config: config::Tlb,
+    pub counts: TlbCounts,
+}
+
+impl Tlbs {
+    pub fn new(config: &config::Tlb) -> Self {
+        Self {
+            first: [config.instruction_entries, config.data_entries].map(|it| Sets::new(it, config.ways)),
+            shared: Sets::new(config.shared_entries, config.ways),
+            walks: Vec::new(),
+            marked: Vec::new(),
+            page_bits: config.page_kilobytes.ilog2() + 10,
+            config: config.clone(),
+            counts: TlbCounts::default(),
+        }
+    }
+
+    /// Sets the page-table bits of a range of addresses. The TLBs follow at once.
+    pub fn mark(&mut self, addresses: Range<u64>, page: Page) {
+        self.marked.retain(|(old, _)| old.start < addresses.start || addresses.end < old.end);
+        self.marked.push((addresses, page));
+    }
+
+    #[inline]
+    pub fn page_at(&self, address: u64) -> Page {
+        self.marked.iter().rev().find(|it| it.0.contains(&address)).map(|it| it.1).unwrap_or_default()
+    }
+
+    /// The page and the cycles that finding it adds, or nothing until a walk has ended.
+    #[inline]
+    pub fn translate(&mut self, side: Side, request: &Request) -> Option<(Page, u32)> {
+        let address = request.line * LINE;
+        let (tag, delay) = match self.first[side as usize].touch(address >> self.page_bits) {
+            Some(&mut tag) => (tag, 0),
+            None => (self.refill(side, request)?, self.config.shared_latency),
+        };
+        let page = self.page_at(address);
+        Some((Page { tag: page.tag.merge(tag), ..page }, delay))
+    }
+
+    fn refill(&mut self, side: Side, request: &Request) -> Option<Tag> {
+        let page = (request.line * LINE) >> self.page_bits;
+        let Some(&mut tag) = self.shared.touch(page) else {
+            if self.walks.len() < self.config.walkers as usize && self.walks.iter().all(|it| it.page != page)
+            {
+                let line = (PAGE_TABLE + page * ENTRY_BYTES) / LINE;
+                let request = Request { line, purpose: Purpose::PageWalk, ..*request };
+                self.walks.push(Walk { page, request, step: WalkStep::Request });
+                self.counts.walks += 1;
+            }
+            return None;
+        };
+        self.first[side as usize].insert(page, tag);
+        match side {
+            Side::Instruction => self.counts.instruction_misses += 1,
+            Side::Data => self.counts.data_misses += 1,
+        }
+        Some(tag)
+    }
+
+    /// Moves the walks on, and returns whether one ended.
+    #[inline]
+    pub fn tick(&mut self, cycle: u64, caches: &mut Caches, observer: &mut Observer) -> bool {
+        let before = self.walks.len();
+        let finish = |tag| WalkStep::Finish { cycle: cycle + u64::from(self.config.walk_latency), tag };
+        self.walks.retain_mut(|walk| {
+            match walk.step {
+                WalkStep::Request => match caches.read(walk.request, None, observer) {
+                    Lookup::Hit(tag) => walk.step = finish(tag),
+                    Lookup::Miss => walk.step = WalkStep::AwaitEntry,
+                    Lookup::Refused => {}
+                },
+                WalkStep::AwaitEntry => {
+                    if let Some(reply) = caches.arrivals.iter().find(|it| it.line == walk.request.line) {
+                        walk.step = finish(reply.tag);
+                    }
+                }
+                WalkStep::Finish { cycle: due, tag } if due <= cycle => {
+                    observer.record(Event::TlbFill, walk.request.cause, walk.page);
+                    self.shared.insert(walk.page, tag);
+                    return false;
+                }
+                WalkStep::Finish { .. } => {}
+            }
+            true
+        });
+        self.walks.len() < before
+    }
+}

@@ -1,0 +1,263 @@
+//! Fetch and decode: follows the predictors through the instruction cache, and runs what it finds.
+
+use super::window::Loaded;
+use super::{Core, Defenses, InstructionId, Sequel, Steer};
+use crate::config::Config;
+use crate::machine::{Access, CodeId, Operation};
+use crate::memory::{LINE, Level, Lookup, Purpose, Request, Side};
+use crate::predict::Branch;
+use crate::sets::Sets;
+use crate::statistics::Stall;
+use crate::tag::Tag;
+use crate::uops::{BranchKind, Resource, Special};
+
+const BLOCK_BYTES: u64 = 32;
+const BLOCK_WAYS: u32 = 8;
+const NO_BLOCK: u64 = u64::MAX;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Flow {
+    Running,
+    /// Until a branch resolves or an instruction commits.
+    Stopped,
+    /// No instruction can be fetched here. That is a fault if nothing older redirects fetch.
+    Faulted,
+}
+
+pub(super) struct FrontEnd {
+    pub pc: u64,
+    pub flow: Flow,
+    /// What to blame when rename has nothing to take.
+    pub stall: Option<Stall>,
+    /// How many instructions fit between fetch and rename.
+    pub capacity: usize,
+    /// See [`Core::fetch_tag`].
+    pub tag: Tag,
+    resumes_at: u64,
+    depth: u64,
+    /// The line last read, and the block last looked up with the width at which it is delivered.
+    line: u64,
+    block: u64,
+    width: u32,
+    decoded_blocks: Option<Sets<()>>,
+}
+
+impl FrontEnd {
+    pub fn new(config: &Config) -> Self {
+        let config = &config.front_end;
+        // The penalty's other cycle is between rename and issue.
+        let depth = config.misprediction_penalty - 1;
+        Self {
+            pc: 0,
+            flow: Flow::Stopped,
+            stall: None,
+            capacity: (config.fetch_width * (depth + 4)) as usize,
+            tag: Tag::default(),
+            resumes_at: 0,
+            depth: depth.into(),
+            line: NO_BLOCK,
+            block: NO_BLOCK,
+            width: config.fetch_width.min(config.decode_width),
+            decoded_blocks: (config.decoded_blocks != 0)
+                .then(|| Sets::new(config.decoded_blocks, BLOCK_WAYS)),
+        }
+    }
+
+    pub fn restart(&mut self, pc: u64, cycle: u64, stall: Option<Stall>) {
+        (self.pc, self.flow, self.resumes_at, self.stall) = (pc, Flow::Running, cycle, stall);
+        self.line = NO_BLOCK;
+    }
+
+    fn stop(&mut self, stall: Stall) {
+        (self.flow, self.stall) = (Flow::Stopped, Some(stall));
+    }
+}
+
+impl Core {
+    /// The tag that fetch puts on its requests. It takes the stamp of each line and translation used.
+    pub fn fetch_tag(&mut self) -> &mut Tag {
+        &mut self.front_end.tag
+    }
+
+    pub(super) fn fetch(&mut self, defenses: &mut Defenses) {
+        let mut fetched = 0;
+        while self.front_end.flow == Flow::Running
+            && self.front_end.resumes_at <= self.cycle
+            && fetched < self.front_end.width
+            && ((self.instructions.tail - self.renamer.next) as usize) < self.front_end.capacity
+            && self.fetch_one(defenses)
+        {
+            fetched += 1;
+        }
+    }
+
+    /// Returns whether another instruction may follow in this cycle.
+    #[inline]
+    fn fetch_one(&mut self, defenses: &mut Defenses) -> bool {
+        let (id, address) = (self.instructions.tail, self.front_end.pc);
+        if !defenses.all(|it| it.may_fetch(self, id, address)) {
+            self.front_end.stall = Some(Stall::Defense);
+            return false;
+        }
+        let Ok(code) = self.machine.fetch(address) else {
+            self.front_end.flow = Flow::Faulted;
+            return false;
+        };
+        let fall_through = self.decoded(code).next_ip();
+        if !self.read_code(code, address, fall_through) {
+            self.front_end.stall = Some(Stall::InstructionCache);
+            return false;
+        }
+        let mut steer = Steer::Predict;
+        defenses.all(|it| {
+            steer = it.steer(self, id, code);
+            steer == Steer::Predict
+        });
+        if steer == Steer::Retry {
+            self.front_end.stall = Some(Stall::Defense);
+            return false;
+        }
+        self.admit(code, address);
+        self.front_end.pc = self.choose_sequel(id, steer, fall_through);
+        if self.trace.is_some() {
+            self.trace_fetch(id);
+        }
+        self.front_end.pc == fall_through
+    }
+
+    /// Whether the instruction's bytes are at hand. If not, they have been sent for.
+    #[inline]
+    fn read_code(&mut self, cause: CodeId, start: u64, end: u64) -> bool {
+        let (first, last) = (start / LINE, (end - 1) / LINE);
+        let has_lines = self.front_end.line == last
+            || (self.front_end.line == first || self.read_code_line(cause, first))
+                && (first == last || self.read_code_line(cause, last));
+        let (front_end, block) = (&mut self.front_end, start / BLOCK_BYTES);
+        if has_lines
+            && front_end.block != block
+            && let Some(blocks) = &mut front_end.decoded_blocks
+        {
+            let widths = &self.config.front_end;
+            (front_end.block, front_end.width) = (block, widths.fetch_width);
+            if blocks.touch(block).is_none() {
+                blocks.insert(block, ());
+                front_end.width = widths.fetch_width.min(widths.decode_width);
+            }
+        }
+        has_lines
+    }
+
+    fn read_code_line(&mut self, cause: CodeId, line: u64) -> bool {
+        let request = Request { line, purpose: Purpose::Fetch, tag: self.front_end.tag, cause };
+        let Some((page, delay)) = self.tlbs.translate(Side::Instruction, &request) else { return false };
+        self.front_end.tag.stamp = self.front_end.tag.merge(page.tag).stamp;
+        if delay > 0 || self.caches.awaits(Level::L1I, line) {
+            self.front_end.resumes_at = self.cycle + u64::from(delay);
+            return false;
+        }
+        let request = Request { tag: self.front_end.tag, ..request };
+        let Lookup::Hit(tag) = self.caches.fetch(request, &mut self.observer) else { return false };
+        (self.front_end.line, self.front_end.tag.stamp) = (line, request.tag.merge(tag).stamp);
+        true
+    }
+
+    /// Runs an instruction, and puts it at the end of the window.
+    #[inline]
+    fn admit(&mut self, code: CodeId, address: u64) {
+        let mut shape = self.template(code).shape;
+        let is_fused = shape.branch == Some(BranchKind::Conditional)
+            && self.instructions.tail > self.renamer.next
+            && self.instructions[self.instructions.tail - 1].shape.special == Special::Comparison;
+        if is_fused {
+            shape.needs[Resource::ReorderBuffer as usize] = 0;
+            shape.needs[Resource::IssueQueue as usize] = 0;
+        }
+        let (id, new) = self.instructions.push();
+        (new.code, new.address, new.shape, new.sequel) = (code, address, shape, Sequel::Certain);
+        (new.is_resolved, new.was_mispredicted, new.is_fused, new.leaves_region) =
+            (false, false, is_fused, false);
+        (new.loaded, new.substitute) = (Loaded::default(), None);
+        new.renames_at = self.cycle + self.front_end.depth;
+        self.counts.fetched += 1;
+        self.run(id);
+    }
+
+    /// Runs an instruction on the functional machine, whose state must be that from before it.
+    #[inline]
+    pub(super) fn run(&mut self, id: InstructionId) {
+        let instruction = &mut self.instructions[id];
+        instruction.before = self.machine.state.checkpoint();
+        instruction.further_loads.clear();
+        match self.machine.speculate(instruction.code) {
+            Ok(next) => {
+                let state = &self.machine.state;
+                (instruction.next, instruction.trap) = (next, None);
+                (instruction.load, instruction.store) = (state.load, state.store);
+                if !state.further_loads.is_empty() {
+                    instruction.further_loads.extend(&state.further_loads);
+                }
+            }
+            Err(trap) => {
+                (instruction.next, instruction.trap) = (instruction.address, Some(trap));
+                (instruction.load, instruction.store) = (Access::default(), Access::default());
+            }
+        }
+    }
+
+    /// Returns where fetch goes on. A fault does not stop it, as fetch cannot know of one yet.
+    #[inline]
+    fn choose_sequel(&mut self, id: InstructionId, steer: Steer, fall_through: u64) -> u64 {
+        let instruction = &mut self.instructions[id];
+        let decoded = &self.machine.code[instruction.code];
+        let Some(kind) = instruction.shape.branch else {
+            let cannot_run_early = matches!(
+                decoded.operation,
+                Operation::System | Operation::Illegal | Operation::Privileged | Operation::Unsupported
+            );
+            if steer == Steer::Drain {
+                instruction.sequel = Sequel::Drained;
+                self.front_end.stop(Stall::Defense);
+            } else if cannot_run_early {
+                self.front_end.stop(Stall::Serializing);
+            }
+            return fall_through;
+        };
+        let target = decoded.instruction.near_branch64();
+        let branch = Branch { id, kind, address: instruction.address, fall_through, target };
+        instruction.leaves_region = self.machine.stack_pointer() > self.region_stack
+            && matches!(kind, BranchKind::Return | BranchKind::IndirectJump);
+        if steer != Steer::Predict || instruction.leaves_region {
+            self.predictor.pass(branch);
+        }
+        instruction.sequel = match steer {
+            Steer::Drain => Sequel::Drained,
+            _ if instruction.leaves_region => Sequel::Drained,
+            Steer::Go(next) => Sequel::Directed(next),
+            Steer::Wait | Steer::Retry => Sequel::Awaited,
+            Steer::Predict => {
+                let prediction = self.predictor.predict(branch);
+                self.counts.predictor_lookups += u64::from(kind != BranchKind::Repeat);
+                if prediction.is_late {
+                    self.counts.target_misses += 1;
+                    self.front_end.resumes_at =
+                        self.cycle + 1 + u64::from(self.config.front_end.target_miss_penalty);
+                }
+                if kind.is_certain() {
+                    return target;
+                }
+                prediction.next.map_or(Sequel::Unknown, Sequel::Predicted)
+            }
+        };
+        match instruction.sequel {
+            Sequel::Predicted(next) => {
+                self.guesses.push_back(id);
+                return next;
+            }
+            Sequel::Directed(next) => return next,
+            Sequel::Unknown => self.front_end.stop(Stall::Misprediction),
+            Sequel::Drained if steer != Steer::Drain => self.front_end.stop(Stall::Serializing),
+            _ => self.front_end.stop(Stall::Defense),
+        }
+        fall_through
+    }
+}

@@ -1,0 +1,195 @@
+//! The points at which a defence can watch or restrain the pipeline. Each does nothing by default.
+
+use super::{Core, InstructionId, StoreId, UopId};
+use crate::error::Result;
+use crate::machine::{CodeId, MappedModule};
+
+/// How fetch is to go on after an instruction. Unless `Predict`, no predictor is read or trained.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Steer {
+    Predict,
+    /// For a branch: to this address. If that proves wrong, it is squashed as any other guess.
+    Go(u64),
+    /// For a branch: nowhere, until it resolves.
+    Wait,
+    /// Nowhere, until the instruction has committed and `drained` has had its say.
+    Drain,
+    /// The instruction is not fetched now. The question comes again in the next cycle.
+    Retry,
+}
+
+/// Exceptions to the way that a load normally runs.
+#[derive(Clone, Copy, Default)]
+pub struct LoadRule {
+    pub waits_for_store_addresses: bool,
+    /// It goes to the cache even if a store can supply it.
+    pub always_reads_cache: bool,
+    /// It reads nothing and its users see zeros. It runs again once it is the oldest instruction.
+    pub gets_dummy: bool,
+}
+
+/// A name and a number for the statistics.
+pub type Figure = (String, u64);
+
+#[allow(unused_variables, reason = "the names document the hooks")]
+pub trait Defense {
+    /// Its section in the statistics.
+    fn name(&self) -> &'static str;
+
+    /// Until this is true, only the two module hooks are called. It is asked again after them.
+    fn is_active(&self) -> bool {
+        true
+    }
+
+    /// Comes before any of the module's code runs, with nothing in flight. `file` is the ELF file.
+    fn module_mapped(&mut self, core: &mut Core, module: &MappedModule, file: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn module_unmapped(&mut self, core: &mut Core, module: &MappedModule) {}
+
+    /// An instruction ran without timing, outside the simulated region. `core.machine` holds its
+    /// accesses and next `pc`, and may be changed.
+    fn skipped(&mut self, core: &mut Core, code: CodeId) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts each cycle, after the lines of that cycle have arrived.
+    fn tick(&mut self, core: &mut Core) -> Result<()> {
+        Ok(())
+    }
+
+    /// Comes before the instruction cache is read. The instruction would get the id `id`.
+    fn may_fetch(&mut self, core: &mut Core, id: InstructionId, address: u64) -> bool {
+        true
+    }
+
+    /// Comes for every instruction, before it is in the window. The first answer but `Predict` counts.
+    fn steer(&mut self, core: &mut Core, id: InstructionId, code: CodeId) -> Steer {
+        Steer::Predict
+    }
+
+    /// The instruction's micro-operations have entered the window.
+    fn renamed(&mut self, core: &mut Core, id: InstructionId) {}
+
+    /// Asked in each cycle in which the inputs are ready, with their tags merged in the uop's `tag`.
+    fn may_issue(&mut self, core: &mut Core, uop: UopId) -> bool {
+        true
+    }
+
+    /// Asked once the load's page is known, and again whenever the load is retried.
+    fn restrict_load(&mut self, core: &mut Core, uop: UopId, rule: &mut LoadRule) {}
+
+    /// Asked in each cycle until the result may reach its users, or a branch may resolve. This is
+    /// the place to change the uop's `tag`, for example by what a load found.
+    fn may_finish(&mut self, core: &mut Core, uop: UopId) -> bool {
+        true
+    }
+
+    fn may_commit(&mut self, core: &mut Core, id: InstructionId) -> bool {
+        true
+    }
+
+    /// The instruction is still readable in the window. A system call has had its effects.
+    fn committed(&mut self, core: &mut Core, id: InstructionId) -> Result<()> {
+        Ok(())
+    }
+
+    /// Follows `committed` for an instruction that was steered to `Drain`. Nothing is in flight, so
+    /// the machine's registers and `pc` may be changed. Returns the cycles until fetch goes on.
+    fn drained(&mut self, core: &mut Core, code: CodeId) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// The instruction at `core.machine.pc` faulted for good. An error replaces the program's signal.
+    fn faulted(&mut self, core: &mut Core) -> Result<()> {
+        Ok(())
+    }
+
+    /// The instructions from `first` on are about to be removed. There may be none.
+    fn squashed(&mut self, core: &mut Core, first: InstructionId) {}
+
+    /// Asked for the oldest committed store, until it may go to the cache.
+    fn may_write(&mut self, core: &mut Core, store: StoreId) -> bool {
+        true
+    }
+
+    /// The store has just dirtied this line of the L1D, whose tag the defence may now change.
+    fn wrote(&mut self, core: &mut Core, store: StoreId, line: u64) {}
+
+    /// Counts that only grow. What they reached during warm-up is taken off.
+    fn counters(&self) -> Vec<Figure> {
+        Vec::new()
+    }
+
+    /// Other figures, such as storage, which are reported as they are.
+    fn facts(&self) -> Vec<Figure> {
+        Vec::new()
+    }
+}
+
+/// All the defences of a run. Hooks are called in their order.
+pub struct Defenses {
+    all: Vec<Box<dyn Defense>>,
+    /// Indexes into `all`.
+    active: Vec<usize>,
+    modules: Vec<MappedModule>,
+    code_version: u64,
+}
+
+impl Defenses {
+    pub fn new(all: Vec<Box<dyn Defense>>) -> Self {
+        Self { all, active: Vec::new(), modules: Vec::new(), code_version: 0 }
+    }
+
+    #[inline]
+    pub fn any_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = &dyn Defense> {
+        self.active.iter().map(|&index| &*self.all[index])
+    }
+
+    #[inline]
+    pub fn each(&mut self, mut hook: impl FnMut(&mut dyn Defense)) {
+        self.active.iter().for_each(|&index| hook(&mut *self.all[index]));
+    }
+
+    #[inline]
+    pub fn try_each(&mut self, mut hook: impl FnMut(&mut dyn Defense) -> Result<()>) -> Result<()> {
+        self.active.iter().try_for_each(|&index| hook(&mut *self.all[index]))
+    }
+
+    /// Whether none objects. Those after an objection are not asked.
+    #[inline]
+    pub fn all(&mut self, mut hook: impl FnMut(&mut dyn Defense) -> bool) -> bool {
+        self.active.iter().all(|&index| hook(&mut *self.all[index]))
+    }
+
+    /// Reports the modules that came and went since the last call.
+    #[inline]
+    pub fn follow_modules(&mut self, core: &mut Core) -> Result<()> {
+        if self.code_version == core.machine.code_version { Ok(()) } else { self.report_modules(core) }
+    }
+
+    #[cold]
+    fn report_modules(&mut self, core: &mut Core) -> Result<()> {
+        self.code_version = core.machine.code_version;
+        let before = std::mem::replace(&mut self.modules, core.machine.modules.clone());
+        for gone in before.iter().filter(|it| !self.modules.contains(it)) {
+            self.all.iter_mut().for_each(|it| it.module_unmapped(core, gone));
+        }
+        for new in self.modules.iter().filter(|it| !before.contains(it)) {
+            if !self.all.is_empty() {
+                let file = new.read().map_err(|cause| crate::Error::Load {
+                    path: new.path().display().to_string(),
+                    cause: cause.to_string(),
+                })?;
+                self.all.iter_mut().try_for_each(|it| it.module_mapped(core, new, &file))?;
+            }
+        }
+        self.active = (0..self.all.len()).filter(|&index| self.all[index].is_active()).collect();
+        Ok(())
+    }
+}

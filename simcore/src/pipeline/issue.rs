@@ -1,0 +1,226 @@
+//! Issue and write-back: the oldest ready micro-operations take free ports, and wake their users
+//! when their latency has passed.
+
+use super::{Core, Defenses, Sequel, State, UopId};
+use crate::tag::Tag;
+use crate::uops::{Kind, registers};
+
+pub(super) const WORD_BITS: u64 = 64;
+/// More cycles than any latency.
+const WHEEL_CYCLES: usize = 1024;
+const PORTS: usize = 32;
+
+pub(super) struct Scheduler {
+    /// A bit for each slot of the ring of micro-operations.
+    ready: Box<[u64]>,
+    ready_count: u32,
+    /// What finishes in each coming cycle. Squashed entries stay, and are known by their state.
+    wheel: Box<[Vec<UopId>; WHEEL_CYCLES]>,
+    pub held: Vec<UopId>,
+    /// Ports that an operation holds for several cycles, and until when.
+    busy_ports: u32,
+    free_at: [u64; PORTS],
+    /// The last cycle in which a defence kept back the oldest instruction.
+    pub oldest_vetoed_at: u64,
+}
+
+impl Scheduler {
+    pub fn new(uops: usize) -> Self {
+        Self {
+            ready: vec![0; uops / WORD_BITS as usize].into(),
+            ready_count: 0,
+            wheel: Box::new(std::array::from_fn(|_| Vec::new())),
+            held: Vec::new(),
+            busy_ports: 0,
+            free_at: [0; PORTS],
+            oldest_vetoed_at: 0,
+        }
+    }
+
+    #[inline]
+    fn word(&mut self, id: UopId) -> &mut u64 {
+        &mut self.ready[(id / WORD_BITS) as usize & (self.ready.len() - 1)]
+    }
+
+    #[inline]
+    pub fn set_ready(&mut self, id: UopId, is_ready: bool) {
+        let (word, bit) = (self.word(id), 1 << (id % WORD_BITS));
+        let was_ready = *word & bit != 0;
+        *word = if is_ready { *word | bit } else { *word & !bit };
+        self.ready_count = self.ready_count + u32::from(is_ready) - u32::from(was_ready);
+    }
+
+    fn taken_ports(&mut self, cycle: u64) -> u32 {
+        for port in registers::each(self.busy_ports.into()) {
+            self.busy_ports &= !(u32::from(self.free_at[port] <= cycle) << port);
+        }
+        self.busy_ports
+    }
+}
+
+impl Core {
+    pub(super) fn issue(&mut self, defenses: &mut Defenses) {
+        let mut taken = self.scheduler.taken_ports(self.cycle);
+        let (mut width, mut unseen) = (self.config.back_end.issue_width, self.scheduler.ready_count);
+        let mut first = self.uops.head & !(WORD_BITS - 1);
+        while unseen > 0 && first < self.uops.tail {
+            for id in registers::each(*self.scheduler.word(first)).map(|bit| first + bit as u64) {
+                unseen = unseen.saturating_sub(1);
+                let op = &self.uops[id].op;
+                let (ports, busy, free) = (op.ports, op.busy, op.ports & !taken);
+                if free == 0 && ports != 0 || !self.may_issue(id, defenses) {
+                    continue;
+                }
+                self.scheduler.set_ready(id, false);
+                if self.start_uop(id, defenses) && free != 0 {
+                    let port = free.ilog2();
+                    taken |= 1 << port;
+                    if busy > 1 {
+                        self.scheduler.busy_ports |= 1 << port;
+                        self.scheduler.free_at[port as usize] = self.cycle + u64::from(busy);
+                    }
+                    width -= 1;
+                    if width == 0 {
+                        return;
+                    }
+                }
+            }
+            first += WORD_BITS;
+        }
+    }
+
+    #[inline]
+    fn may_issue(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
+        // A parked one has had its leave.
+        !defenses.any_active() || self.uops[id].state == State::Parked || self.ask_to_issue(id, defenses)
+    }
+
+    fn ask_to_issue(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
+        let tag_of = |(register, producer): (usize, Option<UopId>)| {
+            producer.map_or(self.register_tags[register], |it| self.uops[it].tag)
+        };
+        self.uops[id].tag = self.sources(id).map(tag_of).fold(Tag::default(), Tag::merge);
+        defenses.all(|it| it.may_issue(self, id)) || self.note_veto(id)
+    }
+
+    fn note_veto(&mut self, id: UopId) -> bool {
+        if self.uops[id].instruction == self.instructions.head {
+            self.scheduler.oldest_vetoed_at = self.cycle;
+        }
+        false
+    }
+
+    /// Returns whether it used its port, which one that must be retried does not.
+    #[inline]
+    fn start_uop(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
+        let uop = &mut self.uops[id];
+        let (op, instruction) = (uop.op, uop.instruction);
+        if std::mem::replace(&mut uop.state, State::Parked) == State::Waiting {
+            self.renamer.release_one(op.queue);
+            self.trace_stage(instruction, if op.kind == Kind::Load { "Ld" } else { "X" });
+        }
+        match op.kind {
+            // It stays parked, so that nothing uses its result, until it is squashed or faults for good.
+            _ if self.instructions[instruction].trap.is_some() => true,
+            Kind::Load => self.start_load(id, defenses),
+            Kind::StoreAddress => self.start_store_address(id),
+            _ => {
+                self.finish_after(id, op.latency.into());
+                true
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish_after(&mut self, id: UopId, latency: u32) {
+        let (uop, cycle) = (&mut self.uops[id], self.cycle + u64::from(latency.max(1)));
+        (uop.state, uop.finishes_at) = (State::Executing, cycle);
+        self.scheduler.wheel[cycle as usize % WHEEL_CYCLES].push(id);
+    }
+
+    /// Takes up a micro-operation whose sources have all become ready.
+    #[inline]
+    pub(super) fn wake(&mut self, id: UopId, defenses: &mut Defenses) {
+        if self.uops[id].op.latency == 0
+            && self.instruction_of(id).trap.is_none()
+            && self.may_issue(id, defenses)
+        {
+            self.try_finish(id, defenses);
+        } else {
+            self.scheduler.set_ready(id, true);
+        }
+    }
+
+    pub(super) fn finish(&mut self, defenses: &mut Defenses) {
+        let now = self.cycle as usize % WHEEL_CYCLES;
+        if !self.scheduler.wheel[now].is_empty() {
+            let mut due = std::mem::take(&mut self.scheduler.wheel[now]);
+            for id in due.drain(..) {
+                let uop = &self.uops[id];
+                if uop.state == State::Executing
+                    && uop.finishes_at == self.cycle
+                    && self.uops.ids().contains(&id)
+                {
+                    self.try_finish(id, defenses);
+                }
+            }
+            self.scheduler.wheel[now] = due;
+        }
+        self.take_redirect(defenses);
+        if !self.scheduler.held.is_empty() {
+            for id in std::mem::take(&mut self.scheduler.held) {
+                self.try_finish(id, defenses);
+            }
+            self.take_redirect(defenses);
+        }
+    }
+
+    fn try_finish(&mut self, id: UopId, defenses: &mut Defenses) {
+        if !(defenses.all(|it| it.may_finish(self, id)) || self.note_veto(id)) {
+            self.uops[id].state = State::Held;
+            return self.scheduler.held.push(id);
+        }
+        let uop = &mut self.uops[id];
+        uop.state = State::Done;
+        let (kind, instruction, mut link) = (uop.op.kind, uop.instruction, uop.first_consumer);
+        self.instructions[instruction].unfinished -= 1;
+        if self.trace.is_some() && self.instructions[instruction].unfinished == 0 {
+            self.trace_stage(instruction, "Cm");
+        }
+        match kind {
+            Kind::Branch => self.resolve_branch(instruction),
+            Kind::StoreAddress => self.finish_store_address(id),
+            Kind::StoreData => self.finish_store_data(id),
+            Kind::Compute | Kind::Load => {}
+        }
+        while link.distance != 0 {
+            let consumer_id = id + u64::from(link.distance);
+            let consumer = &mut self.uops[consumer_id];
+            link = consumer.next_consumer[usize::from(link.source)];
+            consumer.awaited_sources -= 1;
+            if consumer.awaited_sources == 0 {
+                self.wake(consumer_id, defenses);
+            }
+        }
+    }
+
+    fn resolve_branch(&mut self, id: super::InstructionId) {
+        let branch = &mut self.instructions[id];
+        match branch.sequel {
+            Sequel::Certain | Sequel::Drained => self.mark_resolved(id),
+            Sequel::Predicted(next) | Sequel::Directed(next) if next == branch.next => self.mark_resolved(id),
+            // It counts as unresolved until its wrong path is gone.
+            sequel => {
+                branch.was_mispredicted = sequel != Sequel::Awaited;
+                self.redirect_after_branch(id);
+            }
+        }
+    }
+
+    pub(super) fn mark_resolved(&mut self, id: super::InstructionId) {
+        self.instructions[id].is_resolved = true;
+        while self.guesses.front().is_some_and(|&oldest| self.instructions[oldest].is_resolved) {
+            self.guesses.pop_front();
+        }
+    }
+}

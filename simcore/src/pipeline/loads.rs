@@ -1,0 +1,260 @@
+//! Loads: translation, the search of older stores, forwarding or bypass, and the wait for lines.
+
+use super::{Core, Defenses, InFlight, InstructionId, LoadRule, StoreId, UopId};
+use crate::config::Config;
+use crate::machine::Access;
+use crate::memory::{LINE, Level, Lookup, Purpose, Request, Side, lines_of};
+use crate::uops::{Class, Special};
+
+/// Loads that must wait for stores are forgotten this often, in case they no longer need to.
+const DEPENDENCE_CYCLES: u64 = 1 << 18;
+
+/// What a parked micro-operation needs before it is worth retrying.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wait {
+    /// A free MSHR or a translation.
+    Memory,
+    /// The addresses of all stores before this one.
+    StoreAddresses(StoreId),
+    StoreData(StoreId),
+    StoreWritten(StoreId),
+    /// The commit of all instructions before this one.
+    Oldest(InstructionId),
+}
+
+pub(super) struct Loads {
+    pub parked: Vec<(Wait, UopId)>,
+    pub awaited_lines: Vec<(u64, UopId)>,
+    /// Loads that passed a store to their own bytes, which the store will find out.
+    pub bypasses: Vec<(StoreId, InstructionId)>,
+    /// For loads by address: until which cycle they wait for all older stores' addresses.
+    wary_until: Vec<u64>,
+}
+
+impl Loads {
+    pub fn new(config: &Config) -> Self {
+        let wary_until = vec![0; config.predictor.dependence_entries as usize];
+        Self { parked: Vec::new(), awaited_lines: Vec::new(), bypasses: Vec::new(), wary_until }
+    }
+
+    fn wariness(&mut self, address: u64) -> &mut u64 {
+        let index = (address ^ address >> 10) as usize & (self.wary_until.len() - 1);
+        &mut self.wary_until[index]
+    }
+
+    pub fn learn_dependence(&mut self, address: u64, cycle: u64) {
+        *self.wariness(address) = cycle + DEPENDENCE_CYCLES;
+    }
+}
+
+/// The older stores that a load's bytes depend on.
+#[derive(Default)]
+struct Overlaps {
+    /// The youngest whose address is known.
+    known: Option<StoreId>,
+    /// Of those after it, the oldest. The pipeline cannot know of it yet.
+    unknown: Option<StoreId>,
+}
+
+impl InFlight {
+    #[inline]
+    fn loads(&self) -> impl Iterator<Item = Access> {
+        self.load.if_any().into_iter().chain(self.further_loads.iter().copied())
+    }
+}
+
+impl Core {
+    pub(super) fn park(&mut self, id: UopId, wait: Wait) -> bool {
+        self.loads.parked.push((wait, id));
+        false
+    }
+
+    #[inline]
+    pub(super) fn unpark(&mut self, is_over: impl Fn(Wait) -> bool) {
+        self.loads.parked.retain(|&(wait, id)| {
+            let is_over = is_over(wait);
+            if is_over {
+                self.scheduler.set_ready(id, true);
+            }
+            !is_over
+        });
+    }
+
+    /// Returns false if the load was parked.
+    pub(super) fn start_load(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
+        let instruction = self.uops[id].instruction;
+        let InFlight { load, code, address, store_id, shape, .. } = self.instructions[instruction];
+        if load.size == 0 {
+            self.finish_after(id, 1);
+            return true;
+        }
+        let request = Request {
+            line: load.address / LINE,
+            purpose: Purpose::Load,
+            tag: self.uops[id].tag,
+            cause: code,
+        };
+        let Some((page, delay)) = self.tlbs.translate(Side::Data, &request) else {
+            return self.park(id, Wait::Memory);
+        };
+        let request = Request { tag: request.tag.merge(page.tag), ..request };
+        self.instructions[instruction].loaded.page = page;
+        if shape.special == Special::Prefetch {
+            if !page.uncacheable {
+                self.caches.prefetch(
+                    Level::L1D,
+                    Request { purpose: Purpose::Prefetch, ..request },
+                    &mut self.observer,
+                );
+            }
+            self.finish_after(id, 1);
+            return true;
+        }
+        if page.uncacheable && instruction != self.instructions.head {
+            return self.park(id, Wait::Oldest(instruction));
+        }
+        let mut rule = LoadRule::default();
+        defenses.each(|it| it.restrict_load(self, id, &mut rule));
+        let is_vector = self.uops[id].op.class == Class::VectorLoad;
+        let delay = delay + u32::from(is_vector) * self.config.back_end.vector_load_delay;
+        if rule.gets_dummy && instruction != self.instructions.head {
+            self.instructions[instruction].loaded.is_dummy = true;
+            self.rerun_with(instruction, vec![0; load.size as usize]);
+            self.finish_after(id, delay + self.config.l1d.latency);
+            return true;
+        }
+        if self.follows_unresolved_store(instruction)
+            && (rule.waits_for_store_addresses
+                || !self.config.back_end.store_bypass
+                || *self.loads.wariness(address) > self.cycle)
+        {
+            return self.park(id, Wait::StoreAddresses(store_id));
+        }
+        let overlaps = self.find_overlaps(instruction);
+        let mut latency = self.config.l1d.latency;
+        let mut is_forwarded = false;
+        if let Some(source) = overlaps.known {
+            let (store, loading) = (&self.store_queue[source], &mut self.instructions[instruction]);
+            if !store.access.covers(load) || !loading.further_loads.is_empty() || page.uncacheable {
+                return self.park(id, Wait::StoreWritten(source));
+            } else if !store.has_data {
+                return self.park(id, Wait::StoreData(source));
+            }
+            loading.loaded.forwarded = Some(store.data_tag);
+            // The store's data took a cycle to reach the queue.
+            latency = self.config.back_end.forwarding_latency - 1;
+            is_forwarded = true;
+            self.counts.forwarded_loads += 1;
+        }
+        self.instructions[instruction].loaded.latency = (latency + delay) as u16;
+        if is_forwarded && !rule.always_reads_cache {
+            self.finish_after(id, latency + delay);
+        } else if !self.request_lines(id, request) {
+            return self.park(id, Wait::Memory);
+        }
+        if let Some(passed) = overlaps.unknown {
+            self.bypass(instruction, passed);
+        }
+        true
+    }
+
+    #[inline]
+    fn find_overlaps(&self, id: InstructionId) -> Overlaps {
+        let (instruction, mut overlaps) = (&self.instructions[id], Overlaps::default());
+        let youngest = instruction.loads().map(|it| self.stores.youngest_near(it)).max().unwrap_or(0);
+        for store_id in (self.store_queue.head..instruction.store_id.min(youngest + 1)).rev() {
+            let store = &self.store_queue[store_id];
+            if store.access.size != 0
+                && !store.is_flush
+                && instruction.loads().any(|it| it.overlaps(store.access))
+            {
+                if store.has_address {
+                    overlaps.known = Some(store_id);
+                    break;
+                }
+                overlaps.unknown = Some(store_id);
+            }
+        }
+        overlaps
+    }
+
+    /// Gives a load, and all that depends on it, the bytes from before the store that it passed.
+    #[cold]
+    fn bypass(&mut self, id: InstructionId, passed: StoreId) {
+        self.loads.bypasses.push((passed, id));
+        let before = self.instructions[self.store_queue[passed].instruction].before;
+        if let Ok(stale) = self.machine.state.memory_at(before, self.instructions[id].load) {
+            self.rerun_with(id, stale);
+        }
+    }
+
+    /// Runs a load again with other bytes, and then everything after it along the same path.
+    fn rerun_with(&mut self, first: InstructionId, bytes: Vec<u8>) {
+        self.instructions[first].substitute = Some(bytes);
+        self.machine.state.roll_back(self.instructions[first].before);
+        for id in first..self.instructions.tail {
+            self.machine.state.substitute = self.instructions[id].substitute.take();
+            self.run(id);
+            self.instructions[id].substitute = self.machine.state.substitute.take();
+            if id < self.renamer.next {
+                self.refresh_store(id);
+            }
+        }
+    }
+
+    /// Asks for the load's lines, from where an earlier try was refused. Returns whether all were taken.
+    #[inline]
+    fn request_lines(&mut self, id: UopId, request: Request) -> bool {
+        let instruction = &mut self.instructions[self.uops[id].instruction];
+        let mut loaded = instruction.loaded;
+        let purpose = if loaded.page.uncacheable { Purpose::Uncached } else { Purpose::Load };
+        let mut trainer = Some(instruction.address).filter(|_| purpose == Purpose::Load);
+        let mut ask = |line| {
+            match self.caches.read(Request { line, purpose, ..request }, trainer.take(), &mut self.observer) {
+                Lookup::Hit(tag) => loaded.line_tag = loaded.line_tag.merge(tag),
+                Lookup::Miss => {
+                    self.loads.awaited_lines.push((line, id));
+                    loaded.lines_awaited += 1;
+                }
+                Lookup::Refused => return false,
+            }
+            loaded.lines_requested += 1;
+            true
+        };
+        let done = usize::from(instruction.loaded.lines_requested);
+        let is_simple =
+            instruction.further_loads.is_empty() && (instruction.load.end() - 1) / LINE == request.line;
+        let all_taken = match is_simple {
+            true => done > 0 || ask(request.line),
+            false => instruction.loads().flat_map(lines_of).skip(done).all(ask),
+        };
+        loaded.has_all_requests = all_taken;
+        instruction.loaded = loaded;
+        if all_taken && loaded.lines_awaited == 0 {
+            self.finish_after(id, u32::from(loaded.latency) + u32::from(!is_simple));
+        }
+        all_taken
+    }
+
+    /// Finishes the loads whose lines have arrived, and retries those that were refused.
+    #[inline]
+    pub(super) fn receive_lines(&mut self, has_walked: bool) {
+        if self.caches.arrivals.is_empty() && !has_walked {
+            return;
+        }
+        let mut awaited = std::mem::take(&mut self.loads.awaited_lines);
+        awaited.retain(|&(line, id)| {
+            let Some(reply) = self.caches.arrivals.iter().find(|it| it.line == line) else { return true };
+            let loaded = &mut self.instructions[self.uops[id].instruction].loaded;
+            loaded.line_tag = loaded.line_tag.merge(reply.tag);
+            loaded.lines_awaited -= 1;
+            if loaded.lines_awaited == 0 && loaded.has_all_requests {
+                let latency = loaded.latency.into();
+                self.finish_after(id, latency);
+            }
+            false
+        });
+        self.loads.awaited_lines = awaited;
+        self.unpark(|wait| wait == Wait::Memory);
+    }
+}

@@ -1,0 +1,187 @@
+//! The out-of-order core, a cycle at a time.
+//!
+//! Fetch runs each instruction on the functional machine, on whatever path the predictors chose,
+//! and the later stages decide when its effects happen. A squash rolls the machine back.
+
+mod commit;
+mod fetch;
+mod hooks;
+mod issue;
+mod konata;
+mod loads;
+mod rename;
+mod squash;
+mod stores;
+mod window;
+
+use std::collections::VecDeque;
+
+use iced_x86::Instruction;
+
+use self::fetch::FrontEnd;
+pub use self::hooks::{Defense, Defenses, Figure, LoadRule, Steer};
+use self::issue::Scheduler;
+pub use self::konata::PipelineTrace;
+use self::loads::Loads;
+use self::rename::Renamer;
+use self::squash::Redirect;
+use self::stores::Stores;
+pub use self::window::{InFlight, InstructionId, Ring, Sequel, State, Store, StoreId, Uop, UopId};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::machine::{CodeId, Machine};
+use crate::memory::{Caches, Level, Lookup, Request, Tlbs};
+use crate::observe::Observer;
+use crate::predict::Predictor;
+use crate::statistics::{CoreCounts, Heat};
+use crate::tag::Tag;
+use crate::uops::{Template, Templates, registers};
+
+/// No instruction takes this long, even behind the slowest DRAM that can be configured.
+const DEADLOCK_CYCLES: u64 = 200_000_000;
+/// Most instructions need far fewer, and rename waits if the ring fills.
+const UOPS_PER_SLOT: usize = 3;
+
+/// The public fields are what defences may look at.
+pub struct Core {
+    pub config: Config,
+    pub cycle: u64,
+    pub machine: Machine,
+    pub instructions: Ring<InFlight>,
+    pub uops: Ring<Uop>,
+    pub store_queue: Ring<Store>,
+    /// The tags of the committed registers, by their bit in [`registers`].
+    pub register_tags: [Tag; registers::COUNT],
+    pub caches: Caches,
+    pub tlbs: Tlbs,
+    pub observer: Observer,
+    pub counts: CoreCounts,
+    pub heat: Heat,
+    pub trace: Option<PipelineTrace>,
+    /// Commit stops when `counts.instructions` reaches this.
+    pub instruction_limit: u64,
+    /// The region ends once the stack pointer is above this.
+    region_stack: u64,
+    is_running: bool,
+    last_commit: u64,
+    templates: Templates,
+    predictor: Predictor,
+    /// Predicted branches, from the oldest that is unresolved.
+    guesses: VecDeque<InstructionId>,
+    redirect: Option<Redirect>,
+    front_end: FrontEnd,
+    renamer: Renamer,
+    scheduler: Scheduler,
+    loads: Loads,
+    stores: Stores,
+}
+
+impl Core {
+    pub fn new(config: &Config, machine: Machine) -> Self {
+        let (front_end, back_end) = (FrontEnd::new(config), &config.back_end);
+        let slots = back_end.reorder_buffer as usize;
+        let uops = Ring::new(UOPS_PER_SLOT * slots + 2 * issue::WORD_BITS as usize);
+        Self {
+            config: config.clone(),
+            cycle: 0,
+            machine,
+            templates: Templates::new(config),
+            // A fused branch has no slot of its own.
+            instructions: Ring::new(2 * slots + front_end.capacity + 1),
+            store_queue: Ring::new(back_end.store_queue as usize),
+            register_tags: [Tag::default(); registers::COUNT],
+            caches: Caches::new(config),
+            tlbs: Tlbs::new(&config.tlb),
+            observer: Observer::default(),
+            counts: CoreCounts::default(),
+            heat: Heat::default(),
+            trace: None,
+            instruction_limit: u64::MAX,
+            region_stack: u64::MAX,
+            is_running: false,
+            last_commit: 0,
+            predictor: Predictor::new(&config.predictor),
+            guesses: VecDeque::new(),
+            redirect: None,
+            front_end,
+            renamer: Renamer::new(config),
+            scheduler: Scheduler::new(uops.capacity()),
+            loads: Loads::new(config),
+            stores: Stores::new(),
+            uops,
+        }
+    }
+
+    /// Starts the empty pipeline at the machine's `pc`. If `until_return`, that is a function's entry,
+    /// and the pipeline stops when the function has returned.
+    pub fn start(&mut self, until_return: bool) {
+        self.region_stack = if until_return { self.machine.stack_pointer() } else { u64::MAX };
+        self.is_running = true;
+        self.front_end.restart(self.machine.pc, self.cycle, None);
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.is_running
+    }
+
+    /// The stages run last first, so that nothing passes through two in one cycle.
+    pub fn run_cycle(&mut self, defenses: &mut Defenses) -> Result<()> {
+        self.cycle += 1;
+        self.machine.clock += 1;
+        self.observer.cycle = self.cycle;
+        self.caches.tick(self.cycle, &mut self.observer);
+        let walked = self.tlbs.tick(self.cycle, &mut self.caches, &mut self.observer);
+        defenses.try_each(|it| it.tick(self))?;
+        self.receive_lines(walked);
+        self.finish(defenses);
+        self.commit(defenses)?;
+        self.write_stores(defenses);
+        self.issue(defenses);
+        self.rename(defenses);
+        self.fetch(defenses);
+        if self.cycle - self.last_commit > DEADLOCK_CYCLES {
+            return Err(Error::Deadlock { place: self.machine.describe(self.machine.pc), cycle: self.cycle });
+        }
+        Ok(())
+    }
+
+    /// Whether a predicted branch that is older than this instruction is unresolved.
+    pub fn is_speculative(&self, id: InstructionId) -> bool {
+        self.guesses.front().is_some_and(|&oldest| oldest < id)
+    }
+
+    /// Whether a store that is older than this renamed instruction still lacks its address.
+    pub fn follows_unresolved_store(&self, id: InstructionId) -> bool {
+        self.stores.first_unresolved < self.instructions[id].store_id
+    }
+
+    pub fn instruction_of(&self, uop: UopId) -> &InFlight {
+        &self.instructions[self.uops[uop].instruction]
+    }
+
+    pub fn decoded(&self, code: CodeId) -> &Instruction {
+        &self.machine.code[code].instruction
+    }
+
+    /// An instruction's kind of branch and its micro-operations.
+    #[inline]
+    pub fn template(&mut self, code: CodeId) -> &Template {
+        self.templates.prepare(code, &self.machine.code[code])
+    }
+
+    /// Each register that a waiting micro-operation reads, and its producer if that is still in flight.
+    #[inline]
+    pub fn sources(&self, id: UopId) -> impl Iterator<Item = (usize, Option<UopId>)> {
+        let (uop, head) = (&self.uops[id], self.uops.head);
+        let in_flight =
+            move |distance: u16| Some(id - u64::from(distance)).filter(|it| (head..id).contains(it));
+        registers::each(uop.op.reads).zip(uop.producers.map(in_flight))
+    }
+
+    /// Reads a line through the L1D, for a defence's own tables. Ask again until it is true; the
+    /// data is then `config.l1d.latency` cycles away.
+    pub fn read_line(&mut self, request: Request) -> bool {
+        !self.caches.awaits(Level::L1D, request.line)
+            && matches!(self.caches.read(request, None, &mut self.observer), Lookup::Hit(_))
+    }
+}

@@ -1,0 +1,254 @@
+//! A whole run: which parts are skipped, warmed up and counted, and what is written on the way.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+
+use crate::config::Config;
+use crate::defenses::{self, MemoryPolicy, Policy};
+use crate::error::{Error, Result};
+use crate::machine::{Exit, Machine, Operation, Program};
+use crate::observe::Recording;
+use crate::pipeline::{Core, Defenses, PipelineTrace};
+use crate::statistics::{STATISTICS_VERSION, Statistics};
+
+/// Cycles or skipped instructions between reports of progress and writes of observations.
+const BATCH: u32 = 1 << 16;
+
+pub struct Options {
+    pub config: Config,
+    pub policies: Vec<Policy>,
+    pub memory: MemoryPolicy,
+    pub ignore_hints: bool,
+    /// Decides the random numbers that the program gets.
+    pub seed: u64,
+    /// Instructions at the start that run without timing.
+    pub fast_forward: u64,
+    /// After those, only calls of this function are timed.
+    pub region: Option<String>,
+    /// Timed instructions that are not counted or observed.
+    pub warm_up: u64,
+    /// The program is stopped after this many counted instructions.
+    pub max_instructions: Option<u64>,
+    /// Where to write what an observer sees, and the trace for Konata.
+    pub observations: Option<File>,
+    pub pipeline_trace: Option<File>,
+}
+
+impl Options {
+    /// The whole program on this core, with only the defences that its hints ask for.
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            policies: Vec::new(),
+            memory: MemoryPolicy::Plain,
+            ignore_hints: false,
+            seed: 0,
+            fast_forward: 0,
+            region: None,
+            warm_up: 0,
+            max_instructions: None,
+            observations: None,
+            pipeline_trace: None,
+        }
+    }
+}
+
+pub struct Outcome {
+    /// `None` if the program was stopped at the limit.
+    pub exit: Option<Exit>,
+    pub statistics: Statistics,
+}
+
+#[derive(Clone, Copy)]
+pub struct Progress {
+    /// All so far, and those of them that count.
+    pub instructions: u64,
+    pub counted: u64,
+}
+
+pub fn simulate(program: &Program, options: Options) -> Result<Outcome> {
+    simulate_with_progress(program, options, &mut |_| {})
+}
+
+pub fn simulate_with_progress(
+    program: &Program,
+    options: Options,
+    report: &mut dyn FnMut(Progress),
+) -> Result<Outcome> {
+    let mut core = Core::new(&options.config, Machine::new(program, options.seed, options.config.gigahertz)?);
+    let mut defenses = Defenses::new(defenses::choose(&options, &mut core));
+    defenses.follow_modules(&mut core)?;
+    core.instruction_limit = options.warm_up;
+    let mut run = Run {
+        core,
+        defenses,
+        options,
+        uncounted: 0,
+        counted_from: None,
+        recording: None,
+        entries: (0, Vec::new()),
+    };
+    while run.core.machine.exit.is_none() && !run.is_at_limit() {
+        if run.core.is_running() { run.time_batch() } else { run.skip_batch() }?;
+        run.write_observations()?;
+        let timed = run.core.counts.instructions;
+        report(Progress {
+            instructions: run.uncounted + timed,
+            counted: if run.is_counting() { timed } else { 0 },
+        });
+    }
+    run.finish()
+}
+
+type Figures = BTreeMap<String, BTreeMap<String, u64>>;
+
+struct Run {
+    core: Core,
+    defenses: Defenses,
+    options: Options,
+    uncounted: u64,
+    /// The defences' counters when the warm-up ended.
+    counted_from: Option<Figures>,
+    recording: Option<Recording>,
+    /// The version of the code, and the addresses of the region's function in it.
+    entries: (u64, Vec<u64>),
+}
+
+fn failed_to_write(what: &'static str) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Output { what, cause }
+}
+
+impl Run {
+    fn is_counting(&self) -> bool {
+        self.counted_from.is_some()
+    }
+
+    fn is_at_limit(&self) -> bool {
+        let trace_has_failed = self.core.trace.as_ref().is_some_and(PipelineTrace::has_failed);
+        self.is_counting() && self.core.counts.instructions >= self.core.instruction_limit || trace_has_failed
+    }
+
+    fn skip_batch(&mut self) -> Result<()> {
+        for _ in 0..BATCH {
+            if self.core.machine.exit.is_some() {
+                break;
+            } else if self.uncounted >= self.options.fast_forward && self.is_at_region() {
+                self.core.start(self.options.region.is_some());
+                break;
+            }
+            let machine = &mut self.core.machine;
+            let address = machine.pc;
+            machine.clock += 1;
+            let Some(code) = machine.step()? else { continue };
+            self.uncounted += u64::from(
+                machine.pc != address || !matches!(machine.code[code].operation, Operation::String),
+            );
+            self.defenses.try_each(|it| it.skipped(&mut self.core, code))?;
+            self.defenses.follow_modules(&mut self.core)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_at_region(&mut self) -> bool {
+        let (Some(function), machine) = (&self.options.region, &self.core.machine) else { return true };
+        if self.entries.0 != machine.code_version {
+            self.entries = (machine.code_version, machine.entries_of(function));
+        }
+        self.entries.1.contains(&machine.pc)
+    }
+
+    fn time_batch(&mut self) -> Result<()> {
+        for _ in 0..BATCH {
+            if self.core.counts.instructions >= self.core.instruction_limit {
+                if self.is_counting() {
+                    break;
+                }
+                self.start_counting();
+            }
+            self.core.run_cycle(&mut self.defenses)?;
+            if !self.core.is_running() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn start_counting(&mut self) {
+        self.counted_from = Some(self.defense_counters());
+        let core = &mut self.core;
+        self.uncounted += std::mem::take(&mut core.counts).instructions;
+        (core.heat, core.tlbs.counts, core.caches.dram.counts) = Default::default();
+        core.caches.counts().for_each(|(_, counts)| *counts = Default::default());
+        core.instruction_limit = self.options.max_instructions.unwrap_or(u64::MAX);
+        core.trace = self.options.pipeline_trace.take().map(|file| PipelineTrace::new(file, core.cycle));
+        self.recording = self.options.observations.take().map(|file| Recording::new(file, core.cycle));
+        core.observer.is_on = self.recording.is_some();
+    }
+
+    fn defense_counters(&self) -> Figures {
+        self.defenses.active().map(|it| (it.name().into(), it.counters().into_iter().collect())).collect()
+    }
+
+    fn write_observations(&mut self) -> Result<()> {
+        let Some(recording) = &mut self.recording else { return Ok(()) };
+        recording.take(&mut self.core.observer, &self.core.machine).map_err(failed_to_write("observations"))
+    }
+
+    fn finish(mut self) -> Result<Outcome> {
+        let Some(counted_from) = self.counted_from.take() else { return Err(self.nothing_counted()) };
+        self.recording.take().map_or(Ok(()), Recording::close).map_err(failed_to_write("observations"))?;
+        self.core
+            .trace
+            .take()
+            .map_or(Ok(()), PipelineTrace::close)
+            .map_err(failed_to_write("pipeline trace"))?;
+        let mut defenses = self.defense_counters();
+        for defense in self.defenses.active() {
+            let (figures, earlier) =
+                (defenses.entry(defense.name().into()).or_default(), counted_from.get(defense.name()));
+            for (name, count) in figures.iter_mut() {
+                *count = count.saturating_sub(earlier.and_then(|it| it.get(name)).copied().unwrap_or(0));
+            }
+            figures.extend(defense.facts());
+        }
+        let mut core = self.core;
+        let statistics = Statistics {
+            version: STATISTICS_VERSION,
+            core: core.config.name,
+            gigahertz: core.config.gigahertz,
+            uncounted_instructions: self.uncounted,
+            counts: core.counts,
+            caches: core
+                .caches
+                .counts()
+                .map(|(level, it)| (format!("{level:?}").to_lowercase(), it.clone()))
+                .collect(),
+            tlb: core.tlbs.counts,
+            dram: core.caches.dram.counts,
+            defenses,
+            functions: core.heat.hottest_functions(&core.machine),
+        };
+        Ok(Outcome { exit: core.machine.exit, statistics })
+    }
+
+    fn nothing_counted(&self) -> Error {
+        let ran = self.uncounted + self.core.counts.instructions;
+        let ending = match &self.core.machine.exit {
+            Some(Exit::Killed { description, .. }) => format!("was killed by {description}"),
+            Some(Exit::Status(status)) if *status != 0 => format!("ended with status {status}"),
+            _ => "ended".into(),
+        };
+        Error::NothingCounted(match &self.options.region {
+            Some(function) if self.core.cycle == 0 && self.uncounted >= self.options.fast_forward => {
+                format!(
+                    "the program {ending} without calling `{function}`; name a function that has a symbol and is not inlined"
+                )
+            }
+            _ => format!(
+                "the program {ending} after {ran} instructions, before any was counted; skip or warm up fewer"
+            ),
+        })
+    }
+}

@@ -1,0 +1,191 @@
+//! `tacit sim`: runs a program on the core model, and prints or writes what it counted.
+
+pub mod difference;
+mod summary;
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use indicatif::{ProgressBar, ProgressStyle};
+use tacit_report::printable_json;
+use tacit_simcore::{
+    Config, DEFAULT_CORE, Exit, MemoryPolicy, Options, Policy, Program, simulate_with_progress,
+};
+
+use crate::output::{Spool, print};
+use crate::training::resolve_program;
+use crate::{Verdict, say};
+
+/// What a shell adds to the number of the signal that killed a program.
+const KILLED: u8 = 128;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tacit sim -- openssl sha256 /etc/passwd
+  tacit sim --core zen3 --set l2.latency=14 --region sign --stats run.json -- ./signer a.key
+  tacit sim --policy no-speculation --observe a.obs -- ./signer a.key")]
+pub struct SimArgs {
+    /// golden-cove, haswell, poisonivy, zen3, or a TOML file
+    #[arg(long, value_name = "NAME|FILE", default_value = DEFAULT_CORE)]
+    core: String,
+    /// Change one key of the core, as in l2.latency=14
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Print the core's preset, which for the default explains every key, and exit
+    #[arg(long, conflicts_with_all = ["command", "set"])]
+    print_core: bool,
+    /// Restrictions on speculation, separated by commas
+    #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "none",
+        value_parser = PossibleValuesParser::new(Policy::NAMES).try_map(|it| it.parse::<Policy>()))]
+    policy: Vec<Policy>,
+    /// What stands between the last cache and DRAM
+    #[arg(long, value_name = "NAME", default_value = "plain",
+        value_parser = PossibleValuesParser::new(MemoryPolicy::NAMES).try_map(|it| it.parse::<MemoryPolicy>()))]
+    memory: MemoryPolicy,
+    /// Run a hardened program as today's CPUs would
+    #[arg(long)]
+    ignore_hints: bool,
+    /// Decides the random numbers that the program gets
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    extent: Extent,
+    #[command(flatten)]
+    outputs: Outputs,
+    /// The program and its arguments
+    #[arg(last = true, required_unless_present = "print_core", value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to measure (a count may end in k, M or G)")]
+struct Extent {
+    /// Run this many instructions without timing first
+    #[arg(long, value_name = "COUNT", default_value = "0", value_parser = parse_count)]
+    fast_forward: u64,
+    /// Time only calls of this function
+    #[arg(long, value_name = "FUNCTION")]
+    region: Option<String>,
+    /// Time this many instructions before counting starts
+    #[arg(long, value_name = "COUNT", default_value = "0", value_parser = parse_count)]
+    warm_up: u64,
+    /// Stop the program after counting this many instructions
+    #[arg(long, value_name = "COUNT", value_parser = parse_limit)]
+    max_instructions: Option<u64>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
+struct Outputs {
+    /// Write the statistics here as JSON, instead of printing their table
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+    /// Write what another program on the processor could see, for `tacit diff`
+    #[arg(long, value_name = "TRACE")]
+    observe: Option<PathBuf>,
+    /// Write each instruction's way through the pipeline, for the Konata viewer
+    #[arg(long, value_name = "FILE")]
+    pipeline_trace: Option<PathBuf>,
+    /// Show neither progress nor the table
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+fn parse_count(text: &str) -> Result<u64, &'static str> {
+    let units = [("k", 1_000), ("M", 1_000_000), ("G", 1_000_000_000), ("", 1)];
+    let count =
+        |(suffix, unit): (&str, u64)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(unit);
+    units.into_iter().find_map(count).ok_or("it is not a count like 5000 or 20M")
+}
+
+fn parse_limit(text: &str) -> Result<u64, &'static str> {
+    Some(parse_count(text)?).filter(|&it| it > 0).ok_or("it must be at least 1")
+}
+
+pub fn run(arguments: &SimArgs) -> Result<Verdict> {
+    let SimArgs { extent, outputs, command, .. } = arguments;
+    if arguments.print_core {
+        return print(Config::preset_text(&arguments.core)?).map(|()| Verdict::Clean);
+    }
+    let config = Config::load(&arguments.core, &arguments.set)?;
+    let program = Program::new(resolve_program(&command[0])?, command);
+    let paths = [&outputs.stats, &outputs.observe, &outputs.pipeline_trace].map(Option::as_deref);
+    check_outputs(&paths.into_iter().flatten().collect::<Vec<_>>(), &program, Path::new(&arguments.core))?;
+    let [stats, observations, trace] = paths.map(|path| path.map(Spool::new).transpose());
+    let (stats, observations, trace) = (stats?, observations?, trace?);
+    let options = Options {
+        policies: arguments.policy.clone(),
+        memory: arguments.memory,
+        ignore_hints: arguments.ignore_hints,
+        seed: arguments.seed,
+        fast_forward: extent.fast_forward,
+        region: extent.region.clone(),
+        warm_up: extent.warm_up,
+        max_instructions: extent.max_instructions,
+        observations: observations.as_ref().map(Spool::writer).transpose()?,
+        pipeline_trace: trace.as_ref().map(Spool::writer).transpose()?,
+        ..Options::new(config)
+    };
+    let bar = progress_bar(extent.max_instructions, outputs.quiet);
+    let outcome = simulate_with_progress(&program, options, &mut |progress| {
+        bar.set_position(if extent.max_instructions.is_some() {
+            progress.counted
+        } else {
+            progress.instructions
+        });
+    });
+    bar.finish_and_clear();
+    let outcome = outcome?;
+    if let Some(stats) = &stats {
+        stats.write(&printable_json(&(serde_json::to_string_pretty(&outcome.statistics)? + "\n")))?;
+    }
+    Spool::commit_all([stats, observations, trace].into_iter().flatten())?;
+    if outputs.stats.is_none() && !outputs.quiet {
+        // With stderr closed, there is nobody to tell.
+        let _ = io::stderr().write_all(summary::table(&outcome.statistics).as_bytes());
+    }
+    Ok(match outcome.exit {
+        Some(Exit::Status(status)) => Verdict::Status(status),
+        Some(Exit::Killed { signal, description }) => {
+            say(&format!("tacit: the simulated program was killed by {description}"));
+            Verdict::Status(KILLED + signal)
+        }
+        None if outputs.quiet => Verdict::Clean,
+        None => {
+            say("tacit: stopped the program at the instruction limit");
+            Verdict::Clean
+        }
+    })
+}
+
+/// Refuses outputs that would replace each other, or a file that the run may need.
+fn check_outputs(outputs: &[&Path], program: &Program, core: &Path) -> Result<()> {
+    let identity = |path: &Path| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
+    let arguments = program.arguments[1..].iter().map(Path::new);
+    let mut taken: Vec<_> =
+        arguments.chain([&program.path, core]).filter(|it| it.is_file()).map(identity).collect();
+    for output in outputs.iter().filter(|it| it.is_file() || !it.exists()) {
+        if taken.contains(&identity(output)) {
+            bail!("{} is already an input or output of this run; choose another name", output.display());
+        }
+        taken.push(identity(output));
+    }
+    Ok(())
+}
+
+/// It draws only on a terminal.
+fn progress_bar(limit: Option<u64>, quiet: bool) -> ProgressBar {
+    let (bar, template) = match limit {
+        _ if quiet => return ProgressBar::hidden(),
+        Some(limit) => {
+            (ProgressBar::new(limit), "{wide_bar} {human_pos} of {human_len} instructions, {eta} left")
+        }
+        None => (ProgressBar::no_length(), "{spinner} {human_pos} instructions in {elapsed}"),
+    };
+    bar.with_style(ProgressStyle::with_template(template).expect("the templates are well formed"))
+}
