@@ -36,3 +36,9 @@ lint: test-packages
 bench-leaks: test-packages
 	@$(INSTALL) time
 	cargo test --release --locked --test report --test trace -- --include-ignored --skip browser --nocapture
+
+# The tables of docs/branch-traces.md.
+.PHONY: bench-branch-traces
+bench-branch-traces: build
+	@$(INSTALL) libbearssl-dev openssl
+	cargo run --release --locked -p tacit-branch-trace --example cassandra -- $(TACIT) target/cassandra

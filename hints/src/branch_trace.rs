@@ -104,10 +104,16 @@ pub struct Trace {
 /// A position in a trace. The default is its start.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cursor {
-    pub element: u32,
+    element: u32,
     round: u16,
     step: u8,
     repeat: u8,
+}
+
+impl Cursor {
+    pub fn starts_element(&self) -> bool {
+        (self.round, self.step, self.repeat) == (0, 0, 0)
+    }
 }
 
 impl Element {
@@ -160,13 +166,6 @@ impl Trace {
         !self.elements.is_empty()
             && self.elements.iter().all(|element| element.count > 0 && fits(element))
             && self.patterns.iter().all(|step| step.repeats > 0 && usize::from(step.target.module) < modules)
-    }
-}
-
-impl Module {
-    pub fn region_at(&self, offset: u64) -> Option<&Region> {
-        let before = &self.crypto[..self.crypto.partition_point(|region| region.addresses.start <= offset)];
-        before.last().filter(|region| region.addresses.contains(&offset))
     }
 }
 

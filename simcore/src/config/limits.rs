@@ -34,6 +34,7 @@ macro_rules! check {
 impl Config {
     pub(super) fn check(&self) -> Checked {
         check!(self, within, 0.01..=100.0, gigahertz);
+        check!(self, within, 1..=1024, branch_trace.entries);
         self.check_pipeline()?;
         self.check_memory()?;
         self.check_operations()

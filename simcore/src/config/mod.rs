@@ -40,6 +40,7 @@ pub struct Config {
     pub tlb: Tlb,
     pub prefetch: Prefetch,
     pub dram: Dram,
+    pub branch_trace: BranchTrace,
     pub operations: BTreeMap<Class, Timing>,
 }
 
@@ -65,6 +66,13 @@ pub struct Predictor {
     pub indirect_entries: u32,
     pub return_stack: u32,
     pub dependence_entries: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BranchTrace {
+    pub entries: u32,
+    pub context_switch_cycles: u32,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -3,7 +3,9 @@
 //!
 //! Bits of [`crate::tag::Tag`] in use: none.
 
+mod branch_trace;
 mod no_speculation;
+mod spt;
 mod stl;
 
 use std::str::FromStr;
@@ -41,6 +43,7 @@ named! {
         None "none",
         NoSpeculation "no-speculation",
         Stl "stl",
+        Spt "spt",
     }
 }
 
@@ -53,13 +56,19 @@ named! {
 
 /// The defences of a run, in the order in which their hooks are called. Those that follow hints
 /// come first, and not at all with `options.ignore_hints`.
-pub(crate) fn choose(options: &Options, _core: &mut Core) -> Vec<Box<dyn Defense>> {
+pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>> {
     let mut defenses: Vec<Box<dyn Defense>> = Vec::new();
+    if !options.ignore_hints {
+        defenses.push(Box::<branch_trace::BranchTrace>::default());
+    }
     if options.policies.contains(&Policy::NoSpeculation) {
         defenses.push(Box::new(no_speculation::NoSpeculation));
     }
     if options.policies.contains(&Policy::Stl) {
         defenses.push(Box::new(stl::Stl));
+    }
+    if options.policies.contains(&Policy::Spt) {
+        defenses.push(Box::new(spt::Spt::new(core)));
     }
     defenses
 }

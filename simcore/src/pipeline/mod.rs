@@ -150,6 +150,11 @@ impl Core {
         self.guesses.front().is_some_and(|&oldest| oldest < id)
     }
 
+    /// Whether the return stack has nothing to offer, as after a call that a defence steered.
+    pub fn return_is_unknown(&self) -> bool {
+        !self.predictor.has_return_address()
+    }
+
     /// Whether a store that is older than this renamed instruction still lacks its address.
     pub fn follows_unresolved_store(&self, id: InstructionId) -> bool {
         self.stores.first_unresolved < self.instructions[id].store_id

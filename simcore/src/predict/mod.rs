@@ -116,6 +116,10 @@ impl Predictor {
         self.in_flight.push_back(record);
     }
 
+    pub fn has_return_address(&self) -> bool {
+        self.returns[self.return_top].is_some()
+    }
+
     #[inline]
     fn record(&self, branch: Branch, was_predicted: bool) -> Record {
         Record {
