@@ -21,6 +21,12 @@ struct Arguments {
     words: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum KeySizes {
+    Public,
+    Secret,
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Branch traces")]
 pub struct BranchTraceArgs {
@@ -36,9 +42,9 @@ pub struct BranchTraceArgs {
     /// Another secret like the one in --secret-file, where tacit cannot make one up; one for each
     #[arg(long, value_name = "FILE")]
     other_secret: Vec<PathBuf>,
-    /// A key's sizes and framing are public: trace a tainted branch on which all secrets agree
-    #[arg(long)]
-    public_sizes: bool,
+    /// What taint calls secret but all secrets agree on, as a key's length [default: public for DER and PEM]
+    #[arg(long, value_name = "public|secret", hide_possible_values = true)]
+    key_sizes: Option<KeySizes>,
 }
 
 fn parse_input(text: &str) -> Result<Arguments, &'static str> {
@@ -53,7 +59,7 @@ fn parse_mode(text: &str) -> Result<Arguments, &'static str> {
 
 impl BranchTraceArgs {
     pub fn is_used(&self) -> bool {
-        self.public_sizes
+        self.key_sizes.is_some()
             || !(self.crypto.is_empty()
                 && self.input.is_empty()
                 && self.mode.is_empty()
@@ -144,7 +150,7 @@ impl Plan<'_> {
             let request = Request {
                 inputs: self.inputs,
                 crypto: self.options.crypto.clone(),
-                sizes_are_public: self.options.public_sizes,
+                sizes_are_public: self.options.key_sizes.map(|sizes| sizes == KeySizes::Public),
                 other_secrets: self.other_secrets,
                 has_stored_profile: !self.trains,
                 is_server: self.training.drives_a_server(),

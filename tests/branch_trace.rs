@@ -146,6 +146,30 @@ fn without_a_second_secret_nothing_is_traced_and_that_is_said() {
 }
 
 #[test]
+fn a_der_keys_length_is_public_and_its_bits_are_not() {
+    let scratch = Scratch::new();
+    scratch.write("a.der", [&[0x30, 34, 4, 32][..], KEY_A].concat());
+    scratch.write(
+        "parser.c",
+        "#include <unistd.h>
+        volatile unsigned char der[64], total;
+        void by_length(void) { for (int i = 0; i < der[3]; i++) total += der[4 + i]; }
+        void by_bit(void) { if (der[9] & 16) total++; }
+        int main(void) { read(0, (void *)der, 64); by_length(); by_bit(); }",
+    );
+    for (options, by_length) in [("", "short-trace"), ("--key-sizes secret", "secret")] {
+        scratch.succeed(&format!(
+            "cc -w -o parser parser.c && {HARDEN} {options} --secret-stdin -- ./parser < a.der"
+        ));
+        let listing = listing(&scratch, "out/parser");
+        assert_eq!(
+            [hints_in(&listing, "by_length").remove(0), hints_in(&listing, "by_bit").remove(0)],
+            [by_length, "secret"]
+        );
+    }
+}
+
+#[test]
 fn a_changed_library_stalls_and_fails_verification() {
     let scratch = Scratch::new();
     let build = |rounds| {

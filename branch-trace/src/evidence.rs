@@ -9,7 +9,7 @@ use tacit_simcore::Exit;
 use crate::catalog::Catalog;
 use crate::compress::{Outcomes, Run as Repeats, trace_of};
 use crate::recorder::Recording;
-use crate::rehearsal::{Change, Run, Stage};
+use crate::rehearsal::{Change, Run, Stage, has_only_framed_keys};
 use crate::variants::Variation;
 use crate::{Error, Input, Request};
 
@@ -69,7 +69,7 @@ impl Evidence {
         let mut evidence = Self {
             elsewhere: (elsewhere.end == real.end).then_some(elsewhere.recording),
             needs_other_secrets: facts.has_secrets || real.classifies,
-            sizes_are_public: request.sizes_are_public,
+            sizes_are_public: request.sizes_are_public.unwrap_or_else(|| has_only_framed_keys(input)),
             instructions: real.instructions,
             ..Self::default()
         };
@@ -106,7 +106,7 @@ impl Evidence {
         facts: &Facts,
         real: &Run,
     ) -> Result<(), Error> {
-        let least = if request.sizes_are_public { LEAST_SECRETS_FOR_SIZES } else { 1 };
+        let least = if self.sizes_are_public { LEAST_SECRETS_FOR_SIZES } else { 1 };
         let affordable =
             (INSTRUCTIONS_FOR_OTHER_SECRETS / real.instructions).clamp(least, MOST_OTHER_SECRETS);
         let wanted = if facts.has_secret_branches { affordable } else { 1 };

@@ -163,9 +163,10 @@ pub fn add_to(
         !matches!(hint, Hint::Stall(_)) && catalog.module_of(place).is_secret_branch(place.offset)
     };
     let overruled: Vec<_> = hints(record).filter(is_overruled).map(|it| site(it.0)).collect();
-    summary
-        .notes
-        .extend(describe("Tainted branches that have a trace, as all secrets agreed on it", &overruled));
+    summary.notes.extend(describe(
+        "Tainted branches that got a trace, as all secrets agree on them (see --key-sizes)",
+        &overruled,
+    ));
 
     let shortfalls: BTreeSet<_> =
         evidence.iter().filter_map(|evidence| evidence.shortfall.as_ref()).collect();
