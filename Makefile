@@ -3,6 +3,7 @@ BUILD_PACKAGES := gcc g++ cmake perl binutils libc6-dev
 WORKLOAD_PACKAGES := libsodium-dev libmbedtls-dev libssl-dev libwolfssl-dev libbearssl-dev
 TEST_PACKAGES := $(WORKLOAD_PACKAGES) clang lld elfutils gdb strace
 TEST_PACKAGES += openssl openssh-client minisign oathtool nginx-light sqlite3 xz-utils
+TEST_PACKAGES += libjpeg-turbo-progs
 
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
@@ -42,3 +43,9 @@ bench-leaks: test-packages
 bench-branch-traces: build
 	@$(INSTALL) libbearssl-dev openssl
 	cargo run --release --locked -p tacit-branch-trace --example cassandra -- $(TACIT) target/cassandra
+
+# The tables and the plot of docs/dual-path.md.
+.PHONY: bench-dual-path
+bench-dual-path: test-packages
+	cargo build --release --locked --bin tacit --example bench-dual-path
+	target/release/examples/bench-dual-path $(TACIT) docs/dual-path.svg

@@ -23,6 +23,8 @@ enum DefenseName {
     Mask,
     /// Replay crypto code's branches instead of predicting them, on the modified core
     BranchTrace,
+    /// Run secret branches both ways, on the modified core
+    DualPath,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -154,6 +156,7 @@ impl HardenArgs {
         let defenses = Defenses::new(self.defense.iter().map(|name| match name {
             DefenseName::Mask => Defense::Mask,
             DefenseName::BranchTrace => Defense::BranchTrace,
+            DefenseName::DualPath => Defense::DualPath,
         }))?;
         if let Some(other) = defenses.iter().find(|&defense| self.mask_all && defense != Defense::Mask) {
             bail!("{other} needs training, which --mask-all skips; leave out one or the other");

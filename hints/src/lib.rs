@@ -5,6 +5,7 @@
 
 pub mod branch_trace;
 mod digest;
+mod dual_path;
 mod note;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use digest::CodeDigest;
+pub use dual_path::{DualPath, SecureJump};
 pub use note::SECTION;
 
 /// The most that all of one file's records may take.

@@ -6,6 +6,7 @@
 mod assembler;
 mod code;
 mod defense;
+mod dual_path;
 mod elf;
 mod error;
 mod folder;

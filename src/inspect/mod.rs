@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tacit_hints::branch_trace::BranchTraces;
-use tacit_hints::{Hints, Record};
+use tacit_hints::{DualPath, Hints, Record};
 use tacit_report::{printable, printable_json};
 use tacit_rewriter::{Defense, Manifest, Origins};
 
@@ -87,6 +87,7 @@ fn sections(file: &[u8], arguments: &InspectArgs) -> Result<Vec<Section>, tacit_
     for (kind, version, bytes) in hints.list() {
         sections.extend(match kind {
             BranchTraces::KIND => hints.get()?.map(|record| branch_traces::list(&record, arguments.traces)),
+            DualPath::KIND => hints.get()?.map(|record| dual_path(&record)),
             _ => {
                 let line = format!(
                     "A record of {bytes} bytes and version {version}, which this tacit does not know."
@@ -96,6 +97,15 @@ fn sections(file: &[u8], arguments: &InspectArgs) -> Result<Vec<Section>, tacit_
         });
     }
     Ok(sections)
+}
+
+fn dual_path(record: &DualPath) -> Section {
+    let mut lines = vec![format!("{} sJMP and {} eosJMP.", record.jumps.len(), record.ends.len())];
+    let branches = record.jumps.iter().filter(|jump| jump.original != 0);
+    lines.extend(
+        branches.map(|jump| format!("{:#x} stands for the branch at {:#x}.", jump.address, jump.original)),
+    );
+    Section::new(DualPath::KIND, lines, record)
 }
 
 /// The options are in the manifest, which lies beside a program and above a library.

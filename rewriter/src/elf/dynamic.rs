@@ -20,6 +20,9 @@ pub struct Linkage<'a> {
     pub resolvers: Vec<u64>,
     /// For each GOT slot whose symbol this module defines, that definition.
     pub own_imports: FxHashMap<u64, u64>,
+    /// For each GOT slot, the index of its symbol, or the resolver whose result it gets.
+    pub imports: FxHashMap<u64, u32>,
+    pub resolved_slots: FxHashMap<u64, u64>,
 }
 
 impl<'a> Linkage<'a> {
@@ -36,12 +39,19 @@ impl<'a> Linkage<'a> {
             pointers: Vec::new(),
             resolvers: Vec::new(),
             own_imports: FxHashMap::default(),
+            imports: FxHashMap::default(),
+            resolved_slots: FxHashMap::default(),
         };
         linkage.strings = linkage.table(image, elf::DT_STRTAB, elf::DT_STRSZ);
         let symbols = linkage
             .value(elf::DT_SYMTAB)
             .map_or(&[][..], |address| records::<Sym64<LE>>(image.bytes_from(address)));
-        let count = linkage.symbol_count(image).unwrap_or(0);
+        // A program that exports nothing has a GNU hash table that counts none of its imports.
+        let imports = [(elf::DT_RELA, elf::DT_RELASZ), (elf::DT_JMPREL, elf::DT_PLTRELSZ)]
+            .into_iter()
+            .flat_map(|(address, len)| records::<Rela64<LE>>(linkage.table(image, address, len)))
+            .map(|relocation| relocation.r_sym(LE, false) as usize + 1);
+        let count = imports.chain(linkage.symbol_count(image)).max().unwrap_or(0);
         linkage.symbols =
             symbols.iter().take(count).map(|symbol| Symbol::new(symbol, linkage.strings)).collect();
         linkage.read_relocations(image);
@@ -138,12 +148,16 @@ impl<'a> Linkage<'a> {
             let definition = symbol.filter(|symbol| symbol.is_defined).map(|symbol| symbol.address);
             match relocation.r_type(LE, false) {
                 elf::R_X86_64_RELATIVE => self.pointers.push(addend),
-                elf::R_X86_64_IRELATIVE => self.resolvers.push(addend),
+                elf::R_X86_64_IRELATIVE => {
+                    self.resolvers.push(addend);
+                    self.resolved_slots.insert(slot, addend);
+                }
                 elf::R_X86_64_64 => {
                     self.pointers.extend(definition.map(|address| address.wrapping_add(addend)))
                 }
                 elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT => {
                     self.pointers.extend(image.word(slot).filter(|&lazy_stub| lazy_stub != 0));
+                    self.imports.insert(slot, relocation.r_sym(LE, false));
                     self.own_imports.extend(definition.map(|address| (slot, address)));
                 }
                 _ => {}

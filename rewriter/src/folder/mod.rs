@@ -45,6 +45,9 @@ pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
         )));
     }
     let mut draft = Draft::new(job)?;
+    if job.defenses.has(Defense::DualPath) {
+        crate::dual_path::apply(&mut draft)?;
+    }
     if job.defenses.has(Defense::Mask) {
         masking::apply(&mut draft)?;
     } else {

@@ -35,6 +35,7 @@ impl Config {
     pub(super) fn check(&self) -> Checked {
         check!(self, within, 0.01..=100.0, gigahertz);
         check!(self, within, 1..=1024, branch_trace.entries);
+        check!(self, within, 1..=4096, dual_path.table_entries, dual_path.scratchpad_bytes_per_cycle);
         self.check_pipeline()?;
         self.check_memory()?;
         self.check_operations()

@@ -41,6 +41,7 @@ pub struct Config {
     pub prefetch: Prefetch,
     pub dram: Dram,
     pub branch_trace: BranchTrace,
+    pub dual_path: crate::defenses::dual_path::Settings,
     pub operations: BTreeMap<Class, Timing>,
 }
 

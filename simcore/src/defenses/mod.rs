@@ -4,6 +4,7 @@
 //! Bits of [`crate::tag::Tag`] in use: none.
 
 mod branch_trace;
+pub(crate) mod dual_path;
 mod no_speculation;
 mod spt;
 mod stl;
@@ -59,6 +60,7 @@ named! {
 pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>> {
     let mut defenses: Vec<Box<dyn Defense>> = Vec::new();
     if !options.ignore_hints {
+        defenses.push(Box::new(dual_path::DualPath::new(&options.config.dual_path)));
         defenses.push(Box::<branch_trace::BranchTrace>::default());
     }
     if options.policies.contains(&Policy::NoSpeculation) {

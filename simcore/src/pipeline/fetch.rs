@@ -35,6 +35,10 @@ pub(super) struct FrontEnd {
     pub tag: Tag,
     resumes_at: u64,
     depth: u64,
+    /// How many cycles of that depth instructions have behind them already.
+    lead: u64,
+    /// The next restart follows a drain during which fetch went on.
+    stays_full: bool,
     /// The line last read, and the block last looked up with the width at which it is delivered.
     line: u64,
     block: u64,
@@ -55,6 +59,8 @@ impl FrontEnd {
             tag: Tag::default(),
             resumes_at: 0,
             depth: depth.into(),
+            lead: 0,
+            stays_full: false,
             line: NO_BLOCK,
             block: NO_BLOCK,
             width: config.fetch_width.min(config.decode_width),
@@ -66,6 +72,7 @@ impl FrontEnd {
     pub fn restart(&mut self, pc: u64, cycle: u64, stall: Option<Stall>) {
         (self.pc, self.flow, self.resumes_at, self.stall) = (pc, Flow::Running, cycle, stall);
         self.line = NO_BLOCK;
+        self.lead = if std::mem::take(&mut self.stays_full) { self.depth - 1 } else { 0 };
     }
 
     fn stop(&mut self, stall: Stall) {
@@ -77,6 +84,12 @@ impl Core {
     /// The tag that fetch puts on its requests. It takes the stamp of each line and translation used.
     pub fn fetch_tag(&mut self) -> &mut Tag {
         &mut self.front_end.tag
+    }
+
+    /// For `Defense::drained`, when the next instruction in memory follows: only rename was held, so
+    /// what follows has been fetched and decoded meanwhile.
+    pub fn keep_front_end_full(&mut self) {
+        self.front_end.stays_full = true;
     }
 
     pub(super) fn fetch(&mut self, defenses: &mut Defenses) {
@@ -177,7 +190,7 @@ impl Core {
         (new.is_resolved, new.was_mispredicted, new.is_fused, new.leaves_region) =
             (false, false, is_fused, false);
         (new.loaded, new.substitute) = (Loaded::default(), None);
-        new.renames_at = self.cycle + self.front_end.depth;
+        new.renames_at = self.cycle + self.front_end.depth - self.front_end.lead;
         self.counts.fetched += 1;
         self.run(id);
     }

@@ -1,0 +1,42 @@
+//! Which bytes of a file are SeMPE's two instructions.
+//!
+//! Compilers use `2e` too, in padding and as a branch hint, so only the listed places count.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Record;
+
+/// A conditional jump with [`DualPath::PREFIX`]: the paper's sJMP.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SecureJump {
+    pub address: u64,
+    /// The branch that it stands for, or zero for one that only serves the gates to the regions.
+    pub original: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DualPath {
+    pub jumps: Vec<SecureJump>,
+    /// Where [`DualPath::END`], the paper's eosJMP, closes a region.
+    pub ends: Vec<u64>,
+}
+
+impl DualPath {
+    pub const PREFIX: u8 = 0x2e;
+    pub const END: [u8; 2] = [Self::PREFIX, 0x90];
+    /// The entries in the core's jump-back table.
+    pub const MOST_DEPTH: usize = 30;
+}
+
+impl Record for DualPath {
+    const KIND: &'static str = "dual-path";
+    const VERSION: u32 = 1;
+
+    fn check(&self) -> Result<(), &'static str> {
+        if self.jumps.len() == self.ends.len() {
+            Ok(())
+        } else {
+            Err("secure jumps and their ends do not pair up")
+        }
+    }
+}
