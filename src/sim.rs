@@ -13,7 +13,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use tacit_report::printable_json;
 use tacit_simcore::{
-    Config, DEFAULT_CORE, Exit, MemoryPolicy, Options, Policy, Program, simulate_with_progress,
+    Config, DEFAULT_CORE, Exit, Fault, MemoryPolicy, Options, Policy, Program, simulate_with_progress,
 };
 
 use crate::output::{Spool, print};
@@ -28,7 +28,8 @@ const KILLED: u8 = 128;
 Examples:
   tacit sim -- openssl sha256 /etc/passwd
   tacit sim --core zen3 --set l2.latency=14 --region sign --stats run.json -- ./signer a.key
-  tacit sim --policy no-speculation --observe a.obs -- ./signer a.key")]
+  tacit sim --policy no-speculation --observe a.obs -- ./signer a.key
+  tacit sim --core poisonivy --memory poison --fault flip:table+8:0x40@sign -- ./signer a.key")]
 pub struct SimArgs {
     /// golden-cove, haswell, poisonivy, zen3, or a TOML file
     #[arg(long, value_name = "NAME|FILE", default_value = DEFAULT_CORE)]
@@ -47,6 +48,10 @@ pub struct SimArgs {
     #[arg(long, value_name = "NAME", default_value = "plain",
         value_parser = PossibleValuesParser::new(MemoryPolicy::NAMES).try_map(|it| it.parse::<MemoryPolicy>()))]
     memory: MemoryPolicy,
+    /// Alter DRAM when a function is called: flip:PLACE:BITS@FUNCTION, swap:PLACE:PLACE@FUNCTION or
+    /// replay:PLACE:FUNCTION@FUNCTION, where a place is SYMBOL[+OFFSET] or an address
+    #[arg(long)]
+    fault: Vec<Fault>,
     /// Run a hardened program as today's CPUs would
     #[arg(long)]
     ignore_hints: bool,
@@ -121,6 +126,7 @@ pub fn run(arguments: &SimArgs) -> Result<Verdict> {
     let options = Options {
         policies: arguments.policy.clone(),
         memory: arguments.memory,
+        faults: arguments.fault.clone(),
         ignore_hints: arguments.ignore_hints,
         seed: arguments.seed,
         fast_forward: extent.fast_forward,

@@ -22,10 +22,12 @@ mod tag;
 mod uops;
 
 pub use config::{Config, DEFAULT_CORE};
-pub use defenses::{MemoryPolicy, Policy};
+pub use defenses::{Fault, MemoryPolicy, Policy};
 pub use error::{Error, Result};
 pub use machine::{Access, Exit, MappedModule, Overlay, Program, Site, anonymous_file};
-pub use observe::{Difference, DifferingSite, Divergence, compare_observations, holds_observations};
+pub use observe::{
+    Difference, DifferingSite, Divergence, compare_buses, compare_observations, holds_observations,
+};
 pub use simulation::{Options, Outcome, Progress, simulate, simulate_with_progress};
 pub use statistics::Statistics;
 pub use stepper::{Retired, Stepper};

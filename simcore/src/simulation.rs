@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 
 use crate::config::Config;
-use crate::defenses::{self, MemoryPolicy, Policy};
+use crate::defenses::{self, Fault, MemoryPolicy, Policy};
 use crate::error::{Error, Result};
 use crate::machine::{Exit, Machine, Operation, Program};
 use crate::observe::Recording;
@@ -19,6 +19,8 @@ pub struct Options {
     pub config: Config,
     pub policies: Vec<Policy>,
     pub memory: MemoryPolicy,
+    /// What to alter in DRAM, which needs a `memory` that is not plain, and no `region`.
+    pub faults: Vec<Fault>,
     pub ignore_hints: bool,
     /// Decides the random numbers that the program gets.
     pub seed: u64,
@@ -42,6 +44,7 @@ impl Options {
             config,
             policies: Vec::new(),
             memory: MemoryPolicy::Plain,
+            faults: Vec::new(),
             ignore_hints: false,
             seed: 0,
             fast_forward: 0,
@@ -76,6 +79,7 @@ pub fn simulate_with_progress(
     options: Options,
     report: &mut dyn FnMut(Progress),
 ) -> Result<Outcome> {
+    defenses::check_faults(&options)?;
     let mut core = Core::new(&options.config, Machine::new(program, options.seed, options.config.gigahertz)?);
     let mut defenses = Defenses::new(defenses::choose(&options, &mut core));
     defenses.follow_modules(&mut core)?;
@@ -98,6 +102,7 @@ pub fn simulate_with_progress(
             counted: if run.is_counting() { timed } else { 0 },
         });
     }
+    run.defenses.try_each(|it| it.ended(&mut run.core))?;
     run.finish()
 }
 

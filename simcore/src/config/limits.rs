@@ -38,6 +38,7 @@ impl Config {
         check!(self, within, 1..=4096, dual_path.table_entries, dual_path.scratchpad_bytes_per_cycle);
         self.check_pipeline()?;
         self.check_memory()?;
+        self.check_secure_memory()?;
         self.check_operations()
     }
 
@@ -93,6 +94,23 @@ impl Config {
         check!(self, power_of_two, 1..=1024, dram.banks, dram.row_kilobytes);
         check!(self, within, 0.1..=10_000.0, dram.gigabytes_per_second);
         Ok(())
+    }
+
+    fn check_secure_memory(&self) -> Checked {
+        check!(self, within, 1..=1 << 16, secure_memory.gigabytes);
+        check!(self, within, 0..=100_000, secure_memory.aes_latency, secure_memory.epoch_cycles);
+        check!(self, within, 1..=100_000, secure_memory.hash_latency);
+        check!(self, within, 1..=1000, secure_memory.hash_interval);
+        check!(self, within, 0..=64 << 10, secure_memory.cache_kilobytes);
+        check!(self, within, 1..=128, secure_memory.cache_ways);
+        check!(self, within, 1..=4096, secure_memory.verification_queue);
+        match self.secure_memory.cache_kilobytes * (1024 / LINE as u32) {
+            0 => Ok(()),
+            entries => {
+                let ways = self.secure_memory.cache_ways;
+                check_sets("secure_memory.cache_kilobytes", entries, "secure_memory.cache_ways", ways)
+            }
+        }
     }
 
     fn check_operations(&self) -> Checked {

@@ -40,6 +40,7 @@ pub struct Config {
     pub tlb: Tlb,
     pub prefetch: Prefetch,
     pub dram: Dram,
+    pub secure_memory: SecureMemory,
     pub branch_trace: BranchTrace,
     pub dual_path: crate::defenses::dual_path::Settings,
     pub operations: BTreeMap<Class, Timing>,
@@ -136,6 +137,21 @@ pub struct Dram {
     pub banks: u32,
     pub row_kilobytes: u32,
     pub gigabytes_per_second: f64,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SecureMemory {
+    pub gigabytes: u32,
+    pub aes_latency: u32,
+    pub hash_latency: u32,
+    pub hash_interval: u32,
+    pub cache_kilobytes: u32,
+    pub cache_ways: u32,
+    pub cache_counters_only: bool,
+    pub verification_queue: u32,
+    pub epoch_cycles: u32,
+    pub strict: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]

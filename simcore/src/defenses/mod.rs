@@ -2,15 +2,19 @@
 //! that names them.
 //!
 //! Bits of [`crate::tag::Tag`] in use: none.
+//! Its stamp is `secure_memory`'s.
 
 mod branch_trace;
 pub(crate) mod dual_path;
 mod no_speculation;
+mod secure_memory;
 mod spt;
 mod stl;
 
 use std::str::FromStr;
 
+pub use self::secure_memory::Fault;
+pub(crate) use self::secure_memory::check_faults;
 use crate::pipeline::{Core, Defense};
 use crate::simulation::Options;
 
@@ -52,6 +56,10 @@ named! {
     /// What stands between the last cache and DRAM.
     MemoryPolicy {
         Plain "plain",
+        Wait "wait",
+        AuthenThenWrite "authen-then-write",
+        Unsafe "unsafe",
+        Poison "poison",
     }
 }
 
@@ -72,5 +80,7 @@ pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>
     if options.policies.contains(&Policy::Spt) {
         defenses.push(Box::new(spt::Spt::new(core)));
     }
+    // Last, so that what they are asked to allow no longer waits for any other.
+    defenses.extend(secure_memory::install(options, core));
     defenses
 }

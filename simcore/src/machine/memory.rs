@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use super::Trap;
 use super::symbols::Module;
+use super::tamper::Tripwire;
 
 pub const PAGE: u64 = 4096;
 pub const ADDRESS_LIMIT: u64 = (1 << 47) - PAGE;
@@ -41,6 +42,7 @@ pub struct Memory {
     recent: Box<[RecentPage; RECENT_PAGES]>,
     /// Ranges whose code was mapped, unmapped or reprotected since the decoder last looked.
     pub changed_code: Vec<Range<u64>>,
+    pub tripwire: Tripwire,
 }
 
 pub fn page_up(address: u64) -> u64 {
@@ -56,6 +58,7 @@ impl Memory {
             free_frames: Vec::new(),
             recent: Box::new([RecentPage::default(); RECENT_PAGES]),
             changed_code: Vec::new(),
+            tripwire: Tripwire::default(),
         }
     }
 
@@ -221,6 +224,7 @@ impl Memory {
 
     #[inline]
     pub fn read(&mut self, mut address: u64, mut to: &mut [u8]) -> Result<(), Trap> {
+        self.tripwire.check(address, to.len())?;
         while !to.is_empty() {
             let from = self.rest_of_page(address, READ)?;
             let len = from.len().min(to.len());
@@ -231,6 +235,7 @@ impl Memory {
     }
 
     pub fn write(&mut self, mut address: u64, mut from: &[u8]) -> Result<(), Trap> {
+        self.tripwire.check(address, from.len())?;
         while !from.is_empty() {
             let to = self.rest_of_page(address, WRITE)?;
             let len = to.len().min(from.len());

@@ -14,6 +14,7 @@ mod memory;
 mod state;
 mod strings;
 mod symbols;
+mod tamper;
 mod thunk;
 mod xsave;
 

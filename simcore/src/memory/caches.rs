@@ -290,7 +290,8 @@ impl Caches {
         observer.record(EVICTIONS[level as usize], request.cause, evicted);
         if victim.dirty {
             cache.counts.write_backs += 1;
-            let write_back = Request { line: evicted, purpose: Purpose::Store, tag: victim.tag, ..request };
+            let tag = victim.tag.merge(request.tag);
+            let write_back = Request { line: evicted, purpose: Purpose::Store, tag, ..request };
             match below {
                 Some(below) => self.install(below, write_back, victim, observer),
                 None => self.write_through(write_back, observer),

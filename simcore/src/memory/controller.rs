@@ -38,7 +38,8 @@ pub trait Controller {
     /// Takes a miss of the last cache, prefetches included. Each needs one reply, at any later time.
     fn read(&mut self, request: Request, bus: &mut Bus);
 
-    /// Takes a dirty line that left the caches. The request's tag is the line's.
+    /// Takes a dirty line that left the caches. The request's tag is the line's, merged with that of
+    /// whatever pushed it out.
     fn write(&mut self, request: Request, bus: &mut Bus);
 
     /// Runs in every cycle, until it returns no reply.

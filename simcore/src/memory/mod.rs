@@ -10,6 +10,7 @@ mod tlb;
 
 pub use self::caches::{Caches, Level, Lookup};
 pub use self::controller::{Bus, Controller, PlainController, Reply};
+pub use self::prefetch::PREFETCHER_ENTRIES;
 pub use self::tlb::{Page, Side, Tlbs};
 use crate::machine::{Access, CodeId};
 use crate::tag::Tag;

@@ -7,6 +7,7 @@ use crate::tag::Tag;
 const LINES_PER_PAGE: u64 = 4096 / LINE;
 const STRIDE_ENTRIES: usize = 256;
 const STREAMS: u32 = 32;
+pub const PREFETCHER_ENTRIES: u32 = STRIDE_ENTRIES as u32 + STREAMS;
 /// How often a step must repeat before it is trusted.
 const CONFIDENT: u8 = 2;
 /// The most lines that one access sends for.

@@ -48,21 +48,38 @@ pub struct DifferingSite {
 }
 
 pub fn compare_observations(paths: [&Path; 2]) -> Result<Difference> {
+    compare_files(paths, |_| true)
+}
+
+/// Compares only what a probe on the memory bus sees.
+pub fn compare_buses(paths: [&Path; 2]) -> Result<Difference> {
+    compare_files(paths, |event| matches!(event, Event::BusRead | Event::BusWrite))
+}
+
+fn compare_files(paths: [&Path; 2], is_seen: fn(Event) -> bool) -> Result<Difference> {
     let failure = |(run, cause): (usize, io::Error)| Error::Observations {
         path: paths[run].display().to_string(),
         cause: cause.to_string(),
     };
     let open = |run: usize| File::open(paths[run]).map(BufReader::new).map_err(|cause| failure((run, cause)));
-    compare([open(0)?, open(1)?]).map_err(failure)
+    compare([open(0)?, open(1)?], is_seen).map_err(failure)
 }
 
 /// An error comes with the number of the run that it is about.
-fn compare<R: BufRead>([left, right]: [R; 2]) -> Result<Difference, (usize, io::Error)> {
+fn compare<R: BufRead>(
+    [left, right]: [R; 2],
+    is_seen: fn(Event) -> bool,
+) -> Result<Difference, (usize, io::Error)> {
     let mut readers = [Reader::new(left).map_err(|it| (0, it))?, Reader::new(right).map_err(|it| (1, it))?];
     let (mut sites, mut tally) = (Sites::default(), Tally::default());
     let (mut observations, mut cycles, mut first) = ([0; 2], [0; 2], None);
     loop {
-        let mut next = |run: usize| readers[run].next(&mut sites).map_err(|it| (run, it));
+        let mut next = |run: usize| loop {
+            match readers[run].next(&mut sites) {
+                Ok(Some(record)) if !is_seen(record.event) => {}
+                other => break other.map_err(|it| (run, it)),
+            }
+        };
         let records = [next(0)?, next(1)?];
         if records == [None, None] {
             break;
@@ -140,7 +157,7 @@ mod tests {
     }
 
     fn blamed(left: &[u8], right: &[u8]) -> Vec<(u64, u64)> {
-        let difference = compare([left, right]).unwrap();
+        let difference = compare([left, right], |_| true).unwrap();
         assert_eq!(difference.first.is_none(), difference.sites.is_empty());
         difference.sites.iter().map(|it| (it.site.offset, it.count)).collect()
     }
@@ -161,13 +178,13 @@ mod tests {
     fn a_damaged_file_is_refused_or_compared_and_never_panics() {
         let good = file(&[&[FILL, 1, 0, 0x87, 1], &[COMMIT, 1, 1], &[COMMIT, 1, 0]]);
         for len in 0..good.len() {
-            assert!(matches!(compare([&good[..], &good[..len]]), Err((1, _))));
+            assert!(matches!(compare([&good[..], &good[..len]], |_| true), Err((1, _))));
         }
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..5000 {
             let mut bad = good.clone();
             bad[random.random_range(0..good.len())] = random.random();
-            assert!(!matches!(compare([&good[..], &bad[..]]), Err((0, _))));
+            assert!(!matches!(compare([&good[..], &bad[..]], |_| true), Err((0, _))));
         }
     }
 }

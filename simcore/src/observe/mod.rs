@@ -13,7 +13,7 @@ mod compare;
 mod read;
 mod write;
 
-pub use self::compare::{Difference, DifferingSite, Divergence, compare_observations};
+pub use self::compare::{Difference, DifferingSite, Divergence, compare_buses, compare_observations};
 pub use self::read::holds_observations;
 pub use self::write::Recording;
 use crate::machine::CodeId;

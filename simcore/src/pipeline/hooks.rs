@@ -117,6 +117,11 @@ pub trait Defense {
     /// The store has just dirtied this line of the L1D, whose tag the defence may now change.
     fn wrote(&mut self, core: &mut Core, store: StoreId, line: u64) {}
 
+    /// The program has ended, or has reached the instruction limit.
+    fn ended(&mut self, core: &mut Core) -> Result<()> {
+        Ok(())
+    }
+
     /// Counts that only grow. What they reached during warm-up is taken off.
     fn counters(&self) -> Vec<Figure> {
         Vec::new()

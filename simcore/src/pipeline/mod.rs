@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 
 use iced_x86::Instruction;
 
-use self::fetch::FrontEnd;
+use self::fetch::{Flow, FrontEnd};
 pub use self::hooks::{Defense, Defenses, Figure, LoadRule, Steer};
 use self::issue::Scheduler;
 pub use self::konata::PipelineTrace;
@@ -29,7 +29,7 @@ use self::stores::Stores;
 pub use self::window::{InFlight, InstructionId, Ring, Sequel, State, Store, StoreId, Uop, UopId};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::machine::{CodeId, Machine};
+use crate::machine::{CodeId, Exit, Machine};
 use crate::memory::{Caches, Level, Lookup, Request, Tlbs};
 use crate::observe::Observer;
 use crate::predict::Predictor;
@@ -118,6 +118,11 @@ impl Core {
         self.region_stack = if until_return { self.machine.stack_pointer() } else { u64::MAX };
         self.is_running = true;
         self.front_end.restart(self.machine.pc, self.cycle, None);
+    }
+
+    /// Ends the program where it stands.
+    pub fn halt(&mut self, exit: Exit) {
+        (self.machine.exit, self.is_running, self.front_end.flow) = (Some(exit), false, Flow::Stopped);
     }
 
     pub fn is_running(&self) -> bool {

@@ -178,10 +178,12 @@ impl Machine {
             let page = self.state.memory.rest_of_page(address, READ)?;
             let end = page.iter().position(|&byte| byte == 0);
             path.extend(&page[..end.unwrap_or(page.len())]);
+            let len = end.map_or(page.len(), |it| it + 1);
+            self.state.memory.tripwire.check(address, len)?;
             if end.is_some() {
                 return Ok(OsStr::from_bytes(&path).into());
             }
-            address += page.len() as u64;
+            address += len as u64;
         }
         Err(Errno(ENAMETOOLONG))
     }
