@@ -15,6 +15,7 @@ use crate::channels::Channels;
 use crate::export::add_evidence;
 use crate::modules::Modules;
 use crate::process::Process;
+use crate::residence::Residents;
 use crate::sources::{Secrets, Source, Sources};
 use crate::syscalls::Kernel;
 use crate::taint::{Exit, Intrinsic, Machine, Observed, Unsupported, compile};
@@ -32,6 +33,7 @@ pub struct Analysis {
     /// Empty between runs; kept for its allocation.
     observed: Observed,
     executed_programs: BTreeSet<PathBuf>,
+    residents: Residents,
     threaded: bool,
     failure: Option<Error>,
 }
@@ -55,6 +57,7 @@ impl Analysis {
                 unmasked_sources: BTreeSet::new(),
             },
             executed_programs: BTreeSet::new(),
+            residents: Residents::default(),
             threaded: false,
             failure: None,
         })
@@ -97,21 +100,31 @@ impl Analysis {
             }
         }
         add_evidence(&mut profile, &self.blocks, &self.kernel.sources);
+        for mut process in self.processes.into_values() {
+            self.residents.add(process.layout, &mut process.memory);
+        }
+        self.residents.export(&mut profile);
         Ok(profile)
+    }
+
+    fn end_process(&mut self, id: u32) {
+        if let Some(mut process) = self.processes.remove(&id) {
+            self.residents.add(process.layout, &mut process.memory);
+        }
     }
 
     fn start_program(&mut self, origin: Origin, path: &Path) {
         let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        self.end_process(origin.process);
         if path == self.program {
             self.processes.insert(origin.process, Process::default());
         } else {
-            self.processes.remove(&origin.process);
             self.executed_programs.insert(path);
         }
     }
 
     fn start_fork(&mut self, origin: Origin, fork: u64) {
-        self.processes.remove(&origin.process);
+        self.end_process(origin.process);
         if let Some((mut child, forking_thread)) = self.forks.remove(&fork) {
             let only_thread = std::mem::take(child.thread(forking_thread));
             child.threads = HashMap::from([(origin.thread, only_thread)]);
@@ -214,7 +227,7 @@ impl Analysis {
             Event::SyscallEntry(call)
                 if call.number == libc::SYS_exit_group && !process.thread(origin.thread).is_vfork =>
             {
-                self.processes.remove(&origin.process);
+                self.end_process(origin.process);
             }
             Event::Forking { fork } => _ = self.forks.insert(fork, (process.clone(), origin.thread)),
             Event::SyscallEntry(call) => self.kernel.enter(process, origin.thread, call),

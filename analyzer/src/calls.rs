@@ -7,6 +7,7 @@ use iced_x86::Register;
 use rustc_hash::FxBuildHasher;
 
 use crate::modules::Layout;
+use crate::residence::HeapCall;
 use crate::taint::{PUBLIC, Registers, Scope, Shadow, Taint};
 
 /// How far below its return address a function's stack is taken to reach.
@@ -37,6 +38,8 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
     None,
+    /// It returns none, and frees the one that it is given.
+    Released,
     First,
     Second,
     Product,
@@ -48,7 +51,8 @@ impl Role {
             "malloc" | "valloc" | "pvalloc" => Self::Allocator(Size::First),
             "memalign" | "aligned_alloc" => Self::Allocator(Size::Second),
             "calloc" => Self::Allocator(Size::Product),
-            "free" | "posix_memalign" | "malloc_usable_size" => Self::Allocator(Size::None),
+            "free" => Self::Allocator(Size::Released),
+            "posix_memalign" | "malloc_usable_size" => Self::Allocator(Size::None),
             "realloc" => Self::Reallocator,
             _ => return None,
         })
@@ -90,6 +94,7 @@ struct Frame {
     has_used_secret: bool,
     /// A frame can have several roles, through tail calls.
     allocated_bytes: Option<u64>,
+    heap_call: Option<HeapCall>,
     opens_allocator_scope: bool,
     is_declassified: bool,
     /// The role of the function whose address this one returns.
@@ -165,6 +170,7 @@ impl CallStack {
             first_jump: self.jumps.len(),
             has_used_secret: false,
             allocated_bytes: None,
+            heap_call: None,
             opens_allocator_scope: false,
             is_declassified: false,
             resolves: None,
@@ -176,18 +182,22 @@ impl CallStack {
         match role {
             Role::Allocator(size) => {
                 registers.declassify(&[Register::RDI, Register::RSI, Register::RDX]);
-                frame.allocated_bytes = Some(match size {
-                    Size::None => 0,
+                let bytes = match size {
+                    Size::None | Size::Released => 0,
                     Size::First => first,
                     Size::Second => second,
                     Size::Product => first.saturating_mul(second),
-                });
+                };
+                frame.allocated_bytes = Some(bytes);
+                let released = if size == Size::Released { first } else { 0 };
+                frame.heap_call.get_or_insert(HeapCall { released, bytes });
                 frame.opens_allocator_scope |= self.scope.allocator_stack.is_none();
                 self.scope.allocator_stack.get_or_insert(stack_below(frame.slot));
             }
             Role::Reallocator => {
                 registers.declassify(&[Register::RDI, Register::RSI]);
                 frame.allocated_bytes = Some(0);
+                frame.heap_call.get_or_insert(HeapCall { released: first, bytes: second });
             }
             // An inner one needs no record of its own: the outer one's results include its results.
             Role::Declassified => {
@@ -217,6 +227,9 @@ impl CallStack {
             if result != 0 {
                 effects.memory.forget_atomics(result..result.saturating_add(bytes));
             }
+        }
+        if let Some(call) = frame.heap_call {
+            effects.layout.finish_heap_call(call, frame.call_site, result, effects.memory);
         }
         if frame.is_declassified {
             effects.registers.declassify(&[Register::RAX, Register::RDX, Register::YMM0, Register::YMM1]);

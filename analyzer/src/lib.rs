@@ -11,6 +11,7 @@ mod export;
 mod modules;
 mod process;
 mod program;
+mod residence;
 mod sources;
 mod syscalls;
 mod taint;

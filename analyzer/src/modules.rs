@@ -12,6 +12,7 @@ use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
 
 use crate::calls::Role;
+use crate::residence::Residence;
 
 const PAGE_MASK: u64 = 0xfff;
 /// Ample for the kernel's few pages.
@@ -31,6 +32,7 @@ pub struct ModuleFile {
     pub opened_as: BTreeSet<PathBuf>,
     pub interpreter: Option<PathBuf>,
     pub is_libc: bool,
+    pub is_loader: bool,
     segments: Vec<Segment>,
     read_only: Vec<Range<u64>>,
     roles: Vec<(u64, Role)>,
@@ -72,6 +74,7 @@ impl Modules {
             opened_as: BTreeSet::new(),
             interpreter: None,
             is_libc: false,
+            is_loader: false,
             segments: Vec::new(),
             read_only: Vec::new(),
             roles: Vec::new(),
@@ -98,6 +101,7 @@ impl Modules {
                         symbols.symbol_name(LE, symbol).ok().and_then(|it| str::from_utf8(it).ok())
                 {
                     file.is_libc |= name == "__libc_start_main";
+                    file.is_loader |= name == "_dl_allocate_tls";
                     let role = self.role_of(name, symbol.st_type() == elf::STT_GNU_IFUNC);
                     file.roles.extend(role.map(|role| (symbol.st_value(LE), role)));
                 }
@@ -132,6 +136,7 @@ pub struct Layout {
     placements: Vec<Placement>,
     pub read_only: Vec<Range<u64>>,
     pub roles: HashMap<u64, Role>,
+    pub residence: Residence,
 }
 
 impl Layout {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use tacit_pintools::{Direction, File, Syscall};
+use tacit_profile::Area;
 
 use crate::channels::Channels;
 use crate::modules::Modules;
@@ -87,6 +88,22 @@ fn fill_buffers(memory: &mut Shadow, buffers: &[Range<u64>], part: Range<u64>, t
     }
 }
 
+/// What a new mapping is for, going by who asks for it.
+fn area_of_mapping(process: &mut Process, thread: u32, call: &Syscall, modules: &Modules) -> Area {
+    let thread = process.thread(thread);
+    let (is_in_allocator, position) = (thread.calls.scope.allocator_stack.is_some(), thread.position);
+    let caller = process.layout.at(position).and_then(|placement| placement.module);
+    if call.arguments[3] & libc::MAP_STACK as u64 != 0 {
+        Area::Stack
+    } else if is_in_allocator {
+        Area::Heap
+    } else if caller.is_some_and(|id| modules.files[id].is_loader) {
+        Area::ThreadStorage
+    } else {
+        Area::Mappings
+    }
+}
+
 impl Kernel {
     /// Effects that another thread or process may see before the call returns.
     pub fn enter(&mut self, process: &mut Process, thread: u32, call: &Syscall) {
@@ -94,6 +111,7 @@ impl Kernel {
         let [first, second, third, _, fifth, _] = call.arguments;
         match call.number {
             libc::SYS_munmap => {
+                process.layout.vacate(pages(first, second), &mut process.memory);
                 process.memory.fill(pages(first, second), PUBLIC);
                 process.layout.unmap(&pages(first, second));
             }
@@ -147,6 +165,8 @@ impl Kernel {
                 self.secret_syscalls.extend(source.map(|_| call.number as u32));
             }
             (libc::SYS_mmap, _, file) => {
+                let area = area_of_mapping(process, thread, call, modules);
+                process.layout.residence.map(pages(result, second), area);
                 process.memory.fill(pages(result, second), PUBLIC);
                 for (part, source) in
                     file.map(|file| self.sources.read_file(file, second)).unwrap_or_default()
@@ -156,12 +176,16 @@ impl Kernel {
                 }
             }
             (libc::SYS_mremap, ..) => {
+                let area = process.layout.residence.area_of(first);
+                process.layout.vacate(pages(first, second), &mut process.memory);
+                process.layout.residence.map(pages(result, third), area);
                 process.memory.fill(pages(first, third).end..pages(first, second).end, PUBLIC);
                 process.memory.move_pages(pages(first, second.min(third)), result);
             }
             (libc::SYS_brk, ..) => {
                 process.memory.fill(pages(0, result).end..process.heap_end, PUBLIC);
                 process.heap_end = result;
+                process.layout.residence.move_break(result);
             }
             _ => {
                 for &(_, argument, length) in OUTPUTS.iter().filter(|output| output.0 == call.number) {

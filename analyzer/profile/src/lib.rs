@@ -41,6 +41,21 @@ pub struct Profile {
     /// The calls in progress at findings and onsets, innermost first.
     pub stacks: Vec<Vec<Place>>,
     pub onsets: Vec<Onset>,
+    /// Where secrets have been outside the modules' own pages, by the wide taint.
+    pub secret_areas: BTreeSet<Area>,
+}
+
+/// A kind of memory that belongs to no module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Area {
+    /// Of any thread. The first thread's holds the arguments and the environment.
+    Stack,
+    Heap,
+    /// The first thread's thread-local variables.
+    ThreadStorage,
+    /// What the program maps for itself.
+    Mappings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -68,6 +83,10 @@ pub struct Module {
     pub findings: Vec<Finding>,
     /// Blocks that computed on a secret, by the narrow taint, and the calls and jumps that led there.
     pub reached_by_secret: BTreeSet<u64>,
+    /// Its pages that have held a secret, by the wide taint.
+    pub secret_pages: BTreeSet<u64>,
+    /// Calls that were given a heap block, and whether any of their blocks has held a secret.
+    pub allocations: BTreeMap<u64, bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

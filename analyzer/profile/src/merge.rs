@@ -31,6 +31,7 @@ impl Profile {
         self.secret_syscalls.extend(other.secret_syscalls);
         self.unmasked_sources.extend(other.unmasked_sources);
         self.executed_programs.extend(other.executed_programs);
+        self.secret_areas.extend(other.secret_areas);
         self.threaded |= other.threaded;
         self.ran_generated_code |= other.ran_generated_code;
         self.crashed_workers = self.crashed_workers.saturating_add(other.crashed_workers);
@@ -70,6 +71,10 @@ impl Module {
         self.opened_as.extend(other.opened_as);
         self.atomic_stores.extend(other.atomic_stores);
         self.reached_by_secret.extend(other.reached_by_secret);
+        self.secret_pages.extend(other.secret_pages);
+        for (call, held_secret) in other.allocations {
+            *self.allocations.entry(call).or_default() |= held_secret;
+        }
         self.findings.extend(other.findings);
         consolidate(&mut self.findings);
         for (address, block) in other.blocks {

@@ -27,6 +27,8 @@ impl Overwritten {
 #[derive(Clone)]
 pub struct Shadow {
     pages: Vec<[Taint; PAGE_BYTES]>,
+    /// For each of `pages`, all the taint that was written there since `take_held`.
+    held: Vec<[Taint; PAGE_BYTES]>,
     slots: FxHashMap<u64, usize>,
     unused_slots: Vec<usize>,
     /// Page numbers and their slots, direct-mapped.
@@ -37,6 +39,7 @@ impl Default for Shadow {
     fn default() -> Self {
         Self {
             pages: vec![[PUBLIC; PAGE_BYTES]],
+            held: vec![[PUBLIC; PAGE_BYTES]],
             slots: FxHashMap::default(),
             unused_slots: Vec::new(),
             cache: Box::new([(u64::MAX, PUBLIC_SLOT); CACHED_PAGES]),
@@ -57,6 +60,10 @@ fn within(page: u64, range: &Range<u64>) -> Range<usize> {
 
 fn pages_of(range: &Range<u64>) -> Range<u64> {
     if range.is_empty() { 0..0 } else { split(range.start).0..split(range.end - 1).0 + 1 }
+}
+
+fn holds_any(taint: &[Taint]) -> bool {
+    taint.iter().fold(PUBLIC, |all, byte| all | byte) != PUBLIC
 }
 
 impl Shadow {
@@ -83,6 +90,11 @@ impl Shadow {
             Some(word) if slot != PUBLIC_SLOT => {
                 let old = u64::from_le_bytes(*word);
                 *word = (old & !mask | taint & mask).to_le_bytes();
+                if taint & mask != 0
+                    && let Some(held) = self.held[slot][offset..].first_chunk_mut()
+                {
+                    *held = (u64::from_le_bytes(*held) | taint & mask).to_le_bytes();
+                }
                 Overwritten(old & mask)
             }
             _ => self.store_bytewise(address, bytes, taint),
@@ -110,12 +122,50 @@ impl Shadow {
         }
         for page in pages_of(&range) {
             self.writable(page)[within(page, &range)].fill(taint);
+            self.hold(page, within(page, &range), taint);
         }
     }
 
     pub fn add(&mut self, range: Range<u64>, taint: Taint) {
         for page in pages_of(&range).filter(|_| taint != PUBLIC) {
             self.writable(page)[within(page, &range)].iter_mut().for_each(|byte| *byte |= taint);
+            self.hold(page, within(page, &range), taint);
+        }
+    }
+
+    fn hold(&mut self, page: u64, part: Range<usize>, taint: Taint) {
+        let slot = self.slot(page);
+        self.held[slot][part].iter_mut().for_each(|byte| *byte |= taint & !ATOMIC);
+    }
+
+    /// Whether a secret was written to `range`, wiped or not, since this was last asked.
+    pub fn take_held(&mut self, range: Range<u64>) -> bool {
+        let mut was_held = false;
+        for page in self.pages_with_room(&range) {
+            let held = &mut self.held[self.slots[&page]][within(page, &range)];
+            was_held |= holds_any(held);
+            held.fill(PUBLIC);
+        }
+        was_held
+    }
+
+    /// The addresses of the processor's pages in `range` for which `take_held` would be true.
+    pub fn held_pages(&self, range: &Range<u64>) -> Vec<u64> {
+        const PROCESSOR_PAGE: usize = 4096;
+        let parts = self.pages_with_room(range).into_iter().flat_map(|page| {
+            let addresses = (page * PAGE_BYTES as u64..).step_by(PROCESSOR_PAGE);
+            self.held[self.slots[&page]].chunks(PROCESSOR_PAGE).zip(addresses)
+        });
+        parts.filter(|(held, address)| range.contains(address) && holds_any(held)).map(|it| it.1).collect()
+    }
+
+    fn pages_with_room(&self, range: &Range<u64>) -> Vec<u64> {
+        let pages = pages_of(range);
+        // A mapping may span terabytes.
+        if pages.end - pages.start > self.slots.len() as u64 {
+            self.slots.keys().copied().filter(|page| pages.contains(page)).collect()
+        } else {
+            pages.filter(|page| self.slots.contains_key(page)).collect()
         }
     }
 
@@ -144,7 +194,7 @@ impl Shadow {
             return;
         }
         self.pages[slot][part.clone()].iter_mut().for_each(|byte| *byte &= !bits);
-        if part.len() == PAGE_BYTES && bits == !0 {
+        if part.len() == PAGE_BYTES && bits == !0 && !holds_any(&self.held[slot]) {
             self.slots.remove(&page);
             self.unused_slots.push(slot);
             self.cache[page as usize % CACHED_PAGES] = (page, PUBLIC_SLOT);
@@ -181,6 +231,7 @@ impl Shadow {
         if slot == PUBLIC_SLOT {
             slot = self.unused_slots.pop().unwrap_or_else(|| {
                 self.pages.push([PUBLIC; PAGE_BYTES]);
+                self.held.push([PUBLIC; PAGE_BYTES]);
                 self.pages.len() - 1
             });
             self.slots.insert(page, slot);
@@ -207,9 +258,10 @@ impl Shadow {
             let address = address.wrapping_add(index as u64);
             let old = self.raw_byte(address);
             all |= old;
-            if old != new {
+            if old | new != PUBLIC {
                 let (page, offset) = split(address);
                 self.writable(page)[offset] = new;
+                self.hold(page, offset..offset + 1, new);
             }
         }
         Overwritten(all.into())
