@@ -33,6 +33,13 @@ lint: test-packages
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	git ls-files 'samples/*.c' | xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples
 
+# The table of docs/analysis.md.
+.PHONY: bench-analysis
+bench-analysis: build
+	@$(INSTALL) $(WORKLOAD_PACKAGES) gzip time valgrind
+	@bench/analysis $(TACIT)
+
+# The figures of docs/reports.md and docs/traces.md.
 .PHONY: bench-leaks
 bench-leaks: test-packages
 	@$(INSTALL) time

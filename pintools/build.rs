@@ -9,8 +9,17 @@ use std::process::Command;
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
 const CACHE_NAME: &str = "dynamorio-11.90.1";
 const LIBRARY: &str = "libdynamorio.so";
-const CLIENT_SOURCES: [&str; 8] =
-    ["blocks.c", "client.c", "machine.c", "repeatable.c", "stream.c", "syscalls.c", "values.c", "writes.c"];
+const CLIENT_SOURCES: [&str; 9] = [
+    "blocks.c",
+    "client.c",
+    "machine.c",
+    "repeatable.c",
+    "shelf.c",
+    "stream.c",
+    "syscalls.c",
+    "values.c",
+    "writes.c",
+];
 
 fn main() {
     println!("cargo:rerun-if-changed=client");

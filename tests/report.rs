@@ -122,6 +122,23 @@ fn findings_have_their_part_secret_stack_and_rank() {
 }
 
 #[test]
+fn hot_code_is_counted_exactly() {
+    let scratch = Scratch::new();
+    build(&scratch, "hot.c", "-fno-ipa-cp");
+    analyze(&scratch, ONE_KEY);
+    let report = report(&scratch, "");
+    assert_leaks_as_marked(&report, "hot.c");
+    for (kind, expected) in [("address", [30_000, 10_000]), ("collision", [30_000, 30_000])] {
+        let finding =
+            list(&report["findings"]).iter().find(|it| it["kind"] == kind && it["function"] == "mix");
+        let (finding, total) = (finding.unwrap(), expected.iter().sum::<u64>());
+        let counts =
+            Vec::from_iter(list(&finding["stacks"]).iter().map(|stack| stack["count"].as_u64().unwrap()));
+        assert_eq!((&finding["count"], counts), (&json!(total), expected.into()), "{kind}");
+    }
+}
+
+#[test]
 fn appended_runs_add_up() {
     let scratch = assorted();
     analyze(&scratch, "--append --secret-file b.key -- ./sample b.key a.key");
@@ -207,10 +224,11 @@ fn a_pem_key_gives_a_short_report() {
     scratch.write("key.der", [&prefix[..], KEY_A].concat());
     scratch.succeed("openssl pkey -in key.der -inform DER -out key.pem && od -An -v -tx1 a.key >key.hex");
     let sign = |secret: &str, key: &str| {
-        analyze(
-            &scratch,
-            &format!("{secret} -- openssl pkeyutl -sign -inkey {key} -rawin -in b.key -out signature"),
-        );
+        // Without AVX2: that SHA-512 also loads stale stack, which makes a few of its stores secret by chance.
+        scratch.succeed(&format!(
+            "OPENSSL_ia32cap=':~0x20' \"$TACIT\" analyze -o profile {secret} \
+             -- openssl pkeyutl -sign -inkey {key} -rawin -in b.key -out signature"
+        ));
         let report = report(&scratch, "");
         let in_algorithm = timing(&report).iter().filter(|it| it["part"] == "algorithm").count();
         let is_store = |it: &&Value| {

@@ -5,20 +5,20 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use tacit_pintools::{Block, Event, Observer, Origin, Run};
+use tacit_pintools::{Block, Event, Observer, Origin, Run, Runs};
 use tacit_profile::{Module, Profile};
 
 use crate::Error;
-use crate::blocks::{AnalysedBlock, Blocks};
-use crate::calls::Effects;
+use crate::blocks::AnalysedBlock;
 use crate::channels::Channels;
+use crate::execution::Engine;
 use crate::export::add_evidence;
 use crate::modules::Modules;
 use crate::process::Process;
 use crate::residence::Residents;
 use crate::sources::{Secrets, Source, Sources};
 use crate::syscalls::Kernel;
-use crate::taint::{Exit, Intrinsic, Machine, Observed, Unsupported, compile};
+use crate::taint::Unsupported;
 
 pub struct Analysis {
     program: PathBuf,
@@ -26,12 +26,9 @@ pub struct Analysis {
     processes: HashMap<u32, Process>,
     /// Copies that wait for their child's first event, each with the thread that forked.
     forks: HashMap<u64, (Process, u32)>,
-    blocks: Blocks,
+    engine: Engine,
     modules: Modules,
     kernel: Kernel,
-    intrinsic: Intrinsic,
-    /// Empty between runs; kept for its allocation.
-    observed: Observed,
     executed_programs: BTreeSet<PathBuf>,
     residents: Residents,
     threaded: bool,
@@ -46,10 +43,8 @@ impl Analysis {
             program: program.to_owned(),
             processes: HashMap::new(),
             forks: HashMap::new(),
-            blocks: Blocks::default(),
+            engine: Engine::new(sources.intrinsic()),
             modules: Modules::new(&secrets.declassified),
-            intrinsic: sources.intrinsic(),
-            observed: Observed::default(),
             kernel: Kernel {
                 sources,
                 channels: Channels::default(),
@@ -64,14 +59,15 @@ impl Analysis {
     }
 
     pub fn has_seen_code(&self) -> bool {
-        !self.blocks.all.is_empty()
+        !self.engine.blocks.all.is_empty()
     }
 
     pub fn into_profile(mut self) -> Result<Profile, Error> {
         if let Some(failure) = self.failure {
             return Err(failure);
         }
-        if self.blocks.all.iter().any(|block| block.runs > 0 && block.summary.draws_random()) {
+        let blocks = self.engine.finish();
+        if blocks.all.iter().any(|block| block.runs > 0 && block.summary.draws_random()) {
             self.kernel.sources.read_random();
         }
         if let Some(source) = self.kernel.sources.first_unread() {
@@ -92,14 +88,14 @@ impl Analysis {
             let (path, opened_as, sha256) = (file.path, file.opened_as, file.sha256);
             profile.modules.push(Module { path, opened_as, sha256, ..Module::default() });
         }
-        for block in self.blocks.all.iter().filter(|block| block.runs > 0) {
+        for block in blocks.all.iter().filter(|block| block.runs > 0) {
             match block.placement.as_ref().map(|placement| (placement.module, placement.bias)) {
                 Some((Some(id), bias)) => block.add_to(&mut profile.modules[id], bias),
                 Some((None, _)) => {}
                 None => profile.ran_generated_code = true,
             }
         }
-        add_evidence(&mut profile, &self.blocks, &self.kernel.sources);
+        add_evidence(&mut profile, &blocks, &self.kernel.sources);
         for mut process in self.processes.into_values() {
             self.residents.add(process.layout, &mut process.memory);
         }
@@ -152,12 +148,10 @@ impl Analysis {
 
     fn define(&mut self, origin: Origin, block: &Block) {
         let Some(process) = self.processes.get_mut(&origin.process) else { return };
-        let id = block.id as usize;
-        process.blocks.resize(process.blocks.len().max(id + 1), None);
         match AnalysedBlock::new(block, &process.layout) {
             Ok(analysed) => {
-                process.blocks[id] = Some(self.blocks.all.len());
-                self.blocks.all.push(analysed);
+                process.blocks.define(block.id, self.engine.blocks.all.len());
+                self.engine.blocks.all.push(analysed);
             }
             Err(Unsupported { address, instruction }) => {
                 let placed = process.layout.at(address).and_then(|it| Some((it.module?, it.bias)));
@@ -169,35 +163,10 @@ impl Analysis {
         }
     }
 
-    /// Runs the instructions before the one that faulted.
     fn run_until(&mut self, origin: Origin, run: Run, end: u64) {
-        let Some(process) = self.processes.get_mut(&origin.process) else { return };
-        let Some(&Some(index)) = process.blocks.get(run.block as usize) else { return };
-        let block = &mut self.blocks.all[index];
-        if !block.summary.sites.contains(&end) {
-            return self.runs(origin, std::iter::once(run));
+        if let Some(process) = self.processes.get_mut(&origin.process) {
+            self.engine.run_until(process.executor(origin.thread), run, end);
         }
-        let Ok(summary) = compile(&block.source, end) else { return };
-        let thread = process.threads.entry(origin.thread).or_default();
-        block.runs += 1;
-        Machine {
-            registers: &mut thread.registers,
-            memory: &mut process.memory,
-            scope: &mut thread.calls.scope,
-            read_only: &process.layout.read_only,
-            intrinsic: self.intrinsic,
-            observed: &mut self.observed,
-            counts: &mut block.counts,
-            words: run.words,
-        }
-        .run(&summary);
-        self.blocks.record(
-            index,
-            &mut self.observed,
-            &mut thread.calls,
-            run.words,
-            &process.layout.read_only,
-        );
     }
 
     fn classify(
@@ -258,46 +227,9 @@ impl Observer for Analysis {
         }
     }
 
-    fn runs<'a>(&mut self, origin: Origin, runs: impl Iterator<Item = Run<'a>>) {
-        let Some(process) = self.processes.get_mut(&origin.process) else { return };
-        let thread = process.threads.entry(origin.thread).or_default();
-        for Run { block, words } in runs {
-            let Some(&Some(index)) = process.blocks.get(block as usize) else { continue };
-            if let Some(role) = self.blocks.all[index].role {
-                self.blocks.pass_length(role.length_taint(&thread.registers), &thread.calls);
-                thread.calls.enter(role, self.blocks.all[index].arguments(words), &mut thread.registers);
-            }
-            let block = &mut self.blocks.all[index];
-            block.runs += 1;
-            thread.position = block.source.address;
-            let (registers, memory) = (&mut thread.registers, &mut process.memory);
-            let (scope, read_only) = (&mut thread.calls.scope, &process.layout.read_only[..]);
-            Machine {
-                registers,
-                memory,
-                scope,
-                read_only,
-                intrinsic: self.intrinsic,
-                observed: &mut self.observed,
-                counts: &mut block.counts,
-                words,
-            }
-            .run(&block.summary);
-            self.blocks.record(index, &mut self.observed, &mut thread.calls, words, read_only);
-            let block = &self.blocks.all[index];
-            match &block.summary.exit {
-                Exit::Other => {}
-                Exit::Jump => thread.calls.jump(index),
-                Exit::Call { slot } => thread.calls.call(slot.resolve(words), block.last_site(), index),
-                Exit::Return { slot, result } => {
-                    let result = words.get(usize::from(*result)).copied().unwrap_or(0);
-                    thread.calls.ret(
-                        slot.resolve(words),
-                        result,
-                        Effects { registers, memory, layout: &mut process.layout },
-                    );
-                }
-            }
+    fn runs(&mut self, origin: Origin, runs: &mut Runs) {
+        if let Some(process) = self.processes.get_mut(&origin.process) {
+            self.engine.run_all(process.executor(origin.thread), runs);
         }
     }
 }

@@ -1,14 +1,13 @@
 //! A block as the analysis keeps it: compiled, placed in its module, and with what its runs did.
 
-use std::ops::Range;
-
 use tacit_pintools::{Block, Captured};
 use tacit_profile::{Kind, Module, Place};
 
 use crate::calls::{BlockIndex, CallStack, Role};
 use crate::evidence::{Evidence, FirstSight, FirstSights};
 use crate::modules::{Layout, Placement};
-use crate::taint::{NARROW, Observed, SiteCounts, Summary, Taint, Unsupported, compile, repeat};
+use crate::repeats::Repeats;
+use crate::taint::{NARROW, Observed, ReadOnly, SiteCounts, Summary, Taint, Unsupported, compile, repeat};
 
 const RDI: Captured = Captured::General(7);
 const RSI: Captured = Captured::General(6);
@@ -23,6 +22,7 @@ pub struct AnalysedBlock {
     /// Set if a function with a role starts here.
     pub role: Option<Role>,
     pub evidence: Evidence,
+    pub repeats: Repeats,
     pub used_secret: bool,
     /// Whether it called or jumped to code that then used a secret.
     pub led_to_secret: bool,
@@ -45,12 +45,9 @@ impl Blocks {
         observed: &mut Observed,
         calls: &mut CallStack,
         words: &[u64],
-        read_only: &[Range<u64>],
+        read_only: &ReadOnly,
     ) {
-        if std::mem::take(&mut observed.used) & repeat(NARROW) != 0 {
-            self.all[index].used_secret = true;
-            calls.use_secret(|caller| self.all[caller].led_to_secret = true);
-        }
+        self.note_use(index, std::mem::take(&mut observed.used), calls);
         if observed.leaks.is_empty() {
             observed.length = None;
             return;
@@ -71,10 +68,19 @@ impl Blocks {
         for leak in observed.leaks.drain(..) {
             if leak.kind == Kind::Address
                 && self.pointers.is_new(leak.taint)
-                && !read_only.iter().any(|range| range.contains(&leak.address))
+                && !read_only.contains(leak.address)
             {
                 self.pointers.add(sight(leak.site, leak.taint));
             }
+        }
+    }
+
+    /// `used` is as in `Observed`.
+    #[inline(always)]
+    pub fn note_use(&mut self, index: BlockIndex, used: u64, calls: &mut CallStack) {
+        if used & repeat(NARROW) != 0 {
+            self.all[index].used_secret = true;
+            calls.use_secret(|caller| self.all[caller].led_to_secret = true);
         }
     }
 
@@ -100,6 +106,7 @@ impl AnalysedBlock {
             placement: layout.at(source.address).cloned(),
             role: layout.roles.get(&source.address).copied(),
             evidence: Evidence::default(),
+            repeats: Repeats::default(),
             used_secret: false,
             led_to_secret: false,
         })

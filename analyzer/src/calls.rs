@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 use crate::modules::Layout;
 use crate::residence::HeapCall;
-use crate::taint::{PUBLIC, Registers, Scope, Shadow, Taint};
+use crate::taint::{self, PUBLIC, Registers, Scope, Shadow, Taint};
 
 /// How far below its return address a function's stack is taken to reach.
 const STACK_REACH: u64 = 1 << 20;
@@ -136,12 +136,19 @@ impl CallStack {
         self.frames.last().map_or(0, |frame| frame.fingerprint)
     }
 
+    /// The fingerprint, and whether `use_secret` and `jump` would change anything.
+    #[inline(always)]
+    pub fn frame(&self) -> taint::Frame {
+        self.frames.last().map_or(taint::Frame::default(), |frame| taint::Frame {
+            fingerprint: frame.fingerprint,
+            notes_use: !frame.has_used_secret,
+            notes_jump: !frame.has_used_secret && self.jumps.len() < frame.first_jump + MAX_JUMPS_PER_FRAME,
+        })
+    }
+
     #[inline]
     pub fn jump(&mut self, block: BlockIndex) {
-        if let Some(frame) = self.frames.last()
-            && !frame.has_used_secret
-            && self.jumps.len() < frame.first_jump + MAX_JUMPS_PER_FRAME
-        {
+        if self.frame().notes_jump {
             self.jumps.push(block);
         }
     }

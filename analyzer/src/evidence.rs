@@ -35,7 +35,7 @@ impl Evidence {
     /// Adds the leaks of one run, whose captured registers are `words`.
     pub fn record(&mut self, leaks: &[Leak], calls: &CallStack, summary: &Summary, words: &[u64]) {
         self.index.resize(summary.sites.len(), Default::default());
-        let context = self.context(leaks, calls);
+        let context = self.context(leaks.iter().any(|leak| leak.kind != Kind::Collision), calls);
         let mut counts = context.map(|context| &mut self.contexts[context].counts);
         for leak in leaks {
             let index = *self.index[usize::from(leak.site)][leak.kind as usize].get_or_insert_with(|| {
@@ -48,28 +48,51 @@ impl Evidence {
             tally.count += 1;
             tally.leak.taint |= leak.taint;
             tally.leak.secret_bytes = tally.leak.secret_bytes.max(leak.secret_bytes);
-            tally.leak.overwrites_secret |= leak.overwrites_secret;
             if let Some(counts) = &mut counts {
-                if counts.len() <= index {
-                    counts.resize(index + 1, 0);
-                }
-                counts[index] += 1;
+                add_at(counts, index, 1);
             }
         }
     }
 
-    fn context(&mut self, leaks: &[Leak], calls: &CallStack) -> Option<usize> {
+    /// Adds further runs whose leaks are those of one that was recorded.
+    pub fn repeat(&mut self, leaks: &[Leak], runs: u64, runs_by_context: &[u64]) {
+        for leak in leaks {
+            let index = self.index[usize::from(leak.site)][leak.kind as usize];
+            let index = usize::from(index.expect("the recorded run made the tally"));
+            self.tallies[index].count += runs;
+            for (context, &runs) in self.contexts.iter_mut().zip(runs_by_context) {
+                add_at(&mut context.counts, index, runs);
+            }
+        }
+    }
+
+    /// The index of the context for these calls, unless there is no room for another.
+    #[inline(always)]
+    pub fn context(&mut self, has_timing_leak: bool, calls: &CallStack) -> Option<usize> {
         let fingerprint = calls.fingerprint();
         let known = self.contexts.iter().position(|context| context.fingerprint == fingerprint);
-        known.or_else(|| {
-            let has_room = self.contexts.len() < MAX_STACKS_FOR_COLLISIONS
-                || self.contexts.len() < MAX_STACKS && leaks.iter().any(|it| it.kind != Kind::Collision);
-            has_room.then(|| {
-                self.contexts.push(Context { fingerprint, callers: calls.callers(), counts: Vec::new() });
-                self.contexts.len() - 1
-            })
-        })
+        let limit = if has_timing_leak { MAX_STACKS } else { MAX_STACKS_FOR_COLLISIONS };
+        known.or_else(|| (self.contexts.len() < limit).then(|| self.add_context(calls)))
     }
+
+    #[cold]
+    fn add_context(&mut self, calls: &CallStack) -> usize {
+        self.contexts.push(Context {
+            fingerprint: calls.fingerprint(),
+            callers: calls.callers(),
+            counts: Vec::new(),
+        });
+        self.contexts.len() - 1
+    }
+}
+
+/// Adds to a count in a list that ends where its zeros begin.
+#[inline(always)]
+pub fn add_at(counts: &mut Vec<u64>, index: usize, more: u64) {
+    if counts.len() <= index {
+        counts.resize(index + 1, 0);
+    }
+    counts[index] += more;
 }
 
 /// The first place at which some secrets reached one kind of quantity.

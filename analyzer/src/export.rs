@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tacit_profile::{Finding, Onset, Place, Profile, Quantity, StackId, consolidate};
+use tacit_profile::{Finding, Kind, Onset, Place, Profile, Quantity, StackId, consolidate};
 
 use crate::blocks::Blocks;
 use crate::calls::BlockIndex;
@@ -36,13 +36,14 @@ pub fn add_evidence(profile: &mut Profile, blocks: &Blocks, sources: &Sources) {
         let contexts = &block.evidence.contexts;
         let ids: Vec<StackId> = contexts.iter().map(|context| stacks.id(&context.callers)).collect();
         for (index, tally) in block.evidence.tallies.iter().enumerate() {
+            let site = usize::from(tally.leak.site);
             let mut finding = Finding {
                 kind: tally.leak.kind,
-                address: in_module(block.summary.sites[usize::from(tally.leak.site)]),
+                address: in_module(block.summary.sites[site]),
                 count: tally.count,
                 secrets: sources.names(tally.leak.taint).collect(),
                 secret_bytes: tally.leak.secret_bytes,
-                overwrites_secret: tally.leak.overwrites_secret,
+                overwrites_secret: tally.leak.kind == Kind::Collision && block.counts[site].overwrote_secret,
                 is_in_place: tally.is_in_place,
                 ..Finding::default()
             };

@@ -13,6 +13,7 @@ use object::read::elf::{FileHeader, ProgramHeader, Sym};
 
 use crate::calls::Role;
 use crate::residence::Residence;
+use crate::taint::ReadOnly;
 
 const PAGE_MASK: u64 = 0xfff;
 /// Ample for the kernel's few pages.
@@ -134,7 +135,7 @@ pub struct Placement {
 #[derive(Clone, Default)]
 pub struct Layout {
     placements: Vec<Placement>,
-    pub read_only: Vec<Range<u64>>,
+    pub read_only: ReadOnly,
     pub roles: HashMap<u64, Role>,
     pub residence: Residence,
 }
@@ -161,7 +162,7 @@ impl Layout {
         let bias = address.wrapping_sub(segment.addresses.start & !PAGE_MASK);
         let placed = |range: &Range<u64>| range.start.wrapping_add(bias)..range.end.wrapping_add(bias);
         let addresses = placed(&(first.addresses.start & !PAGE_MASK..last.addresses.end));
-        self.read_only.extend(file.read_only.iter().map(placed));
+        file.read_only.iter().for_each(|range| self.read_only.insert(placed(range)));
         self.roles.extend(file.roles.iter().map(|&(address, role)| (address.wrapping_add(bias), role)));
         // In front, so that it wins over the vDSO's generous extent.
         self.placements.insert(0, Placement { addresses, module: Some(id), bias });
@@ -170,7 +171,7 @@ impl Layout {
     /// Forgets the modules that start in `range`.
     pub fn unmap(&mut self, range: &Range<u64>) {
         for gone in self.placements.extract_if(.., |placement| range.contains(&placement.addresses.start)) {
-            self.read_only.retain(|part| !gone.addresses.contains(&part.start));
+            self.read_only.remove(&gone.addresses);
             self.roles.retain(|address, _| !gone.addresses.contains(address));
         }
     }

@@ -7,6 +7,7 @@ use iced_x86::Register;
 use tacit_pintools::FileId;
 
 use crate::calls::CallStack;
+use crate::execution::{BlockTable, Executor};
 use crate::modules::Layout;
 use crate::taint::{PUBLIC, Registers, Shadow};
 
@@ -20,8 +21,7 @@ pub struct Process {
     pub memory: Shadow,
     pub layout: Layout,
     pub threads: HashMap<u32, Thread>,
-    /// For each block id, its index among all processes' blocks.
-    pub blocks: Vec<Option<usize>>,
+    pub blocks: BlockTable,
     /// The names under which descriptors were opened.
     pub opened: HashMap<i32, PathBuf>,
     /// What the next thread inherits.
@@ -54,6 +54,11 @@ struct Interrupted {
 impl Process {
     pub fn thread(&mut self, id: u32) -> &mut Thread {
         self.threads.entry(id).or_default()
+    }
+
+    pub fn executor(&mut self, id: u32) -> Executor<'_> {
+        let thread = self.threads.entry(id).or_default();
+        Executor { thread, memory: &mut self.memory, layout: &mut self.layout, table: &mut self.blocks }
     }
 
     pub fn start_thread(&mut self, id: u32, is_vfork: bool) {

@@ -7,7 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tacit_pintools::{Event, Launch, Observer, Origin, Progress, Run, Tracer, WriteWatch};
+use tacit_pintools::{Event, Launch, Observer, Origin, Progress, Runs, Tracer, WriteWatch};
 use tacit_profile::Profile;
 
 use crate::analysis::Analysis;
@@ -57,7 +57,7 @@ impl Observer for Watcher {
         self.analysis.event(origin, event);
     }
 
-    fn runs<'a>(&mut self, origin: Origin, runs: impl Iterator<Item = Run<'a>>) {
+    fn runs(&mut self, origin: Origin, runs: &mut Runs) {
         self.analysis.runs(origin, runs);
     }
 }

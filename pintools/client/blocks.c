@@ -71,9 +71,19 @@ static uint64 needed_registers(instr_t *instruction) {
     return registers;
 }
 
-/* The general registers that still hold their captured value after the instruction. */
+/* Whether the instruction changes rsp by an amount that the reader can tell from its code. */
+static bool steps_stack(instr_t *instruction) {
+    int opcode = instr_get_opcode(instruction);
+    if (opcode == OP_push || opcode == OP_push_imm) return true;
+    if (opcode != OP_pop && opcode != OP_add && opcode != OP_sub) return false;
+    opnd_t target = instr_get_dst(instruction, 0);
+    if (opcode == OP_pop) return !opnd_uses_reg(target, DR_REG_RSP);
+    return opnd_same(target, REG(DR_REG_RSP)) && opnd_is_immed_int(instr_get_src(instruction, 0));
+}
+
+/* The general registers whose value after the instruction still follows from their capture. */
 static uint64 surviving(instr_t *instruction, uint64 captured) {
-    uint64 kept = 0;
+    uint64 kept = steps_stack(instruction) ? captured & GPR(RSP) : 0;
     for (int bit = 0; bit < GPR_COUNT; bit++)
         if (captured >> bit & 1 && !instr_writes_to_reg(instruction, DR_REG_RAX + bit, DR_QUERY_INCLUDE_ALL))
             kept |= 1ull << bit;
@@ -145,7 +155,9 @@ static void make_room_and_restart(app_pc start) {
     dr_redirect_execution(&state);
 }
 
-static void insert_claim(void *context, instrlist_t *block, app_pc start, uint id, int bytes) {
+/* Also writes the run's id, and the general registers in `first`, which are its first captures. */
+static void insert_claim(void *context, instrlist_t *block, app_pc start, uint id, int bytes,
+                         uint64 first) {
     instr_t *where = instrlist_first(block);
     instr_t *full = INSTR_CREATE_label(context), *claim = INSTR_CREATE_label(context);
     opnd_t rcx = REG(DR_REG_RCX);
@@ -163,6 +175,9 @@ static void insert_claim(void *context, instrlist_t *block, app_pc start, uint i
     INSERT(claim);
     INSERT(INSTR_CREATE_mov_ld(context, rcx, SLOT(cursor)));
     INSERT(INSTR_CREATE_mov_st(context, OPND_CREATE_MEM64(DR_REG_RCX, 0), OPND_CREATE_INT32(id)));
+    for (int offset = 8; first; first &= first - 1, offset += 8)
+        INSERT(INSTR_CREATE_mov_st(context, OPND_CREATE_MEM64(DR_REG_RCX, offset),
+                                   REG(DR_REG_RAX + __builtin_ctzll(first))));
     INSERT(INSTR_CREATE_lea(context, rcx, OPND_CREATE_MEM_lea(DR_REG_RCX, DR_REG_NULL, 0, bytes)));
     INSERT(INSTR_CREATE_mov_st(context, SLOT(cursor), rcx));
     INSERT(INSTR_CREATE_mov_ld(context, rcx, SLOT(spill)));
@@ -188,10 +203,14 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
     /* To translate a fault, DynamoRIO builds the block again, and needs only the same layout. */
     uint id = translating ? 0 : define_block(thread_of(context), start, plan);
 
+    /* The claim has the cursor in rcx, so it can make most first captures on the way. */
+    uint64 first = plan->captures[0].registers;
+    if (first & GPR(RCX) || first >> GPR_COUNT) first = 0;
     int offset = 8 - (int)plan->run_words * 8;
-    for (uint i = 0; i < plan->capture_count; i++)
+    for (uint64 rest = first; rest; rest &= rest - 1) offset += 8;
+    for (uint i = first ? 1 : 0; i < plan->capture_count; i++)
         offset = insert_capture(context, block, &plan->captures[i], offset);
-    insert_claim(context, block, start, id, plan->run_words * 8);
+    insert_claim(context, block, start, id, plan->run_words * 8, first);
     dr_thread_free(context, plan, sizeof *plan);
     values_instrument(context, block);
     writes_instrument(context, block);

@@ -1,6 +1,6 @@
 /* The client's entry point, and the events of processes, threads and signals.
- * Its arguments are the descriptor of the socket to the reader, a sum of `enum option`, and any file
- * of values to look for. */
+ * Its arguments are the descriptor of the socket to the reader, a sum of `enum option`, where the
+ * shelf is, and any file of values to look for. */
 #include "client.h"
 #include <signal.h>
 #include <sys/syscall.h>
@@ -138,13 +138,14 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     (void)id;
     dr_set_client_name("tacit", "");
     int options;
-    if (argc < 3 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 || dr_sscanf(argv[2], "%d", &options) != 1 ||
+    if (argc < 4 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 || dr_sscanf(argv[2], "%d", &options) != 1 ||
         !dr_raw_tls_calloc(&tls_segment, &tls_offset, sizeof(struct slots) / sizeof(void *), 0))
         dr_abort();
     stream_start_process();
     reports_writes = options & REPORT_WRITES;
     is_repeatable = options & REPEATABLE;
-    if (argc > 3) values_init(argv[3]);
+    shelf_init(argv[3]);
+    if (argc > 4) values_init(argv[4]);
     machine_init();
     syscalls_init();
     dr_register_thread_init_event(on_thread_start);

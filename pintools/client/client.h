@@ -9,6 +9,7 @@
 
 #define STREAM_VERSION 1
 #define RECORD_FLAG (1ull << 63)
+#define MESSAGE_WORDS 8192
 #define MAX_PATH_BYTES 4096
 #define MAX_INSTRUCTIONS 256 /* in a block, as in the launcher's -max_bb_instrs */
 
@@ -94,6 +95,10 @@ void stream_publish(struct thread *thread);
 void stream_yield(struct thread *thread);
 void stream_make_room(void *context, struct thread *thread);
 uint stream_process(void);
+
+/* shelf.c */
+void shelf_init(const char *description);
+int shelf_put(const uint64 *message, long bytes); /* returns its slot, or -1 */
 
 /* blocks.c */
 dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace,

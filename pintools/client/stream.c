@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 #include <time.h>
 
-#define BUFFER_WORDS 8192
+#define MIN_SHELVED_BYTES 16384
 /* Kept free by everything else, so that a fault's record shares a message with its run. */
 #define FAULT_WORDS 2
 /* A holder that was killed never passes the turn on. */
@@ -28,7 +28,7 @@ void stream_start_process(void) {
 }
 
 static long free_words(const struct thread *thread) {
-    return thread->buffer + BUFFER_WORDS - FAULT_WORDS - thread->slots->cursor;
+    return thread->buffer + MESSAGE_WORDS - FAULT_WORDS - thread->slots->cursor;
 }
 
 /* Without the turn there is no room, which sends the next block to stream_make_room. */
@@ -37,6 +37,9 @@ static void update_room(struct thread *thread) {
 }
 
 void stream_send(const uint64 *words, long bytes) {
+    int slot = bytes >= MIN_SHELVED_BYTES ? shelf_put(words, bytes) : -1;
+    uint64 ticket[] = {0, slot, bytes / 8};
+    if (slot >= 0) words = ticket, bytes = sizeof ticket;
     long sent;
     struct iovec part = {(void *)words, bytes};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
@@ -111,7 +114,7 @@ void emit(struct thread *thread, enum record_kind kind, const uint64 *words, siz
 void stream_open(void *context, struct thread *thread) {
     has_had_threads |= has_a_thread;
     has_a_thread = true;
-    thread->buffer = dr_thread_alloc(context, BUFFER_WORDS * 8);
+    thread->buffer = dr_thread_alloc(context, MESSAGE_WORDS * 8);
     stream_name_thread(thread);
     thread->slots->cursor = thread->buffer + 1;
     update_room(thread);
@@ -125,5 +128,5 @@ void stream_name_thread(struct thread *thread) {
 
 void stream_close(void *context, struct thread *thread) {
     stream_yield(thread);
-    dr_thread_free(context, thread->buffer, BUFFER_WORDS * 8);
+    dr_thread_free(context, thread->buffer, MESSAGE_WORDS * 8);
 }

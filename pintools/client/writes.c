@@ -7,7 +7,6 @@
 
 #define BLOCK_BYTES 16ul
 #define PAGE_BYTES 4096ul
-#define MESSAGE_WORDS 8192
 #define MESSAGE_HEADER_WORDS 2
 #define ENTRY_HEADER_WORDS 4
 /* The legacy area, the header, and the upper halves of the ymm registers. */

@@ -53,12 +53,24 @@ pub struct Decoder {
 }
 
 /// Yields runs up to the first record of another kind, or the first run that a fault cut short.
-struct Runs<'a, 'b> {
-    rest: &'b mut &'a [u64],
-    lengths: &'b [u16],
+pub struct Runs<'a> {
+    rest: &'a [u64],
+    lengths: &'a [u16],
 }
 
-impl<'a> Runs<'a, '_> {
+impl<'a> Runs<'a> {
+    /// The rest of the message, for an observer that reads runs itself. Records of other kinds may follow them.
+    #[inline]
+    pub fn words(&self) -> &'a [u64] {
+        self.rest
+    }
+
+    /// Passes over whole runs, each of which another run follows.
+    #[inline]
+    pub fn skip_words(&mut self, words: usize) {
+        self.rest = &self.rest[words..];
+    }
+
     #[inline]
     fn peek(&self) -> Option<(Run<'a>, &'a [u64])> {
         let id = *self.rest.first()?;
@@ -67,13 +79,13 @@ impl<'a> Runs<'a, '_> {
     }
 }
 
-impl<'a> Iterator for Runs<'a, '_> {
+impl<'a> Iterator for Runs<'a> {
     type Item = Run<'a>;
 
     #[inline]
     fn next(&mut self) -> Option<Run<'a>> {
         let (run, rest) = self.peek().filter(|(_, rest)| rest.first() != Some(&FAULT_HEADER))?;
-        *self.rest = rest;
+        self.rest = rest;
         Some(run)
     }
 }
@@ -84,7 +96,7 @@ impl Decoder {
         let origin = Origin::from_word(ids);
         while let Some(&header) = rest.first() {
             if header & RECORD_FLAG == 0 {
-                self.runs(origin, &mut rest, observer)?;
+                rest = &rest[self.runs(origin, rest, observer)?..];
                 continue;
             }
             let length = (header >> 8) as u32 as usize;
@@ -95,7 +107,8 @@ impl Decoder {
         Ok(())
     }
 
-    fn runs(&self, origin: Origin, rest: &mut &[u64], observer: &mut impl Observer) -> Result<(), Error> {
+    /// Returns how many words the runs at the start of `rest` take.
+    fn runs(&self, origin: Origin, rest: &[u64], observer: &mut impl Observer) -> Result<usize, Error> {
         let lengths = self.processes.get(&origin.process).ok_or(Error::Malformed("an unknown process"))?;
         let mut runs = Runs { rest, lengths };
         observer.runs(origin, &mut runs);
@@ -103,14 +116,14 @@ impl Decoder {
         match runs.peek() {
             Some((run, &[_, address, ref after @ ..])) => {
                 observer.event(origin, Event::Fault { run, address });
-                *rest = after;
+                runs.rest = after;
             }
-            _ if rest.first().is_some_and(|header| header & RECORD_FLAG == 0) => {
+            _ if runs.rest.first().is_some_and(|header| header & RECORD_FLAG == 0) => {
                 return Err(Error::Malformed("a run of an unknown block"));
             }
             _ => {}
         }
-        Ok(())
+        Ok(rest.len() - runs.rest.len())
     }
 
     fn record(&mut self, origin: Origin, kind: u8, body: &[u64], observer: &mut impl Observer) -> Option<()> {

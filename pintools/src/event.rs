@@ -4,12 +4,14 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::Path;
 
+use crate::Runs;
+
 /// Receives the events of all processes and threads, in an order in which they could have happened.
 pub trait Observer {
     fn event(&mut self, origin: Origin, event: Event<'_>);
 
     /// Consecutive executions of whole blocks by one thread.
-    fn runs<'a>(&mut self, origin: Origin, runs: impl Iterator<Item = Run<'a>>);
+    fn runs(&mut self, origin: Origin, runs: &mut Runs);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -132,10 +134,20 @@ pub enum Captured {
 }
 
 impl Block {
+    /// Whether runs hold `register` as it is just before the instruction at `offset`.
+    pub fn captures_at(&self, register: Captured, offset: usize) -> bool {
+        self.up_to(offset).take_while(|it| usize::from(it.offset) == offset).any(|it| it.register == register)
+    }
+
+    /// The latest comes first.
+    fn up_to(&self, offset: usize) -> impl Iterator<Item = &Capture> {
+        self.captures[..self.captures.partition_point(|it| usize::from(it.offset) <= offset)].iter().rev()
+    }
+
     /// Where a run holds `register`, for an instruction at `offset` that forms an address from it.
+    /// Since then, `rsp` may have moved by `push`, `pop`, or the addition or subtraction of a constant.
     pub fn word_of(&self, register: Captured, offset: usize) -> Option<u16> {
-        let earlier = &self.captures[..self.captures.partition_point(|it| usize::from(it.offset) <= offset)];
-        earlier.iter().rev().find(|it| it.register == register).map(|it| it.word)
+        self.up_to(offset).find(|it| it.register == register).map(|it| it.word)
     }
 }
 

@@ -11,6 +11,7 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
+use crate::shelf::Shelf;
 use crate::{Error, WriteWatch};
 
 const DYNAMORIO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdynamorio.so"));
@@ -47,6 +48,7 @@ pub struct Launch {
 pub struct Launched {
     pub child: Child,
     pub stream: OwnedFd,
+    pub shelf: Shelf,
     /// Every `exec` loads DynamoRIO from here again.
     _folder: TempDir,
 }
@@ -64,6 +66,8 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
     let values = store_values(folder.path(), &launch.values)?;
 
     let (stream, program_end) = socket_pair().map_err(Error::Channel)?;
+    let shelf = Shelf::new().map_err(Error::Channel)?;
+    let shelf_place = shelf.description().map_err(Error::Channel)?;
     let program_fd = program_end.as_raw_fd();
     let options = watch.map_or(0, |watch| REPORT_WRITES | if watch.is_repeatable { REPEATABLE } else { 0 });
     let layout = if watch.is_some() { FIXED_LAYOUT_OPTIONS } else { "" };
@@ -76,7 +80,9 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
         .env("DYNAMORIO_EXE_PATH", &launch.program)
         .env(
             "DYNAMORIO_OPTIONS",
-            format!("{OPTIONS} {layout} -client_lib '{client};0;{program_fd} {options}{values}'"),
+            format!(
+                "{OPTIONS} {layout} -client_lib '{client};0;{program_fd} {options} {shelf_place}{values}'"
+            ),
         )
         .env("DYNAMORIO_CONFIGDIR", folder.path())
         .env("DYNAMORIO_TAKEOVER_IN_INIT", "1");
@@ -87,7 +93,7 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
         unsafe { command.pre_exec(fix_addresses) };
     }
     let child = command.spawn().map_err(Error::Start)?;
-    Ok(Launched { child, stream, _folder: folder })
+    Ok(Launched { child, stream, shelf, _folder: folder })
 }
 
 /// Some containers forbid this. The observer can tell from the addresses.

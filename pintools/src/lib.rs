@@ -5,11 +5,13 @@
 mod decode;
 mod event;
 mod launch;
+mod shelf;
 mod tracer;
 mod writes;
 
 use std::io;
 
+pub use decode::Runs;
 pub use event::{Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall};
 pub use launch::Launch;
 pub use tracer::{Progress, Tracer};

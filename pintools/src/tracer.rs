@@ -8,11 +8,9 @@ use std::time::Duration;
 
 use crate::decode::Decoder;
 use crate::launch::{Launched, checked, launch};
+use crate::shelf::MAX_MESSAGE_WORDS;
 use crate::writes::WriteReader;
 use crate::{Error, Launch, Observer};
-
-/// `BUFFER_WORDS` in stream.c.
-const MAX_MESSAGE_WORDS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
@@ -56,10 +54,10 @@ impl Tracer {
                 }
             },
             Ok(bytes) => {
-                self.decoder.message(&self.message[..bytes / 8], observer)?;
-                if let Some(writes) = &mut self.writes {
-                    writes.message(&self.message[..bytes / 8])?;
-                }
+                self.launched.shelf.redeem(&self.message[..bytes / 8], |message| {
+                    self.decoder.message(message, observer)?;
+                    self.writes.as_mut().map_or(Ok(()), |writes| writes.message(message))
+                })?;
                 while let Some(process) = self.decoder.new_processes.pop() {
                     self.adopt(process);
                 }
@@ -102,13 +100,16 @@ impl Tracer {
 
     fn receive(&mut self, patience: Duration) -> io::Result<usize> {
         let fd = self.launched.stream.as_raw_fd();
-        let mut waited_for = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let milliseconds = patience.as_millis().try_into().unwrap_or(i32::MAX);
-        // SAFETY: the pointer is to one pollfd, as the count says.
-        checked(unsafe { libc::poll(&mut waited_for, 1, milliseconds) })?;
         let (buffer, capacity) = (self.message.as_mut_ptr().cast(), size_of_val(&self.message[..]));
         // SAFETY: the buffer has `capacity` bytes, and any bytes make valid words.
-        checked(unsafe { libc::recv(fd, buffer, capacity, libc::MSG_DONTWAIT) }).map(|bytes| bytes as usize)
+        let take = || checked(unsafe { libc::recv(fd, buffer, capacity, libc::MSG_DONTWAIT) });
+        let bytes = take().or_else(|_| {
+            let mut waited_for = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+            let milliseconds = patience.as_millis().try_into().unwrap_or(i32::MAX);
+            // SAFETY: the pointer is to one pollfd, as the count says.
+            checked(unsafe { libc::poll(&mut waited_for, 1, milliseconds) }).and_then(|_| take())
+        })?;
+        Ok(bytes as usize)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
 use crate::decode::{Decoder, as_bytes, is_writes_header};
-use crate::{Error, Event, Observer, Origin, Run};
+use crate::{Error, Event, Observer, Origin, Run, Runs};
 
 pub const BLOCK_BYTES: usize = 16;
 const ENTRY_HEADER_WORDS: usize = 4;
@@ -129,7 +129,7 @@ impl Observer for Merger<'_> {
         }
     }
 
-    fn runs<'a>(&mut self, origin: Origin, runs: impl Iterator<Item = Run<'a>>) {
+    fn runs(&mut self, origin: Origin, runs: &mut Runs) {
         runs.for_each(|run| self.run(origin, run));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use tacit_pintools::{Block, Captured, Event, Launch, Observer, Origin, Run, Tracer};
+use tacit_pintools::{Block, Captured, Event, Launch, Observer, Origin, Runs, Tracer};
 
 /// `movb $0x5a, (%rbx)`
 const MARKED_STORE: &[u8] = b"\xc6\x03\x5a";
@@ -58,7 +58,7 @@ impl Observer for Recorder {
         self.seen.push((origin, seen));
     }
 
-    fn runs<'a>(&mut self, origin: Origin, runs: impl Iterator<Item = Run<'a>>) {
+    fn runs(&mut self, origin: Origin, runs: &mut Runs) {
         for run in runs.filter(|_| origin == self.seen[0].0) {
             let block = &self.blocks[&run.block];
             if block.code.starts_with(MARKED_STORE) {

@@ -45,6 +45,8 @@ pub struct Builder<'a> {
     /// Cleared when the instruction needs a register that runs of the block do not hold.
     pub is_supported: bool,
     block: &'a Block,
+    /// How far rsp has moved since it was last captured.
+    stack_moved: u64,
     next_temporary: Word,
 }
 
@@ -54,9 +56,18 @@ impl<'a> Builder<'a> {
         instruction: &'a Instruction,
         info: &'a InstructionInfo,
         summary: &'a mut Summary,
+        stack_moved: u64,
     ) -> Self {
         summary.sites.push(instruction.ip());
-        Self { instruction, info, summary, is_supported: true, block, next_temporary: TEMPORARIES }
+        Self {
+            instruction,
+            info,
+            summary,
+            is_supported: true,
+            block,
+            stack_moved,
+            next_temporary: TEMPORARIES,
+        }
     }
 
     pub fn site(&self) -> Site {
@@ -252,6 +263,7 @@ impl<'a> Builder<'a> {
         let segment = Some(memory.segment()).filter(|it| matches!(it, Register::FS | Register::GS));
         let [base_word, index_word, segment_word] =
             [base, index, segment].map(|register| register.map_or(ABSENT, |it| self.captured(it)));
+        let moved = if memory.base().full_register() == Register::RSP { self.stack_moved } else { 0 };
         Access {
             address: Address {
                 base: base_word,
@@ -259,7 +271,7 @@ impl<'a> Builder<'a> {
                 scale: memory.scale() as u8,
                 segment: segment_word,
                 is_32_bit: memory.address_size() == CodeSize::Code32,
-                displacement: memory.displacement(),
+                displacement: memory.displacement().wrapping_add(moved),
                 field: None,
             },
             bytes: memory.memory_size().size() as u16,

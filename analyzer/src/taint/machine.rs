@@ -6,51 +6,14 @@ use rustc_hash::FxHashSet;
 use tacit_profile::Kind;
 
 use super::address::captured;
+use super::observed::{Leak, Observed, SiteCounts};
 use super::registers::{ALWAYS_PUBLIC, RSP, Registers, Word};
 use super::shadow::{Overwritten, Shadow};
-use super::summary::{Access, Op, Shortcut, Site, Special, Spread, Summary};
-use super::{NARROW, PUBLIC, Taint, WIDE, low_bytes, repeat, span, union};
+use super::summary::{Access, Op, Shortcut, Special, Spread, Summary};
+use super::{NARROW, PUBLIC, ReadOnly, Taint, WIDE, low_bytes, repeat, span, union};
 
 /// Nothing checks the length that a program gives `tacit_classify`, and taint takes room.
 const MAX_MARKED_BYTES: u64 = 1 << 30;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SiteCounts {
-    pub secret_stores: u64,
-    pub secret_loads: u64,
-    pub secret_branches: u64,
-    pub secret_addresses: u64,
-    pub stored_to_atomic: bool,
-}
-
-/// One execution of an instruction that gives a secret away, by the narrow taint.
-#[derive(Clone, Copy, Debug)]
-pub struct Leak {
-    pub kind: Kind,
-    pub site: Site,
-    pub taint: Taint,
-    /// Of the memory access, if the leak is one.
-    pub address: u64,
-    pub secret_bytes: u8,
-    pub overwrites_secret: bool,
-}
-
-impl Leak {
-    #[inline(always)]
-    fn new(kind: Kind, site: Site, taint: Taint) -> Self {
-        Self { kind, site, taint, address: 0, secret_bytes: 0, overwrites_secret: false }
-    }
-}
-
-/// What a run adds for reports. The caller takes it out.
-#[derive(Default)]
-pub struct Observed {
-    pub leaks: Vec<Leak>,
-    /// The taint of all that was computed on or loaded. Saving and restoring a stale register is neither.
-    pub used: u64,
-    /// A repeated string instruction whose count had taint.
-    pub length: Option<(Site, Taint)>,
-}
 
 /// The taint of the secrets that instructions make.
 #[derive(Clone, Copy, Default)]
@@ -83,7 +46,7 @@ pub struct Machine<'a> {
     pub registers: &'a mut Registers,
     pub memory: &'a mut Shadow,
     pub scope: &'a mut Scope,
-    pub read_only: &'a [Range<u64>],
+    pub read_only: &'a ReadOnly,
     pub intrinsic: Intrinsic,
     pub observed: &'a mut Observed,
     /// One for each site of the summary.
@@ -100,34 +63,32 @@ impl Machine<'_> {
         {
             return self.take_shortcut(shortcut);
         }
-        let accesses = &summary.accesses[..];
-        let mut computed_on = 0;
-        for op in &summary.ops {
-            match *op {
-                Op::Flow(ref flow) => {
-                    let taken = (self.registers[flow.a] | self.registers[flow.b]) & flow.take;
-                    let is_copy = (flow.b == ALWAYS_PUBLIC) & (flow.spread == Spread::None);
-                    computed_on |= if is_copy { 0 } else { taken };
-                    let value = flow.spread.apply(taken).rotate_left(flow.rotate as u32);
-                    self.registers[flow.to] = self.registers[flow.to] & flow.keep | value & flow.put;
-                }
-                Op::Load { to, access } => self.load(to, &accesses[access as usize]),
-                Op::Store { from, access } => self.store(from, &accesses[access as usize]),
-                Op::LoadUnion { to, access } => {
-                    let access = &accesses[access as usize];
-                    self.registers[to] = repeat(self.load_union(access, self.range_of(access)));
-                }
-                Op::StoreUnion { from, access, is_certain } => {
-                    self.store_union(union(self.registers[from]), &accesses[access as usize], is_certain);
-                }
-                Op::Branch { on, site } => self.branch(union(self.registers[on]), site),
-                Op::Latency { on, site } => {
-                    self.leak(Leak::new(Kind::Latency, site, union(self.registers[on])))
-                }
-                Op::Special(special) => self.special(special, accesses),
+        summary.ops.iter().for_each(|op| self.step(op, &summary.accesses));
+    }
+
+    #[inline(always)]
+    pub(super) fn step(&mut self, op: &Op, accesses: &[Access]) {
+        match *op {
+            Op::Flow(ref flow) => {
+                let taken = (self.registers[flow.a] | self.registers[flow.b]) & flow.take;
+                let is_copy = (flow.b == ALWAYS_PUBLIC) & (flow.spread == Spread::None);
+                self.observed.used |= if is_copy { 0 } else { taken };
+                let value = flow.spread.apply(taken).rotate_left(flow.rotate as u32);
+                self.registers[flow.to] = self.registers[flow.to] & flow.keep | value & flow.put;
             }
+            Op::Load { to, access } => self.load(to, &accesses[access as usize]),
+            Op::Store { from, access } => self.store(from, &accesses[access as usize]),
+            Op::LoadUnion { to, access } => {
+                let access = &accesses[access as usize];
+                self.registers[to] = repeat(self.load_union(access, self.range_of(access)));
+            }
+            Op::StoreUnion { from, access, is_certain } => {
+                self.store_union(union(self.registers[from]), &accesses[access as usize], is_certain);
+            }
+            Op::Branch { on, site } => self.branch(union(self.registers[on]), site),
+            Op::Latency { on, site } => self.leak(Leak::new(Kind::Latency, site, union(self.registers[on]))),
+            Op::Special(special) => self.special(special, accesses),
         }
-        self.observed.used |= computed_on;
     }
 
     #[inline(always)]
@@ -203,15 +164,13 @@ impl Machine<'_> {
     #[inline(always)]
     pub(super) fn taint_through_address(&mut self, access: &Access, address: u64) -> Taint {
         match self.address_taint(access) {
-            taint if taint & NARROW != 0 && !self.read_only.iter().any(|range| range.contains(&address)) => {
-                WIDE
-            }
+            taint if taint & NARROW != 0 && !self.read_only.contains(address) => WIDE,
             taint => taint,
         }
     }
 
     #[inline(always)]
-    fn is_allocator_metadata(&self, address: u64) -> bool {
+    pub(super) fn is_allocator_metadata(&self, address: u64) -> bool {
         self.scope.allocator_stack.as_ref().is_some_and(|stack| !stack.contains(&address))
     }
 
@@ -285,11 +244,12 @@ impl Machine<'_> {
 
     #[inline(always)]
     pub(super) fn stored_secret(&mut self, access: &Access, range: Range<u64>, stored: Stored) {
-        self.counts[access.site as usize].secret_stores += 1;
+        let counts = &mut self.counts[access.site as usize];
+        counts.secret_stores += 1;
+        counts.overwrote_secret |= stored.taint & NARROW != 0 && stored.over & WIDE != 0;
         self.leak(Leak {
             address: range.start,
             secret_bytes: stored.secret_bytes.min(u8::MAX.into()) as u8,
-            overwrites_secret: stored.over & WIDE != 0,
             ..Leak::new(Kind::Collision, access.site, stored.taint)
         });
         if let Some(writes) = &mut self.scope.secret_writes {

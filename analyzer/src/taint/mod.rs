@@ -1,22 +1,28 @@
 //! Byte-level taint through x86-64 instructions.
 //!
 //! [`rules`] compiles a block once into a [`Summary`], and [`Machine`] applies that to the
-//! [`Registers`] and the [`Shadow`] memory for each run.
+//! [`Registers`] and the [`Shadow`] memory for each run. A [`Replay`] stands in for a run like an earlier one.
 
 mod address;
 mod builder;
 mod bulk;
 mod machine;
+mod observed;
 mod optimise;
+mod read_only;
 mod registers;
+mod replay;
 mod rules;
 mod shadow;
 mod summary;
 #[cfg(test)]
 mod tests;
 
-pub use machine::{Intrinsic, Leak, Machine, Observed, Scope, SiteCounts};
+pub use machine::{Intrinsic, Machine, Scope};
+pub use observed::{Leak, Observed, SiteCounts};
+pub use read_only::ReadOnly;
 pub use registers::Registers;
+pub use replay::{Bases, Entry, Footprint, Frame, MAX_REPLAYS, Native, Outcome, Replay, ReplayId};
 pub use rules::{Unsupported, compile};
 pub use shadow::Shadow;
 pub use summary::{Exit, Summary};

@@ -4,7 +4,12 @@ use super::registers::{ALWAYS_PUBLIC, Registers, Span, TEMPORARIES, Word};
 use super::summary::{Access, Flow, Op, Shortcut, Spread, Summary};
 
 /// A set of register bytes, as a mask for each word.
-type ByteSet = Registers;
+pub type ByteSet = Registers;
+
+/// The words of a set that outlive an instruction, with their masks.
+pub fn architectural(set: &ByteSet) -> Vec<(Word, u64)> {
+    (0..ALWAYS_PUBLIC).map(|word| (word, set[word])).filter(|it| it.1 != 0).collect()
+}
 
 pub fn optimise(summary: &mut Summary) {
     remove_dead_flows(summary);
@@ -52,7 +57,7 @@ fn make_architecture_live(live: &mut ByteSet) {
 }
 
 /// Turns the bytes that are read after `op` into those that are read from `op` on.
-fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
+pub fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
     let words_of =
         |first: Word, access: u16| Span::at(first, accesses[usize::from(access)].bytes.into()).words();
     match *op {
@@ -69,11 +74,7 @@ fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
         }
         Op::Special(_) => make_architecture_live(live),
     }
-    if let Op::Load { access, .. }
-    | Op::LoadUnion { access, .. }
-    | Op::Store { access, .. }
-    | Op::StoreUnion { access, .. } = *op
-    {
+    if let Some(access) = op.access() {
         accesses[usize::from(access)].depends_on.into_iter().for_each(|word| live[word] = !0);
     }
 }
@@ -95,10 +96,8 @@ fn shortcut(summary: &Summary) -> Option<Shortcut> {
             Op::Special(_) => return None,
         }
     }
-    let list =
-        |set: &ByteSet| (0..ALWAYS_PUBLIC).map(|word| (word, set[word])).filter(|it| it.1 != 0).collect();
-    shortcut.inputs = list(&read);
-    shortcut.outputs = list(&overwritten);
+    shortcut.inputs = architectural(&read);
+    shortcut.outputs = architectural(&overwritten);
     shortcut.stores.reverse();
     Some(shortcut)
 }

@@ -83,6 +83,7 @@ impl Span {
 }
 
 #[derive(Clone)]
+#[repr(transparent)]
 pub struct Registers([u64; 256]);
 
 impl Default for Registers {

@@ -1,8 +1,9 @@
 //! What a block does to taint, as a short list of operations on words.
 
 use super::address::Address;
-use super::machine::Leak;
+use super::observed::Leak;
 use super::registers::Word;
+use super::replay::Ending;
 
 /// An instruction's position in its block.
 pub type Site = u16;
@@ -166,6 +167,23 @@ pub enum StringKind {
     Scan,
 }
 
+impl Op {
+    /// The access that a load or a store makes.
+    pub fn access(&self) -> Option<u16> {
+        match *self {
+            Self::Load { access, .. }
+            | Self::LoadUnion { access, .. }
+            | Self::Store { access, .. }
+            | Self::StoreUnion { access, .. } => Some(access),
+            _ => None,
+        }
+    }
+
+    pub fn is_store(&self) -> bool {
+        matches!(self, Self::Store { .. } | Self::StoreUnion { .. })
+    }
+}
+
 impl Spread {
     #[inline(always)]
     pub fn apply(self, mut word: u64) -> u64 {
@@ -196,6 +214,14 @@ impl Summary {
             let load = &self.accesses[usize::from(access)];
             load.site <= store.site && load.address.resolve(words) == store.address
         })
+    }
+
+    pub fn ending(&self) -> Ending {
+        match self.exit {
+            Exit::Other => Ending::Plain,
+            Exit::Jump => Ending::Jump,
+            Exit::Call { .. } | Exit::Return { .. } => Ending::CallOrReturn,
+        }
     }
 
     pub fn draws_random(&self) -> bool {

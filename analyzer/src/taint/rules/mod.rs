@@ -10,12 +10,12 @@ mod vector;
 use iced_x86::{
     Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
 };
-use tacit_pintools::Block;
+use tacit_pintools::{Block, Captured};
 
 use self::table::Rule;
 use super::builder::Builder;
 use super::optimise::optimise;
-use super::registers::Span;
+use super::registers::{RSP, Span};
 use super::summary::{Exit, StringKind, Summary};
 
 /// An instruction whose effect on taint cannot be worked out.
@@ -29,12 +29,18 @@ pub struct Unsupported {
 pub fn compile(block: &Block, end: u64) -> Result<Summary, Unsupported> {
     let mut summary = Summary::default();
     let mut factory = InstructionInfoFactory::new();
+    let mut stack_moved = 0;
     for instruction in Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE) {
         // An invalid instruction faults, so nothing after it runs.
         if instruction.ip() >= end || instruction.is_invalid() {
             break;
         }
-        let mut builder = Builder::new(block, &instruction, factory.info(&instruction), &mut summary);
+        if block.captures_at(Captured::General(RSP), (instruction.ip() - block.address) as usize) {
+            stack_moved = 0;
+        }
+        let mut builder =
+            Builder::new(block, &instruction, factory.info(&instruction), &mut summary, stack_moved);
+        stack_moved = stack_moved.wrapping_add(stack_step(&instruction));
         builder.apply(rule_for(&instruction));
         builder.mark_atomic();
         if !builder.is_supported {
@@ -43,6 +49,17 @@ pub fn compile(block: &Block, end: u64) -> Result<Summary, Unsupported> {
     }
     optimise(&mut summary);
     Ok(summary)
+}
+
+/// What an instruction adds to rsp, if it is one after which the tracer does not capture that again.
+fn stack_step(instruction: &Instruction) -> u64 {
+    let constant = instruction.try_immediate(1).ok().filter(|_| instruction.op0_register() == Register::RSP);
+    match (instruction.mnemonic(), constant) {
+        (Mnemonic::Push | Mnemonic::Pop, _) => instruction.stack_pointer_increment() as u64,
+        (Mnemonic::Add, Some(constant)) => constant,
+        (Mnemonic::Sub, Some(constant)) => constant.wrapping_neg(),
+        _ => 0,
+    }
 }
 
 fn rule_for(instruction: &Instruction) -> Rule {

@@ -6,6 +6,7 @@ mod cpu;
 mod inputs;
 mod instructions;
 mod precision;
+mod replays;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,6 +22,10 @@ use super::{Machine, PUBLIC, Registers, SECRET, Scope, Shadow, SiteCounts, Summa
 
 const INSTANCES_PER_FORM: usize = 16;
 const TRIALS_PER_INSTANCE: usize = 6;
+
+fn seed() -> u64 {
+    std::env::var("TACIT_SEED").map_or(1, |seed| seed.parse().expect("TACIT_SEED is a number"))
+}
 
 /// A block whose runs hold every register at its start, and the general ones at its end.
 fn block_of(code: &[u8], address: u64) -> Block {
@@ -50,8 +55,14 @@ fn exact_words() -> impl Iterator<Item = (Word, usize)> {
 }
 
 /// The taint that the rules give each byte of the state. Bytes that mean nothing count as secret.
-fn predict(summary: &Summary, secret: &State, words: &[u64], base: u64) -> (State, SiteCounts) {
-    let (mut registers, mut memory) = (Registers::default(), Shadow::default());
+fn predict(
+    summary: &Summary,
+    memory: &mut Shadow,
+    secret: &State,
+    words: &[u64],
+    base: u64,
+) -> (State, SiteCounts) {
+    let mut registers = Registers::default();
     let in_memory = || MEMORY.step_by(8).map(|at| (base + (at - MEMORY.start) as u64, at));
     exact_words().for_each(|(word, at)| registers[word] = secret.word(at));
     registers[registers::X87] = secret.word(X87_REGISTERS.start);
@@ -61,9 +72,9 @@ fn predict(summary: &Summary, secret: &State, words: &[u64], base: u64) -> (Stat
     let scope = &mut Scope::default();
     Machine {
         registers: &mut registers,
-        memory: &mut memory,
+        memory,
         scope,
-        read_only: &[],
+        read_only: &Default::default(),
         intrinsic: Default::default(),
         observed: &mut Default::default(),
         counts,
@@ -85,6 +96,7 @@ fn predict(summary: &Summary, secret: &State, words: &[u64], base: u64) -> (Stat
 /// `None` if the instruction faulted.
 fn trial(
     cpu: &mut Cpu,
+    memory: &mut Shadow,
     instruction: &Instruction,
     summary: &Summary,
     inputs: &Inputs,
@@ -95,7 +107,7 @@ fn trial(
     let secret = State(inputs.is_secret.map(|is_secret| if is_secret { SECRET } else { PUBLIC }));
     let [(first_taint, counts), (second_taint, second_counts)] =
         [(first, &first_output), (second, &second_output)].map(|(before, after)| {
-            predict(summary, &secret, &captured_words(before, after), cpu.memory_address())
+            predict(summary, memory, &secret, &captured_words(before, after), cpu.memory_address())
         });
 
     if first_branched != second_branched && counts.secret_branches == 0 {
@@ -126,7 +138,7 @@ fn trial(
 
 /// Returns how many trials ran to their end.
 fn check_form(code: Code, cpu: &mut Cpu, random: &mut SmallRng) -> Result<usize, String> {
-    let mut completed = 0;
+    let (mut completed, mut memory) = (0, Shadow::default());
     for _ in 0..INSTANCES_PER_FORM {
         let Some((instruction, bytes)) = instructions::draw(code, cpu, random) else { break };
         let describe = |problem: String| format!("{code:?}, `{instruction}`: {problem}");
@@ -135,8 +147,10 @@ fn check_form(code: Code, cpu: &mut Cpu, random: &mut SmallRng) -> Result<usize,
         cpu.load(&bytes);
         for _ in 0..TRIALS_PER_INSTANCE {
             let inputs = Inputs::draw(&instruction, cpu.memory_address(), random);
-            completed +=
-                trial(cpu, &instruction, &summary, &inputs).transpose().map_err(describe)?.map_or(0, |()| 1);
+            completed += trial(cpu, &mut memory, &instruction, &summary, &inputs)
+                .transpose()
+                .map_err(describe)?
+                .map_or(0, |()| 1);
         }
     }
     Ok(completed)
@@ -144,7 +158,7 @@ fn check_form(code: Code, cpu: &mut Cpu, random: &mut SmallRng) -> Result<usize,
 
 #[test]
 fn secret_inputs_never_change_public_outputs() {
-    let seed = std::env::var("TACIT_SEED").map_or(1, |seed| seed.parse().expect("TACIT_SEED is a number"));
+    let seed = seed();
     let (mut cpu, mut random) = (Cpu::new(), SmallRng::seed_from_u64(seed));
     let mut skipped: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     let (mut forms, mut trials, mut failures) = (0, 0, Vec::new());

@@ -18,7 +18,7 @@ fn secret_bytes(code: &[u8], secret: &[(Word, u64)], result: Word) -> u64 {
         registers: &mut registers,
         memory: &mut Shadow::default(),
         scope: &mut Scope::default(),
-        read_only: &[],
+        read_only: &Default::default(),
         intrinsic: Default::default(),
         observed: &mut Default::default(),
         counts: &mut vec![SiteCounts::default(); summary.sites.len()],

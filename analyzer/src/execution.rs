@@ -1,0 +1,175 @@
+//! Applies a thread's runs to its taint and its call stack, each by the quickest means that serves.
+
+use tacit_pintools::{Run, Runs};
+
+use crate::blocks::Blocks;
+use crate::calls::{BlockIndex, Effects};
+use crate::modules::Layout;
+use crate::process::Thread;
+use crate::repeats::Replays;
+use crate::taint::{Entry, Exit, Intrinsic, Machine, Observed, Outcome, ReplayId, Shadow, Summary, compile};
+
+/// What the runs of all processes share.
+pub struct Engine {
+    pub blocks: Blocks,
+    replays: Replays,
+    intrinsic: Intrinsic,
+    /// Empty between runs; kept for its allocation.
+    observed: Observed,
+}
+
+/// The blocks of one process, by their ids.
+#[derive(Clone, Default)]
+pub struct BlockTable {
+    indices: Vec<Option<BlockIndex>>,
+    entries: Vec<Entry>,
+}
+
+/// One thread, and the parts of its process that runs use.
+pub struct Executor<'a> {
+    pub thread: &'a mut Thread,
+    pub memory: &'a mut Shadow,
+    pub layout: &'a mut Layout,
+    pub table: &'a mut BlockTable,
+}
+
+impl BlockTable {
+    pub fn define(&mut self, id: u32, index: BlockIndex) {
+        let id = id as usize;
+        self.indices.resize(self.indices.len().max(id + 1), None);
+        self.entries.resize(self.indices.len(), Entry::default());
+        (self.indices[id], self.entries[id]) = (Some(index), Entry::default());
+    }
+
+    #[inline(always)]
+    fn index(&self, id: u32) -> Option<BlockIndex> {
+        *self.indices.get(id as usize)?
+    }
+}
+
+impl Engine {
+    pub fn new(intrinsic: Intrinsic) -> Self {
+        Self { blocks: Blocks::default(), replays: Replays::new(), intrinsic, observed: Observed::default() }
+    }
+
+    /// Returns the blocks with their counts and evidence complete.
+    pub fn finish(mut self) -> Blocks {
+        self.replays.settle(&mut self.blocks.all);
+        self.blocks
+    }
+
+    pub fn run_all(&mut self, mut executor: Executor, runs: &mut Runs) {
+        if let Some(native) = &mut self.replays.native {
+            native.set_read_only(&executor.layout.read_only);
+        }
+        loop {
+            let outcome = self.run_native(&mut executor, runs);
+            let Some(run) = runs.next() else { return };
+            let Some(index) = executor.table.index(run.block) else { continue };
+            match outcome {
+                Outcome::Counted => {}
+                Outcome::Applied(replay) => self.count(replay, index, &mut executor),
+                Outcome::Untouched => self.run_one(index, run, &mut executor),
+            }
+            self.leave(index, run.words, &mut executor);
+        }
+    }
+
+    /// Runs the instructions before the one at `end`, which faulted.
+    pub fn run_until(&mut self, mut executor: Executor, run: Run, end: u64) {
+        let Some(index) = executor.table.index(run.block) else { return };
+        let block = &self.blocks.all[index];
+        if !block.summary.sites.contains(&end) {
+            self.run_one(index, run, &mut executor);
+            self.leave(index, run.words, &mut executor);
+        } else if let Ok(summary) = compile(&block.source, end) {
+            self.apply(index, run.words, Some(&summary), &mut executor);
+        }
+    }
+
+    #[inline(always)]
+    fn run_native(&mut self, executor: &mut Executor, runs: &mut Runs) -> Outcome {
+        let Some(native) = &mut self.replays.native else { return Outcome::Untouched };
+        let Thread { registers, calls, .. } = &mut *executor.thread;
+        let taint = (registers, &mut *executor.memory);
+        let (words, outcome) =
+            native.run(runs.words(), &executor.table.entries, taint, &calls.scope, calls.frame());
+        runs.skip_words(words);
+        outcome
+    }
+
+    #[inline(always)]
+    fn count(&mut self, replay: ReplayId, index: BlockIndex, executor: &mut Executor) {
+        let calls = &mut executor.thread.calls;
+        let used = self.replays.count(replay, &mut self.blocks.all[index].evidence, calls);
+        self.blocks.note_use(index, used, calls);
+    }
+
+    #[inline(never)]
+    fn run_one(&mut self, index: BlockIndex, run: Run, executor: &mut Executor) {
+        let (block, thread) = (&self.blocks.all[index], &mut *executor.thread);
+        // The last run before a system call is always one of these.
+        thread.position = block.source.address;
+        let role = block.role;
+        if let Some(role) = role {
+            let arguments = block.arguments(run.words);
+            self.blocks.pass_length(role.length_taint(&thread.registers), &thread.calls);
+            thread.calls.enter(role, arguments, &mut thread.registers);
+        }
+        let Some(replay) = self.apply(index, run.words, None, executor) else { return };
+        self.count(replay, index, executor);
+        if role.is_none() {
+            let block = &mut self.blocks.all[index];
+            self.replays.compile_if_due(block, run.words.len());
+            executor.table.entries[run.block as usize] = block.repeats.entry;
+        }
+    }
+
+    /// Applies a replay, which is left to count, or else the operations of the block or of a `part` of it.
+    fn apply(
+        &mut self,
+        index: BlockIndex,
+        words: &[u64],
+        part: Option<&Summary>,
+        executor: &mut Executor,
+    ) -> Option<ReplayId> {
+        let (block, thread) = (&mut self.blocks.all[index], &mut *executor.thread);
+        let mut machine = Machine {
+            registers: &mut thread.registers,
+            memory: executor.memory,
+            scope: &mut thread.calls.scope,
+            read_only: &executor.layout.read_only,
+            intrinsic: self.intrinsic,
+            observed: &mut self.observed,
+            counts: &mut block.counts,
+            words,
+        };
+        if let Some(part) = part {
+            machine.run(part);
+        } else if let replay @ Some(_) = self.replays.apply(&mut block.repeats, &mut machine) {
+            return replay;
+        } else if self.replays.wants_recording(&mut block.repeats, &block.summary) {
+            self.replays.record(index, &mut block.repeats, &block.summary, &mut machine);
+        } else {
+            machine.run(&block.summary);
+        }
+        block.runs += 1;
+        self.blocks.record(index, &mut self.observed, &mut thread.calls, words, &executor.layout.read_only);
+        None
+    }
+
+    #[inline(always)]
+    fn leave(&self, index: BlockIndex, words: &[u64], executor: &mut Executor) {
+        let (block, Thread { registers, calls, .. }) = (&self.blocks.all[index], &mut *executor.thread);
+        match &block.summary.exit {
+            Exit::Other => {}
+            Exit::Jump => calls.jump(index),
+            Exit::Call { slot } => calls.call(slot.resolve(words), block.last_site(), index),
+            Exit::Return { slot, result } => {
+                let result = words.get(usize::from(*result)).copied().unwrap_or(0);
+                let effects = Effects { registers, memory: executor.memory, layout: executor.layout };
+                calls.ret(slot.resolve(words), result, effects);
+            }
+        }
+    }
+}

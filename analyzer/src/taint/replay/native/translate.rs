@@ -1,0 +1,293 @@
+//! Turns a block's replays into code that does what `Replay::apply` does, and then takes the next run.
+
+use std::mem::offset_of;
+
+use iced_x86::{Code, Instruction, MemoryOperand, Register};
+
+use super::emitter::{
+    ADDRESS, END, ENTRIES, Emitter, Label, PAGES, REGISTERS, RUN, SCRATCH, STATE, STOP, at,
+};
+use super::{
+    Ending, Entry, Interval, MAX_REPLAYS, MAX_WINDOWS, MAX_ZONES, METERS, Meter, Outcome, ReplayId, State,
+    salt,
+};
+use crate::taint::replay::{Footprint, Group, Guard, Hazard, Piece, Relative, Replay, Selection};
+use crate::taint::shadow::{CACHED_PAGES, CachedPage, PAGE_BYTES, PIECE_BYTES};
+use crate::taint::{NARROW, repeat};
+
+const WORD_BYTES: usize = size_of::<u64>();
+/// Pieces this close share one look-up. A window that spans two pages is left to `Replay::apply`.
+const MAX_GAP: u64 = 128;
+
+struct Translator<'a, 'b> {
+    emitter: &'a mut Emitter<'b>,
+    footprint: &'a Footprint,
+    words: usize,
+    /// Where to go if the replay does not fit.
+    misfit: Label,
+}
+
+/// Returns the block's entry.
+pub fn block(
+    emitter: &mut Emitter,
+    footprint: &Footprint,
+    words: usize,
+    ending: Ending,
+    replays: &[(ReplayId, &Replay)],
+) -> Option<Label> {
+    let mut translator = Translator { emitter, footprint, words, misfit: STOP };
+    for (position, &(id, replay)) in replays.iter().enumerate().rev() {
+        let tell_caller = translator.emitter.here;
+        translator.emitter.stop(Outcome::Applied(id))?;
+        let start = translator.emitter.here;
+        if position == 0 {
+            translator.expect_another_run()?;
+        }
+        translator.conditions(replay)?;
+        translator.memory(replay)?;
+        translator.outputs(replay)?;
+        translator.go_on(id, replay, ending, tell_caller)?;
+        translator.misfit = start;
+    }
+    Some(translator.misfit)
+}
+
+impl From<Selection<u64>> for Selection<u128> {
+    fn from(word: Selection<u64>) -> Self {
+        Self { mask: word.mask.into(), taint: word.taint.into() }
+    }
+}
+
+impl Translator<'_, '_> {
+    fn run_bytes(&self) -> usize {
+        (1 + self.words) * WORD_BYTES
+    }
+
+    /// The last run before a record, such as that of a fault, or before the message ends is the caller's.
+    fn expect_another_run(&mut self) -> Option<()> {
+        self.emitter.emit(Instruction::with2(Code::Lea_r64_m, ADDRESS, at(RUN, self.run_bytes())))?;
+        self.emitter.emit(Instruction::with2(Code::Cmp_r64_rm64, ADDRESS, END))?;
+        self.emitter.jump(Code::Jae_rel32_64, STOP)?;
+        self.emitter.emit(Instruction::with2(Code::Cmp_rm64_imm8, at(ADDRESS, 0), 0))?;
+        self.emitter.jump(Code::Js_rel32_64, STOP)
+    }
+
+    /// Applies `operation` to `ADDRESS` and each term of a group's base, but `first` for the first of them.
+    fn terms(&mut self, group: Group, mut first: Code, operation: Code) -> Option<()> {
+        let terms = self.footprint.groups[usize::from(group)];
+        for (word, scale) in [(terms.base, 1), (terms.index, terms.scale), (terms.segment, 1)] {
+            if usize::from(word) >= self.words {
+                continue;
+            }
+            let value = at(RUN, (1 + usize::from(word)) * WORD_BYTES);
+            let code = std::mem::replace(&mut first, operation);
+            if scale == 1 {
+                self.emitter.emit(Instruction::with2(code, ADDRESS, value))?;
+            } else {
+                self.emitter.emit(Instruction::with3(
+                    Code::Imul_r64_rm64_imm8,
+                    SCRATCH,
+                    value,
+                    i32::from(scale),
+                ))?;
+                self.emitter.emit(Instruction::with2(code, ADDRESS, SCRATCH))?;
+            }
+        }
+        if first != operation {
+            self.emitter.emit(Instruction::with2(Code::Xor_r32_rm32, Register::EAX, Register::EAX))?;
+        }
+        Some(())
+    }
+
+    fn address(&mut self, at: Relative) -> Option<()> {
+        self.terms(at.group, Code::Mov_r64_rm64, Code::Add_r64_rm64)?;
+        self.emitter.add(ADDRESS, at.displacement)
+    }
+
+    fn conditions(&mut self, replay: &Replay) -> Option<()> {
+        for &(word, bytes) in &replay.inputs {
+            self.emitter.expect(REGISTERS, usize::from(word) * WORD_BYTES, bytes.into(), self.misfit)?;
+        }
+        if !self.footprint.places.is_empty() {
+            self.emitter.expect_flag(
+                offset_of!(State, is_in_allocator),
+                replay.is_in_allocator,
+                self.misfit,
+            )?;
+        }
+        if replay.stores_secret {
+            self.emitter.expect_flag(offset_of!(State, is_declassifying), false, self.misfit)?;
+        }
+        replay.hazards.iter().try_for_each(|&(hazard, overlap)| self.hazard(hazard, overlap))?;
+        replay.guards.iter().try_for_each(|guard| self.guard(guard))
+    }
+
+    fn hazard(&mut self, hazard: Hazard, overlap: u64) -> Option<()> {
+        self.address(Relative { group: hazard.groups[0], displacement: hazard.bias })?;
+        self.terms(hazard.groups[1], Code::Sub_r64_rm64, Code::Sub_r64_rm64)?;
+        self.emitter.emit(Instruction::with2(Code::Cmp_RAX_imm32, ADDRESS, i32::try_from(overlap).ok()?))?;
+        self.emitter
+            .jump(if overlap == hazard.apart { Code::Jb_rel32_64 } else { Code::Jne_rel32_64 }, self.misfit)
+    }
+
+    fn guard(&mut self, guard: &Guard) -> Option<()> {
+        let (place, interval, is_inside) = match *guard {
+            Guard::Zone(_, MAX_ZONES..) => return None,
+            Guard::Zone(at, zone) => (at, offset_of!(State, zones) + zone * size_of::<Interval>(), true),
+            Guard::AllocatorMetadata(at, was) => (at, offset_of!(State, allocator_stack), !was),
+        };
+        let [start, len] =
+            [offset_of!(Interval, start), offset_of!(Interval, len)].map(|it| at(STATE, interval + it));
+        self.address(place)?;
+        self.emitter.emit(Instruction::with2(Code::Sub_r64_rm64, ADDRESS, start))?;
+        self.emitter.emit(Instruction::with2(Code::Cmp_r64_rm64, ADDRESS, len))?;
+        self.emitter.jump(if is_inside { Code::Jae_rel32_64 } else { Code::Jb_rel32_64 }, self.misfit)
+    }
+
+    /// Points `ADDRESS` at the taint of `bytes` bytes, if they lie within a cached page.
+    fn look_up(&mut self, start: Relative, bytes: usize, needs_own_page: bool) -> Option<()> {
+        let [cached_start, cached_taint] = [offset_of!(CachedPage, start), offset_of!(CachedPage, taint)]
+            .map(|field| MemoryOperand::with_base_index_scale_displ_size(PAGES, SCRATCH, 1, field as i64, 1));
+        let index_mask = (CACHED_PAGES - 1) * size_of::<CachedPage>();
+        self.address(start)?;
+        let emitter = &mut *self.emitter;
+        emitter.emit(Instruction::with2(Code::Mov_r64_rm64, SCRATCH, ADDRESS))?;
+        emitter.emit(Instruction::with2(
+            Code::Shr_rm64_imm8,
+            SCRATCH,
+            (PAGE_BYTES / size_of::<CachedPage>()).ilog2(),
+        ))?;
+        emitter.emit(Instruction::with2(Code::And_rm32_imm32, Register::R10D, index_mask as u32))?;
+        emitter.emit(Instruction::with2(Code::Sub_r64_rm64, ADDRESS, cached_start))?;
+        emitter.emit(Instruction::with2(
+            Code::Cmp_RAX_imm32,
+            ADDRESS,
+            PAGE_BYTES.checked_sub(bytes)? as i32,
+        ))?;
+        emitter.jump(Code::Ja_rel32_64, self.misfit)?;
+        if !needs_own_page {
+            return emitter.emit(Instruction::with2(Code::Add_r64_rm64, ADDRESS, cached_taint));
+        }
+        emitter.load(SCRATCH, cached_taint)?;
+        emitter.emit(Instruction::with2(
+            Code::Cmp_r64_rm64,
+            SCRATCH,
+            at(STATE, offset_of!(State, public_page)),
+        ))?;
+        emitter.jump(Code::Je_rel32_64, self.misfit)?;
+        emitter.emit(Instruction::with2(Code::Add_r64_rm64, ADDRESS, SCRATCH))
+    }
+
+    /// Checks every piece, and then writes them.
+    fn memory(&mut self, replay: &Replay) -> Option<()> {
+        let mut pieces = Vec::from_iter(&replay.pieces);
+        pieces.sort_by_key(|piece| (piece.at.group, piece.at.displacement as i64));
+        let distance = |from: &Piece, to: &Piece| to.at.displacement.wrapping_sub(from.at.displacement);
+        let is_written = |piece: &&&Piece| piece.is_written();
+        let mut windows = Vec::from_iter(
+            pieces.chunk_by(|one, next| one.at.group == next.at.group && distance(one, next) <= MAX_GAP),
+        );
+        // The written ones come last, so that `ADDRESS` still points at one of them.
+        let read_only =
+            windows.iter().filter(|window| !window.iter().any(|piece| is_written(&piece))).count();
+        windows.sort_by_key(|window| window.iter().any(|piece| is_written(&piece)));
+        let last = Some(windows.len().saturating_sub(1)).filter(|&last| last < MAX_WINDOWS)?;
+        let saved = |index: usize| at(STATE, offset_of!(State, windows) + index * WORD_BYTES);
+
+        for (index, window) in windows.iter().enumerate() {
+            let bytes = distance(window[0], window.last()?) as usize + PIECE_BYTES;
+            // Public taint may go to the page that stands for all public ones.
+            self.look_up(
+                window[0].at,
+                bytes,
+                window.iter().filter(is_written).any(|it| it.after.taint | it.held != 0),
+            )?;
+            for piece in *window {
+                self.emitter.expect(
+                    ADDRESS,
+                    distance(window[0], piece) as usize,
+                    piece.before,
+                    self.misfit,
+                )?;
+            }
+            if (read_only..last).contains(&index) {
+                self.emitter.emit(Instruction::with2(Code::Mov_rm64_r64, saved(index), ADDRESS))?;
+            }
+        }
+        for (index, window) in windows.iter().enumerate().skip(read_only).rev() {
+            if index != last {
+                self.emitter.load(ADDRESS, saved(index))?;
+            }
+            for piece in window.iter().filter(is_written) {
+                let offset = distance(window[0], piece) as usize;
+                if !piece.after.follows_from(piece.before) {
+                    self.emitter.write(ADDRESS, offset, piece.after)?;
+                }
+                self.emitter.write(
+                    ADDRESS,
+                    PAGE_BYTES + offset,
+                    Selection { mask: piece.held, taint: piece.held },
+                )?;
+            }
+        }
+        Some(())
+    }
+
+    fn outputs(&mut self, replay: &Replay) -> Option<()> {
+        for &(word, after) in &replay.outputs {
+            if !replay.inputs.iter().any(|&(input, before)| {
+                input == word && Selection::<u128>::from(after).follows_from(before.into())
+            }) {
+                self.emitter.write(REGISTERS, usize::from(word) * WORD_BYTES, after.into())?;
+            }
+        }
+        Some(())
+    }
+
+    /// Counts the run and enters the next one's block, as far as the caller has nothing to add.
+    fn go_on(&mut self, id: ReplayId, replay: &Replay, ending: Ending, tell_caller: Label) -> Option<()> {
+        let (run_bytes, emitter) = (self.run_bytes(), &mut *self.emitter);
+        if ending == Ending::Jump {
+            emitter.expect_flag(offset_of!(State, frame.notes_jump), false, tell_caller)?;
+        }
+        if replay.used & repeat(NARROW) != 0 {
+            emitter.expect_flag(offset_of!(State, frame.notes_use), false, tell_caller)?;
+        }
+        if !replay.leaks.is_empty() {
+            let [key, runs] = [offset_of!(Meter, key), offset_of!(Meter, runs)].map(|field| {
+                let displacement = (offset_of!(State, meters) + field) as i64;
+                MemoryOperand::with_base_index_scale_displ_size(STATE, ADDRESS, 1, displacement, 1)
+            });
+            emitter.emit(Instruction::with2(Code::Mov_r64_imm64, SCRATCH, salt(id)))?;
+            emitter.emit(Instruction::with2(
+                Code::Xor_r64_rm64,
+                SCRATCH,
+                at(STATE, offset_of!(State, frame.fingerprint)),
+            ))?;
+            emitter.emit(Instruction::with2(Code::Mov_r64_rm64, ADDRESS, SCRATCH))?;
+            emitter.emit(Instruction::with2(Code::Shr_rm64_imm8, ADDRESS, u64::BITS - METERS.ilog2()))?;
+            emitter.emit(Instruction::with2(Code::Shl_rm64_imm8, ADDRESS, size_of::<Meter>().ilog2()))?;
+            emitter.emit(Instruction::with2(Code::Cmp_r64_rm64, SCRATCH, key))?;
+            emitter.jump(Code::Jne_rel32_64, tell_caller)?;
+            emitter.emit(Instruction::with1(Code::Inc_rm64, runs))?;
+        }
+        let runs = offset_of!(State, runs) + Some(id).filter(|&id| id < MAX_REPLAYS)? * WORD_BYTES;
+        emitter.emit(Instruction::with1(Code::Inc_rm64, at(STATE, runs)))?;
+        if ending == Ending::CallOrReturn {
+            return emitter.stop(Outcome::Counted);
+        }
+
+        emitter.add(RUN, run_bytes as u64)?;
+        emitter.load(ADDRESS, at(RUN, 0))?;
+        emitter.emit(Instruction::with2(
+            Code::Cmp_r64_rm64,
+            ADDRESS,
+            at(STATE, offset_of!(State, entry_count)),
+        ))?;
+        emitter.jump(Code::Jae_rel32_64, STOP)?;
+        let entry = MemoryOperand::with_base_index_scale(ENTRIES, ADDRESS, size_of::<Entry>() as u32);
+        emitter.emit(Instruction::with2(Code::Mov_r32_rm32, Register::EAX, entry))?;
+        emitter.emit(Instruction::with2(Code::Add_r64_rm64, ADDRESS, at(STATE, offset_of!(State, code))))?;
+        emitter.emit(Instruction::with1(Code::Jmp_rm64, ADDRESS))
+    }
+}
