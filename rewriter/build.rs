@@ -1,4 +1,5 @@
-//! Builds the runtime as a freestanding, position-independent image.
+//! Builds the runtime as a freestanding, position-independent image, and the start-up library of
+//! `non-transient`.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -23,10 +24,27 @@ fn rustc(arguments: &[&str], out: &Path) {
     assert!(status.success(), "building the runtime failed");
 }
 
+fn build_start_up(out: &Path) {
+    println!("cargo::rerun-if-changed=startup");
+    println!("cargo::rerun-if-changed=../kernel/tacit_nospec.h");
+    let status = Command::new("cc")
+        .args("-O2 -Wall -Wextra -shared -fPIC -fvisibility=hidden -fno-builtin -I../kernel".split(' '))
+        .arg("-Wl,-z,now,-soname,libtacit-nospec.so")
+        .arg(format!("-DMASK_OFFSET_AT={}", tacit_abi::tls::MASK_OFFSET))
+        .arg(format!("-DTHREAD_HEADER_BYTES={}", tacit_abi::tls::END))
+        .args(["arena", "entries", "marking", "modules"].map(|name| format!("startup/{name}.c")))
+        .arg("-o")
+        .arg(out.join("libtacit-nospec.so"))
+        .status()
+        .expect("cc can be started");
+    assert!(status.success(), "building the start-up library failed");
+}
+
 fn main() {
     println!("cargo::rerun-if-changed=abi");
     println!("cargo::rerun-if-changed=runtime");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    build_start_up(&out);
     rustc(&["--crate-name=tacit_abi", "--crate-type=rlib", "abi/src/lib.rs"], &out);
     rustc(
         &[

@@ -1,11 +1,12 @@
 /* Tells tacit which bytes of a C or C++ program are secret.
  *
- * Each call is one NOP, with the pointer in rdi and the length in rsi. It does nothing when the
+ * Each mark is one NOP, with the pointer in rdi and the length in rsi. It does nothing when the
  * program runs on its own or hardened, so the calls can stay in a release build. */
 #ifndef TACIT_H
 #define TACIT_H
 
 #include <stddef.h>
+#include <stdlib.h>
 
 #if defined(__x86_64__) && defined(__GNUC__)
 /* nopl "TAC?"(%rdi,%rsi,1), as bytes so that it assembles in either syntax. */
@@ -14,7 +15,10 @@
                          : \
                          : "D"(pointer), "S"(length) \
                          : "memory")
+/* For `--defense non-transient`: marks a writable variable, as in `static TACIT_SECRET char key[32];`. */
+#define TACIT_SECRET __attribute__((section("tacit_secret")))
 #else
+#define TACIT_SECRET
 #define TACIT_MARK_(letter, pointer, length) ((void)(pointer), (void)(length))
 #endif
 
@@ -27,5 +31,14 @@ static __inline__ void tacit_classify(const volatile void *pointer, size_t lengt
 static __inline__ void tacit_declassify(const volatile void *pointer, size_t length) {
     TACIT_MARK_(0x50, pointer, length);
 }
+
+/* malloc. With `--defense non-transient`, the block lies in marked memory whatever training saw. */
+static __inline__ void *tacit_malloc_nospec(size_t length) {
+    void *block = malloc(length);
+    TACIT_MARK_(0x4e, block, length);
+    return block;
+}
+
+static __inline__ void tacit_free_nospec(void *block) { free(block); }
 
 #endif

@@ -25,6 +25,8 @@ enum DefenseName {
     BranchTrace,
     /// Run secret branches both ways, on the modified core
     DualPath,
+    /// Keep secret memory from transient execution, on the modified core or with the kernel module
+    NonTransient,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -70,6 +72,9 @@ pub struct HardenArgs {
     /// Treat every store as secret, without training
     #[arg(long)]
     mask_all: bool,
+    /// For non-transient: leave the stacks unmarked, which is far faster with the kernel module
+    #[arg(long)]
+    public_stack: bool,
     /// Also harden this library, which training did not load
     #[arg(long, value_name = "PATH")]
     library: Vec<PathBuf>,
@@ -125,6 +130,7 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
         libraries: arguments.library.clone(),
         defenses,
         options: arguments.options(),
+        public_stack: arguments.public_stack,
         invocation: arguments.invocation(words, trains || records),
         profile,
     };
@@ -157,12 +163,16 @@ impl HardenArgs {
             DefenseName::Mask => Defense::Mask,
             DefenseName::BranchTrace => Defense::BranchTrace,
             DefenseName::DualPath => Defense::DualPath,
+            DefenseName::NonTransient => Defense::NonTransient,
         }))?;
         if let Some(other) = defenses.iter().find(|&defense| self.mask_all && defense != Defense::Mask) {
             bail!("{other} needs training, which --mask-all skips; leave out one or the other");
         }
         if self.traces.is_used() && !defenses.has(Defense::BranchTrace) {
             bail!("an option for branch traces is given without that defence; add --defense branch-trace");
+        }
+        if self.public_stack && !defenses.has(Defense::NonTransient) {
+            bail!("--public-stack is given without its defence; add --defense non-transient");
         }
         Ok(defenses)
     }

@@ -6,6 +6,7 @@
 pub mod branch_trace;
 mod digest;
 mod dual_path;
+pub mod non_transient;
 mod note;
 
 use std::collections::BTreeMap;

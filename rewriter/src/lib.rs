@@ -12,6 +12,7 @@ mod error;
 mod folder;
 mod mask;
 mod module;
+mod non_transient;
 mod origins;
 mod relocate;
 mod summary;

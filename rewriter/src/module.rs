@@ -20,6 +20,14 @@ pub enum Role<'a> {
     Library,
 }
 
+#[derive(Clone, Copy)]
+pub struct Files<'a> {
+    /// The file that training saw, by which tools know the result.
+    pub original: &'a [u8],
+    /// What is rewritten: the original, or an edited copy with the same code.
+    pub input: &'a [u8],
+}
+
 /// Refuses what can be seen, before any analysis, not to work.
 pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> {
     if [".go.buildinfo", ".gopclntab", ".note.go.buildid"].iter().any(|name| image.section(name).is_some()) {
@@ -36,7 +44,7 @@ pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> 
 /// Rewrites a library on its own, without training.
 pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem> {
     rewrite(
-        data,
+        Files { original: data, input: data },
         "library",
         Role::Library,
         Knowledge {
@@ -51,13 +59,13 @@ pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem
 }
 
 pub fn rewrite(
-    data: &[u8],
+    files: Files,
     name: &str,
     role: Role,
     knowledge: Knowledge,
     options: Options,
 ) -> Result<(Vec<u8>, ModuleSummary), Problem> {
-    let image = Image::parse(data)?;
+    let image = Image::parse(files.input)?;
     let linkage = Linkage::read(&image);
     check_supported(&image, &linkage)?;
     let frames = Frames::read(&image)?;
@@ -102,7 +110,7 @@ pub fn rewrite(
             .collect::<Vec<_>>(),
         entrances: &entrances,
         safe_points: &safe_points,
-        origins: &origins::encode(&tacit_profile::sha256_hex(data), copy.origins(&graph)),
+        origins: &origins::encode(&tacit_profile::sha256_hex(files.original), copy.origins(&graph)),
         unwind: &frames.translate(&map, layout.unwind)?,
         symbols: &moved_symbols(&functions, &map),
         program,

@@ -1,6 +1,7 @@
 //! `tacit inspect`: lists what Tacit has put into a file.
 
 mod branch_traces;
+mod non_transient;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tacit_hints::branch_trace::BranchTraces;
+use tacit_hints::non_transient::SecretMemory;
 use tacit_hints::{DualPath, Hints, Record};
 use tacit_report::{printable, printable_json};
 use tacit_rewriter::{Defense, Manifest, Origins};
@@ -88,6 +90,7 @@ fn sections(file: &[u8], arguments: &InspectArgs) -> Result<Vec<Section>, tacit_
         sections.extend(match kind {
             BranchTraces::KIND => hints.get()?.map(|record| branch_traces::list(&record, arguments.traces)),
             DualPath::KIND => hints.get()?.map(|record| dual_path(&record)),
+            SecretMemory::KIND => hints.get()?.map(|record| non_transient::list(&record)),
             _ => {
                 let line = format!(
                     "A record of {bytes} bytes and version {version}, which this tacit does not know."

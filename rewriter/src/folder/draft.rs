@@ -47,6 +47,19 @@ impl<'a> Draft<'a> {
         Ok(Self { job, outputs: outputs.collect(), sources, summary: Summary::new(job) })
     }
 
+    /// Adds a library of Tacit's own, and returns its index.
+    pub(crate) fn add_library(&mut self, name: &str, bytes: &[u8]) -> usize {
+        self.sources.all.push(Source::own(name, bytes));
+        self.outputs.push(Output {
+            path: Path::new(LIBRARY_FOLDER).join(name),
+            source: PathBuf::new(),
+            bytes: Some(bytes.to_vec()),
+            hints: Hints::default(),
+            is_described: false,
+        });
+        self.outputs.len() - 1
+    }
+
     /// The program and the copied libraries, with their hints, by their paths within the folder.
     pub fn files(&self) -> Result<Vec<(PathBuf, Vec<u8>)>, Error> {
         let copies = self.outputs.iter().filter_map(|output| Some((output, output.bytes.as_ref()?)));

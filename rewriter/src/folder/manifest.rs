@@ -185,7 +185,9 @@ impl Manifest {
 impl Origin {
     /// How `copy`, which was made from this file, has fallen behind it.
     fn drift(&self, copy: &Path) -> Option<Drift> {
-        let mut sources = self.opened_as.iter().chain([&self.source]);
+        // A library that Tacit added has no source.
+        let mut sources =
+            self.opened_as.iter().chain([&self.source]).filter(|path| !path.as_os_str().is_empty());
         sources.find_map(|source| match (hash_of(source), copy.to_owned(), source.clone()) {
             (Some(hash), ..) if hash == self.source_sha256 => None,
             (Some(_), copy, source) => Some(Drift::Outdated { copy, source }),

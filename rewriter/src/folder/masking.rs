@@ -8,8 +8,8 @@ use super::sources::Source;
 use super::{Draft, Job};
 use crate::elf::ProgramSettings;
 use crate::error::{Error, Problem};
-use crate::mask::{Knowledge, Level};
-use crate::module::{Role, rewrite};
+use crate::mask::{Knowledge, Level, Options};
+use crate::module::{Files, Role, rewrite};
 use crate::summary::ModuleSummary;
 
 pub fn apply(draft: &mut Draft) -> Result<(), Error> {
@@ -44,7 +44,7 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
             _ if source.is_loader => Role::Loader,
             _ => Role::Library,
         };
-        rewrite_source(source, role, job, untrained)
+        rewrite_source(source, draft.outputs[index].bytes.as_deref(), role, job, untrained)
     });
     let (files, modules): (Vec<_>, Vec<_>) =
         rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
@@ -53,8 +53,10 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
     Ok(())
 }
 
+/// `edited` is what an earlier pass made of the source.
 fn rewrite_source(
     source: &Source,
+    edited: Option<&[u8]>,
     role: Role,
     job: &Job,
     untrained: Knowledge,
@@ -62,7 +64,10 @@ fn rewrite_source(
     let trained =
         job.profile.modules.iter().find(|module| module.path == source.path).unwrap_or(untrained.trained);
     let name = source.name.to_string_lossy();
-    match (rewrite(&source.data, &name, role, Knowledge { trained, ..untrained }, job.options), role) {
+    // Training never ran a library that Tacit adds, whose functions save their callers' registers.
+    let options = Options { mask_all: job.options.mask_all || source.is_own(), ..job.options };
+    let files = Files { original: &source.data, input: edited.unwrap_or(&source.data) };
+    match (rewrite(files, &name, role, Knowledge { trained, ..untrained }, options), role) {
         (Err(Problem::NoCode), Role::Library) => {
             Ok((source.data.clone(), ModuleSummary { name: name.into(), ..Default::default() }))
         }

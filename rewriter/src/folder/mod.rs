@@ -18,9 +18,11 @@ use tacit_profile::Profile;
 use crate::defense::{Defense, Defenses};
 use crate::error::Error;
 use crate::mask::Options;
+use crate::non_transient;
 pub use destination::Destination;
 pub use draft::{Draft, Output};
 pub use manifest::{Drift, Invocation, Manifest};
+pub(crate) use sources::Source;
 pub use sources::check_can_harden;
 
 pub struct Job {
@@ -32,6 +34,8 @@ pub struct Job {
     pub libraries: Vec<PathBuf>,
     pub defenses: Defenses,
     pub options: Options,
+    /// Whether `non-transient` leaves the stacks unmarked.
+    pub public_stack: bool,
     pub invocation: Invocation,
 }
 
@@ -48,10 +52,15 @@ pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
     if job.defenses.has(Defense::DualPath) {
         crate::dual_path::apply(&mut draft)?;
     }
+    let start_up =
+        if job.defenses.has(Defense::NonTransient) { non_transient::apply(&mut draft)? } else { None };
     if job.defenses.has(Defense::Mask) {
         masking::apply(&mut draft)?;
     } else {
         plain::apply(&mut draft)?;
+    }
+    if let Some(start_up) = start_up {
+        start_up.finish(&mut draft);
     }
     Ok(draft)
 }

@@ -81,7 +81,7 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
         }
         let is_needed =
             searches.iter().flat_map(|search| &search.needed).any(|name| answers_to(source, name));
-        if index > 0 && !is_needed {
+        if index > 0 && !is_needed && !source.is_own() {
             draft.summary.unprotected.push(format!(
                 "{} is loaded at run time; if the program asks for it by a path, it gets the original.",
                 source.name.display()

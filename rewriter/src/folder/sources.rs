@@ -19,7 +19,7 @@ const MOST_FILE_BYTES: u64 = 2 << 30;
 const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
 
 pub struct Source {
-    /// Canonical.
+    /// Canonical; empty for a library that Tacit adds.
     pub path: PathBuf,
     pub opened_as: BTreeSet<PathBuf>,
     pub data: Vec<u8>,
@@ -92,6 +92,16 @@ impl Facts {
 }
 
 impl Source {
+    pub fn own(name: &str, data: &[u8]) -> Self {
+        let facts = Facts { soname: Some(name.into()), ..Facts::default() };
+        let (path, opened_as) = Default::default();
+        Self { path, opened_as, data: data.to_vec(), name: name.into(), is_loader: false, facts }
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.path.as_os_str().is_empty()
+    }
+
     fn read(opened_as: &Path) -> Result<Self, Error> {
         let path = fs::canonicalize(opened_as).map_err(Error::io("find", opened_as))?;
         let metadata = fs::metadata(&path).map_err(Error::io("read", &path))?;
@@ -192,7 +202,7 @@ impl Sources {
             self.all.iter().flat_map(|source| &source.facts.needed).map(OsString::as_os_str).collect();
         let mut redirects = Vec::new();
         for source in &self.all[1..] {
-            let paths = source.opened_as.iter().chain([&source.path]);
+            let paths = source.opened_as.iter().chain((!source.is_own()).then_some(&source.path));
             let names =
                 paths.clone().filter_map(|path| path.file_name()).filter(|name| needed.contains(name));
             let originals: BTreeSet<_> = paths

@@ -36,6 +36,7 @@ impl Config {
         check!(self, within, 0.01..=100.0, gigahertz);
         check!(self, within, 1..=1024, branch_trace.entries);
         check!(self, within, 1..=4096, dual_path.table_entries, dual_path.scratchpad_bytes_per_cycle);
+        check!(self, within, 0..=10_000, non_transient.kernel_entry_cycles);
         self.check_pipeline()?;
         self.check_memory()?;
         self.check_secure_memory()?;

@@ -43,7 +43,16 @@ pub struct Config {
     pub secure_memory: SecureMemory,
     pub branch_trace: BranchTrace,
     pub dual_path: crate::defenses::dual_path::Settings,
+    pub non_transient: NonTransient,
     pub operations: BTreeMap<Class, Timing>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NonTransient {
+    pub cache_bits: bool,
+    pub dummy_values: bool,
+    pub kernel_entry_cycles: u32,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -1,12 +1,13 @@
 //! The defences that can be plugged into the core, each in its own folder. This is the only file
 //! that names them.
 //!
-//! Bits of [`crate::tag::Tag`] in use: none.
+//! Bits of [`crate::tag::Tag`] in use: 8 and 9, by `non_transient`.
 //! Its stamp is `secure_memory`'s.
 
 mod branch_trace;
 pub(crate) mod dual_path;
 mod no_speculation;
+mod non_transient;
 mod secure_memory;
 mod spt;
 mod stl;
@@ -49,6 +50,8 @@ named! {
         NoSpeculation "no-speculation",
         Stl "stl",
         Spt "spt",
+        Prospect "prospect",
+        ContextLight "context-light",
     }
 }
 
@@ -70,6 +73,14 @@ pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>
     if !options.ignore_hints {
         defenses.push(Box::new(dual_path::DualPath::new(&options.config.dual_path)));
         defenses.push(Box::<branch_trace::BranchTrace>::default());
+    }
+    // Each of these policies takes the marked pages, and enforces them in its own way.
+    if options.policies.contains(&Policy::ContextLight) {
+        defenses.push(Box::new(non_transient::Light::new()));
+    } else if options.policies.contains(&Policy::Prospect) {
+        defenses.push(Box::new(non_transient::NonTransient::prospect(core)));
+    } else if !options.ignore_hints {
+        defenses.push(Box::new(non_transient::NonTransient::context(core)));
     }
     if options.policies.contains(&Policy::NoSpeculation) {
         defenses.push(Box::new(no_speculation::NoSpeculation));

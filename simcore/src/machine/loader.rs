@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 const PIE_BASE: u64 = 0x5555_5555_4000;
 pub const MMAP_CEILING: u64 = 0x7fff_f7ff_f000;
 pub const STACK_BYTES: u64 = 8 << 20;
+pub const FIRST_STACK: std::ops::Range<u64> = ADDRESS_LIMIT - STACK_BYTES..ADDRESS_LIMIT;
 /// The strings get room in steps of this size, so that the stack's addresses do not depend on the
 /// length of a key file's name.
 const STRINGS_STEP: u64 = 64 << 10;
@@ -155,7 +156,7 @@ fn build_stack(
 ) -> Option<u64> {
     const HAS_FSGSBASE: u64 = 2;
     const BASELINE_FEATURES: u64 = 0x078b_fbff;
-    memory.map(ADDRESS_LIMIT - STACK_BYTES..ADDRESS_LIMIT, READ | WRITE, None);
+    memory.map(FIRST_STACK, READ | WRITE, None);
     let mut top = ADDRESS_LIMIT - 8;
     let mut push = |bytes: &[u8]| {
         top = top.checked_sub(bytes.len() as u64 + 1)?;

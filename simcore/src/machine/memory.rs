@@ -43,6 +43,25 @@ pub struct Memory {
     /// Ranges whose code was mapped, unmapped or reprotected since the decoder last looked.
     pub changed_code: Vec<Range<u64>>,
     pub tripwire: Tripwire,
+    /// `Some` while the kernel runs for a machine that is watched.
+    pub notices: Option<Vec<Notice>>,
+}
+
+/// Something that the kernel did, or an instruction that saves all vectors.
+pub enum Notice {
+    Wrote(Range<u64>),
+    /// The program asked for these pages to be marked.
+    NonTransient(Range<u64>),
+    Remapped {
+        old: u64,
+        new: Range<u64>,
+    },
+    HandlerEntered {
+        frame: u64,
+    },
+    HandlerLeft {
+        frame: u64,
+    },
 }
 
 pub fn page_up(address: u64) -> u64 {
@@ -59,6 +78,7 @@ impl Memory {
             recent: Box::new([RecentPage::default(); RECENT_PAGES]),
             changed_code: Vec::new(),
             tripwire: Tripwire::default(),
+            notices: None,
         }
     }
 
@@ -234,8 +254,17 @@ impl Memory {
         Ok(())
     }
 
+    pub fn notify(&mut self, notice: Notice) {
+        if let Some(notices) = &mut self.notices {
+            notices.push(notice);
+        }
+    }
+
     pub fn write(&mut self, mut address: u64, mut from: &[u8]) -> Result<(), Trap> {
         self.tripwire.check(address, from.len())?;
+        if self.notices.is_some() {
+            self.notify(Notice::Wrote(address..address.saturating_add(from.len() as u64)));
+        }
         while !from.is_empty() {
             let to = self.rest_of_page(address, WRITE)?;
             let len = to.len().min(from.len());

@@ -27,7 +27,9 @@ pub(crate) use self::cpu::{Cpu, word};
 pub(crate) use self::decode::{Decoded, Operation, bare_name};
 use self::kernel::{Kernel, Signal};
 pub use self::kernel::{Overlay, anonymous_file};
+pub(crate) use self::loader::FIRST_STACK;
 pub use self::loader::Program;
+pub(crate) use self::memory::Notice;
 pub use self::state::Access;
 pub(crate) use self::state::Checkpoint;
 use self::state::State;
@@ -70,6 +72,9 @@ pub(crate) struct Machine {
     /// Counts the changes to executable mappings.
     pub code_version: u64,
     pub modules: Vec<MappedModule>,
+    /// Whether a defence wants notices.
+    pub is_watched: bool,
+    notices: Vec<Notice>,
     kernel: Kernel,
 }
 
@@ -87,7 +92,18 @@ impl Machine {
         kernel.heap = start.heap..start.heap;
         let code = Code::new(decoder);
         let modules = symbols::mapped_modules(&state.memory);
-        Ok(Self { state, code, pc: start.entry, clock: 0, exit: None, code_version: 1, modules, kernel })
+        Ok(Self {
+            state,
+            code,
+            pc: start.entry,
+            clock: 0,
+            exit: None,
+            code_version: 1,
+            modules,
+            is_watched: false,
+            notices: Vec::new(),
+            kernel,
+        })
     }
 
     pub fn register(&self, register: iced_x86::Register) -> u64 {
@@ -119,8 +135,18 @@ impl Machine {
                 self.pc = next;
                 Ok(Some(id))
             }
-            Err(trap) => self.handle(trap),
+            Err(trap) => {
+                self.state.memory.notices = self.is_watched.then(Vec::new);
+                let handled = self.handle(trap);
+                self.notices.extend(self.state.memory.notices.take().into_iter().flatten());
+                handled
+            }
         }
+    }
+
+    #[inline]
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
     }
 
     pub fn entries_of(&self, function: &str) -> Vec<u64> {

@@ -56,7 +56,7 @@ pub struct State {
     pub store: Access,
     /// Its other loads, if it was a gather or a string comparison.
     pub further_loads: Vec<Access>,
-    /// What the next load reads in place of memory.
+    /// What the next load reads in place of memory. If empty, it reads zeros and has no address.
     pub substitute: Option<Vec<u8>>,
     journal: VecDeque<OldValue>,
     released: u64,
@@ -133,6 +133,10 @@ impl State {
     /// Reads memory into the operand buffer.
     #[inline]
     pub(super) fn load_operand(&mut self, address: u64, size: usize) -> Result<(), Trap> {
+        if let Some([]) = self.substitute.as_deref() {
+            self.cpu.bytes_mut(word::OPERAND, size).fill(0);
+            return Ok(());
+        }
         let page = self.memory.rest_of_page(address, super::memory::READ)?;
         // A copy of fixed size is far quicker, and what lies beyond the operand is never used.
         match page.get(..32) {

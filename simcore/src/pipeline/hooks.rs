@@ -24,8 +24,6 @@ pub struct LoadRule {
     pub waits_for_store_addresses: bool,
     /// It goes to the cache even if a store can supply it.
     pub always_reads_cache: bool,
-    /// It reads nothing and its users see zeros. It runs again once it is the oldest instruction.
-    pub gets_dummy: bool,
 }
 
 /// A name and a number for the statistics.

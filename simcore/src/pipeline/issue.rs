@@ -120,6 +120,7 @@ impl Core {
             self.trace_stage(instruction, if op.kind == Kind::Load { "Ld" } else { "X" });
         }
         match op.kind {
+            Kind::Load if self.instructions[instruction].loaded.is_dummy => self.give_dummy(id),
             // It stays parked, so that nothing uses its result, until it is squashed or faults for good.
             _ if self.instructions[instruction].trap.is_some() => true,
             Kind::Load => self.start_load(id, defenses),

@@ -80,6 +80,14 @@ impl Core {
         });
     }
 
+    /// The load's users see zeros. Its address is never translated, and cannot fault.
+    #[cold]
+    pub(super) fn give_dummy(&mut self, id: UopId) -> bool {
+        self.rerun_with(self.uops[id].instruction, Vec::new());
+        self.finish_after(id, self.config.l1d.latency);
+        true
+    }
+
     /// Returns false if the load was parked.
     pub(super) fn start_load(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
         let instruction = self.uops[id].instruction;
@@ -117,12 +125,6 @@ impl Core {
         defenses.each(|it| it.restrict_load(self, id, &mut rule));
         let is_vector = self.uops[id].op.class == Class::VectorLoad;
         let delay = delay + u32::from(is_vector) * self.config.back_end.vector_load_delay;
-        if rule.gets_dummy && instruction != self.instructions.head {
-            self.instructions[instruction].loaded.is_dummy = true;
-            self.rerun_with(instruction, vec![0; load.size as usize]);
-            self.finish_after(id, delay + self.config.l1d.latency);
-            return true;
-        }
         if self.follows_unresolved_store(instruction)
             && (rule.waits_for_store_addresses
                 || !self.config.back_end.store_bypass

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use libc::*;
+use tacit_hints::non_transient;
 
 use super::{Arguments, Errno, Reply, unsupported};
-use crate::machine::Machine;
 use crate::machine::loader::MMAP_CEILING;
 use crate::machine::memory::{ADDRESS_LIMIT, EXECUTE, PAGE, READ, WRITE, page_up};
+use crate::machine::{Machine, Notice};
 
 fn pages(start: u64, len: u64) -> Reply<Range<u64>> {
     match start.checked_add(page_up(len)) {
@@ -36,6 +37,9 @@ impl Machine {
             SYS_madvise if third as i32 == MADV_DONTNEED => {
                 self.mapped(start, len).map(|range| self.state.memory.discard(range)).map(|()| 0)
             }
+            SYS_madvise if third as i32 == non_transient::ADVICE => pages(start, len)
+                .map(|range| self.state.memory.notify(Notice::NonTransient(range)))
+                .map(|()| 1),
             SYS_madvise => self.mapped(start, len).map(|_| 0),
             SYS_mincore => self.mapped(start, len).and_then(|range| {
                 (0..(range.end - range.start) / PAGE)
@@ -117,6 +121,7 @@ impl Machine {
             memory.relocate(start..start + kept, new.start);
         }
         memory.map(new.start + kept..new.end, protection, continuation);
+        memory.notify(Notice::Remapped { old: start, new: new.clone() });
         Ok(new.start)
     }
 }

@@ -6,7 +6,7 @@ use super::{Arguments, Errno, PROCESS_ID, Reply, unsupported};
 use crate::machine::cpu::word;
 use crate::machine::cpuid::{XSAVE_BYTES, XSAVE_COMPONENTS};
 use crate::machine::xsave::Layout;
-use crate::machine::{Exit, Machine, Trap};
+use crate::machine::{Exit, Machine, Notice, Trap};
 
 const SIGNALS: usize = 64;
 const RED_ZONE: u64 = 128;
@@ -236,6 +236,7 @@ impl Machine {
         let context_at = vectors.wrapping_sub(8 * (CONTEXT_WORDS + INFO_WORDS) as u64) & !15;
         state.memory.write_words(context_at.wrapping_sub(8), &[&[restorer][..], &context, &info].concat())?;
 
+        state.memory.notify(Notice::HandlerEntered { frame: context_at });
         let cpu = &mut state.cpu;
         (cpu[word::RSP], cpu[word::RAX], cpu[word::DIRECTION]) = (context_at - 8, 0, 0);
         (cpu[word::RDI], cpu[word::RDX]) = (signal.number as u64, context_at);
@@ -251,6 +252,8 @@ impl Machine {
 
     fn sigreturn(&mut self) -> Result<(), Trap> {
         let context: [u64; CONTEXT_WORDS] = self.state.memory.read_words(self.stack_pointer())?;
+        let frame = self.stack_pointer();
+        self.state.memory.notify(Notice::HandlerLeft { frame });
         for (register, &value) in REGISTER_ORDER.into_iter().zip(&context[REGISTERS_AT..]) {
             self.state.cpu[register] = value;
         }

@@ -1,0 +1,194 @@
+//! `--defense non-transient`: what it marks, what the core then hides, and that results stay the same.
+
+mod support;
+
+use serde_json::Value;
+use support::{Scratch, list, text};
+
+const HARDEN: &str = "$TACIT harden --defense non-transient --secret-file a.key -o out";
+const ABSENT: &str = "tacit: cannot open /dev/tacit_nospec";
+const PLACES: [&str; 8] = ["static", "heap", "grown", "aligned", "stack", "thread", "mapping", "library"];
+const UNPROTECTED: &str = "--ignore-hints";
+
+fn built(sample: &str, options: &str) -> Scratch {
+    let scratch = Scratch::new();
+    scratch
+        .succeed(&format!("cc -O2 -Wall -Wextra -Werror -I$SAMPLES {options} -o sample $SAMPLES/{sample}.c"));
+    scratch.succeed("cc -shared -fPIC -o library.so $SAMPLES/non-transient/library.c");
+    scratch
+}
+
+/// Whether an observer of the hardened sample can tell the two keys apart.
+fn leaks(scratch: &Scratch, environment: &str, options: &str) -> bool {
+    for key in ["a", "b"] {
+        let output = scratch.run(&format!(
+            "{environment} $TACIT sim -q --region main {options} --stats stats.json --observe {key}.obs -- out/sample {key}.key"
+        ));
+        assert_eq!((text(&output.stdout), text(&output.stderr)), ("done\n".into(), "".into()), "{options}");
+    }
+    let output = scratch.run("$TACIT diff a.obs b.obs");
+    assert!(matches!(output.status.code(), Some(0 | 1)), "{}", text(&output.stderr));
+    !output.status.success()
+}
+
+fn counts(scratch: &Scratch) -> Value {
+    scratch.json("stats.json")["defenses"]["non-transient"].clone()
+}
+
+/// The hardened program gives the original's output, and says once that the module is absent.
+fn assert_same_natively(scratch: &Scratch, name: &str, arguments: &str) {
+    let expected = scratch.succeed(&format!("PATH=.:$PATH {name} {arguments}"));
+    let output = scratch.run(&format!("out/{name} {arguments}"));
+    let said = text(&output.stderr);
+    assert!(output.status.success() && !expected.is_empty(), "{}: {said}", output.status);
+    assert_eq!(text(&output.stdout), expected);
+    if std::path::Path::new("/dev/tacit_nospec").exists() {
+        println!("skipped the check of the warning, as the kernel module is loaded");
+    } else {
+        assert!(said.starts_with(ABSENT) && said.lines().count() == 1, "{said}");
+    }
+}
+
+#[test]
+fn spectre_samples_leak_only_on_the_baseline() {
+    for name in ["bounds_check", "indirect_branch", "return_stack", "skipped_loop", "store_bypass"] {
+        let scratch = built(&format!("spectre/{name}"), "");
+        scratch.succeed(&format!("{HARDEN} -- ./sample a.key"));
+        assert!(leaks(&scratch, "", UNPROTECTED), "{name}");
+        assert!(!leaks(&scratch, "", ""), "{name}");
+        assert!(counts(&scratch)["dummy_loads"].as_u64() > Some(0), "{name}");
+        assert!(!leaks(&scratch, "", "--set non_transient.dummy_values=false"), "{name} with stalls");
+        assert!(!leaks(&scratch, "", "--policy context-light"), "{name} with uncacheable pages");
+        assert_eq!(leaks(&scratch, "", "--policy prospect"), name == "store_bypass", "{name} under prospect");
+    }
+}
+
+#[test]
+fn a_copy_is_protected_wherever_it_lies() {
+    let scratch = built("non-transient/copies", "");
+    scratch.succeed(&format!("{HARDEN} -- ./sample a.key && $TACIT verify out"));
+    assert_same_natively(&scratch, "sample", "b.key");
+    for place in PLACES.map(|place| format!("PLACE={place}")) {
+        assert!(leaks(&scratch, &place, UNPROTECTED), "{place}");
+        assert!(!leaks(&scratch, &place, ""), "{place}");
+    }
+    scratch.succeed(&format!("{HARDEN} --public-stack --summary summary.json -- ./sample a.key"));
+    assert!(scratch.json("summary.json")["unprotected"].to_string().contains("--public-stack"));
+    assert!(leaks(&scratch, "PLACE=stack", ""));
+}
+
+#[test]
+fn a_static_program_is_protected_by_its_record_alone() {
+    let scratch = built("non-transient/copies", "-static");
+    scratch.succeed(&format!("PLACE=heap {HARDEN} --summary summary.json -- ./sample a.key"));
+    assert!(scratch.json("summary.json")["unprotected"].to_string().contains("a static program"));
+    assert!(leaks(&scratch, "PLACE=heap", UNPROTECTED) && !leaks(&scratch, "PLACE=heap", ""));
+}
+
+#[test]
+fn registers_keep_their_taint_which_the_light_variant_lacks() {
+    let scratch = built("non-transient/registers", "");
+    scratch.succeed(&format!("WAY=read {HARDEN} -- ./sample a.key"));
+    for way in ["address", "branch", "forwarded", "call", "signal", "read"].map(|way| format!("WAY={way}")) {
+        assert!(leaks(&scratch, &way, UNPROTECTED), "{way}");
+        assert!(!leaks(&scratch, &way, ""), "{way}");
+    }
+    assert!(leaks(&scratch, "WAY=address", "--policy context-light"));
+}
+
+#[test]
+fn the_taint_bits_of_the_cache_win_back_cycles() {
+    let scratch = built("non-transient/registers", "");
+    scratch.succeed(&format!("WAY=read {HARDEN} -- ./sample a.key"));
+    let run = |bits: bool| {
+        let setting = format!("--set non_transient.cache_bits={bits}");
+        scratch.succeed(&format!(
+            "WAY=read $TACIT sim --region main {setting} --stats stats.json -- out/sample a.key"
+        ));
+        (scratch.json("stats.json")["cycles"].as_u64(), counts(&scratch)["marked_loads_found_clean"].as_u64())
+    };
+    let (with, without) = (run(true), run(false));
+    assert!(with.0 < without.0 && with.1 > Some(100) && without.1 == Some(0), "{with:?} {without:?}");
+}
+
+#[test]
+fn annotations_need_no_named_secret() {
+    let scratch = built("non-transient/annotated", "");
+    scratch.succeed("PLACE=heap $TACIT harden --defense non-transient -o out -- ./sample a.key");
+    for place in ["PLACE=static", "PLACE=heap"] {
+        assert!(leaks(&scratch, place, UNPROTECTED) && !leaks(&scratch, place, ""), "{place}");
+    }
+}
+
+#[test]
+fn the_arena_serves_all_but_the_sites_that_training_saw_public() {
+    let scratch = built("non-transient/heap", "-pthread");
+    scratch.succeed(&format!("{HARDEN} -- ./sample a.key"));
+    assert_eq!(
+        scratch.succeed("out/sample b.key 1 where"),
+        "wiped: arena\npublic: ordinary heap\nunseen: arena\n"
+    );
+    assert_same_natively(&scratch, "sample", "b.key 20");
+    let limited = |program| scratch.succeed(&format!("ulimit -v 400000; {program} b.key 20"));
+    assert_eq!(limited("out/sample"), limited("./sample"));
+    scratch.succeed("$TACIT inspect --format json out/sample > listing.json");
+    let record = &scratch.json("listing.json")["non-transient"];
+    assert!(record["arena"] == true && list(&record["modules"][0]["secret_sites"]).len() > 4, "{record}");
+}
+
+#[test]
+fn a_program_without_secrets_takes_the_same_cycles() {
+    let scratch = Scratch::new();
+    scratch.succeed("cp /usr/bin/seq . && $TACIT harden --defense non-transient --summary summary.json -o out -- ./seq 99");
+    assert!(scratch.json("summary.json")["unprotected"].to_string().contains("nothing is marked"));
+    assert!(scratch.run("out/seq 9").stderr.is_empty());
+    let cycles = |copy: &str| {
+        scratch.succeed(&format!("cp {copy} run && $TACIT sim --stats stats.json -- ./run 99"));
+        scratch.json("stats.json")["cycles"].as_u64().unwrap()
+    };
+    assert_eq!(cycles("out/seq"), cycles("seq"));
+    scratch.refuse("$TACIT harden --public-stack -o other -- ./seq 1", "add --defense non-transient");
+}
+
+#[test]
+fn it_combines_with_masks_and_branch_traces() {
+    let scratch = built("non-transient/copies", "");
+    scratch.succeed("$TACIT harden --defense mask,branch-trace,non-transient --secret-file a.key -o out -- ./sample a.key");
+    assert_same_natively(&scratch, "sample", "b.key");
+    scratch.succeed("$TACIT verify out");
+    assert!(leaks(&scratch, "PLACE=heap", UNPROTECTED) && !leaks(&scratch, "PLACE=heap", ""));
+}
+
+#[test]
+#[ignore = "long; run by `make test-long`"]
+fn the_arena_works_under_masking() {
+    let scratch = built("non-transient/heap", "-pthread");
+    for level in ["enhanced", "base"] {
+        scratch.succeed(&format!(
+            "$TACIT harden --defense mask,non-transient --level {level} --secret-file a.key -o out -- ./sample a.key"
+        ));
+        assert_eq!(
+            scratch.succeed("out/sample b.key 1 where"),
+            "wiped: arena\npublic: ordinary heap\nunseen: arena\n"
+        );
+        assert_same_natively(&scratch, "sample", "b.key 20");
+    }
+}
+
+#[test]
+#[ignore = "long; run by `make test-long`"]
+fn real_programs_give_the_same_results() {
+    let scratch = Scratch::new();
+    scratch.succeed("for key in a b; do openssl genrsa -out $key.pem 2048; od -An -tx1 $key.key | tr -d ' \\n' > $key.hex; done");
+    for (name, arguments, secret) in [
+        ("openssl", "dgst -hex -sha256 -sign KEY /etc/passwd", "pem"),
+        ("oathtool", "--totp --now 2020-01-01 @KEY", "hex"),
+    ] {
+        let with = |key: &str| arguments.replace("KEY", &format!("{key}.{secret}"));
+        scratch.succeed(&format!(
+            "$TACIT harden --defense non-transient --secret-file a.{secret} -o out -- {name} {}",
+            with("a")
+        ));
+        assert_same_natively(&scratch, name, &with("b"));
+    }
+}
