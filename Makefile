@@ -56,3 +56,15 @@ bench-branch-traces: build
 bench-dual-path: test-packages
 	cargo build --release --locked --bin tacit --example bench-dual-path
 	target/release/examples/bench-dual-path $(TACIT) docs/dual-path.svg
+
+# The table of docs/non-transient.md.
+.PHONY: bench-non-transient
+bench-non-transient: test-packages
+	cargo build --release --locked --bin tacit --example bench-non-transient
+	target/release/examples/bench-non-transient $(TACIT)
+
+# Loads the kernel module in an emulated machine, never in this one.
+.PHONY: test-kernel-module
+test-kernel-module: build
+	@$(INSTALL) qemu-system-x86 linux-headers-amd64 busybox-static cpio
+	kernel/test-in-qemu $(TACIT) target/kernel-module

@@ -68,7 +68,9 @@ impl Record for SecretMemory {
     fn check(&self) -> Result<(), &'static str> {
         let ranges = || self.modules.iter().flat_map(|module| &module.pages);
         let is_sound = |range: &Range<u64>| {
-            range.start < range.end && range.end < 1 << 32 && (range.start | range.end) % PAGE_BYTES == 0
+            range.start < range.end
+                && range.end < 1 << 32
+                && (range.start | range.end).is_multiple_of(PAGE_BYTES)
         };
         if !(1..=MOST_MODULES).contains(&self.modules.len()) || ranges().count() > MOST_RANGES {
             Err("it lists no module, or too many modules or ranges")

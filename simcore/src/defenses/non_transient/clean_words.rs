@@ -19,7 +19,7 @@ pub struct CleanWords(FxHashMap<u64, u8>);
 fn words_of(line: u64, bytes: &Range<u64>) -> (u8, u8) {
     let offset = |address: u64| address.saturating_sub(line * LINE).min(LINE);
     let (start, end) = (offset(bytes.start), offset(bytes.end));
-    let between = |first: u64, last: u64| ((1u16 << last) - 1 & !((1 << first) - 1)) as u8;
+    let between = |first: u64, last: u64| (((1u16 << last) - 1) & !((1 << first) - 1)) as u8;
     (between(start / WORD, end.div_ceil(WORD)), between(start.div_ceil(WORD), end / WORD))
 }
 

@@ -137,6 +137,11 @@ impl Tracker {
             }
             M::Cpuid => taint_registers(core, set_of(&[R::RAX, R::RBX, R::RCX, R::RDX]), false),
             M::Rdtsc | M::Rdtscp => taint_registers(core, set_of(&[R::RAX, R::RDX]), false),
+            // Random numbers are secrets to training, and come from no page.
+            M::Rdrand | M::Rdseed => {
+                let result = bit_of(core.decoded(code).op0_register());
+                taint_registers(core, result, self.pages.has_secrets());
+            }
             M::Xrstor | M::Xrstor64 | M::Fxrstor | M::Fxrstor64 => {
                 taint_registers(core, VECTORS | X87, self.pages.has_secrets());
             }
