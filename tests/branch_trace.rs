@@ -76,6 +76,7 @@ fn a_run_that_departs_stays_correct_and_more_inputs_prevent_it() {
     scratch.succeed(&format!("{harden} -- ./modes a.key 16 160"));
     let departing = simulate(&scratch, "", "modes b.key 32 999");
     assert!((1..20).contains(&count(&departing, "departures")), "{departing}");
+    assert!(departing.to_string().contains("departed at libbearssl.so"), "{departing}");
 
     let inputs = "--input 'a.key 16 77' --mode 'aes-256=a.key 32 160' --mode 'aes-256=a.key 32 77'";
     scratch.succeed(&format!(

@@ -25,6 +25,8 @@ impl<'a> Scope<'a> {
         for (module, regions) in catalog.modules.iter().zip(&mut regions).filter(|_| !catalog.is_named) {
             if module.role == Role::Other || (module.role == Role::CLibrary && !has_runs) {
                 regions.extend(module.regions_with_secrets());
+            } else if module.role == Role::CLibrary {
+                regions.extend(module.secret_branches().into_iter().filter_map(|it| module.functions.at(it)));
             }
         }
         Self { catalog, regions }

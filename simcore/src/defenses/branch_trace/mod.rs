@@ -17,6 +17,8 @@ use crate::machine::{CodeId, MappedModule};
 use crate::pipeline::{Core, Defense, Figure, InstructionId, Sequel, Steer};
 use crate::uops::BranchKind;
 
+const MOST_NAMED_DEPARTURES: usize = 10;
+
 /// A trace that a branch in flight has moved on.
 struct Advance {
     id: InstructionId,
@@ -48,6 +50,7 @@ pub struct BranchTrace {
     next_switch: u64,
     last_blocked: InstructionId,
     counts: Counts,
+    departed_at: Vec<String>,
 }
 
 fn take_oldest<T>(queue: &mut VecDeque<T>, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
@@ -186,6 +189,10 @@ impl Defense for BranchTrace {
             Some(_) if self.advances.front().is_some_and(|it| it.id == id) => &mut self.counts.replayed,
             Some(_) => &mut self.counts.single_target,
         } += counted;
+        if directed.is_some_and(|it| it != branch.next) && self.departed_at.len() < MOST_NAMED_DEPARTURES {
+            let site = core.machine.site_at(branch.address);
+            self.departed_at.push(format!("departed at {}+{:#x}", site.module.escape_debug(), site.offset));
+        }
         rule.into_iter().for_each(|rule| self.settle(id, rule, directed, branch.next));
         Ok(())
     }
@@ -214,9 +221,9 @@ impl Defense for BranchTrace {
     }
 
     fn facts(&self) -> Vec<Figure> {
-        vec![
-            ("storage_bits".into(), self.unit.storage_bits()),
-            ("stale_modules".into(), self.program.stale_modules),
-        ]
+        let facts =
+            [("storage_bits", self.unit.storage_bits()), ("stale_modules", self.program.stale_modules)];
+        let departures = self.departed_at.iter().map(|site| (site.as_str(), 1));
+        facts.into_iter().chain(departures).map(|(name, value)| (name.into(), value)).collect()
     }
 }

@@ -1,17 +1,17 @@
-//! Decides which runs to make for one input, and what they prove of each branch.
+//! Decides which runs to make for one input, and makes them.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod verdicts;
 
 use tacit_analyzer::Randomness;
-use tacit_hints::branch_trace::{Place, Reason, Trace};
+use tacit_hints::branch_trace::Place;
 use tacit_simcore::Exit;
 
-use crate::catalog::Catalog;
-use crate::compress::{Outcomes, Run as Repeats, trace_of};
+use crate::compress::Outcomes;
 use crate::recorder::Recording;
 use crate::rehearsal::{Change, Run, Stage, has_only_framed_keys};
 use crate::variants::Variation;
 use crate::{Error, Input, Request};
+pub use verdicts::Verdict;
 
 /// A branch downstream of a secret one carries no taint, and agrees with one other secret by chance
 /// half the time. So a program with secret branches gets as many secrets as this work allows.
@@ -19,10 +19,6 @@ const MOST_OTHER_SECRETS: u64 = 8;
 const INSTRUCTIONS_FOR_OTHER_SECRETS: u64 = 40_000_000;
 /// Overruling taint takes more than one witness.
 const LEAST_SECRETS_FOR_SIZES: u64 = 2;
-/// About as many calls as one element of a trace can count.
-const CALLS_AFTER_BINDING: u64 = u8::MAX as u64 * u16::MAX as u64;
-
-pub type Verdict = Result<Trace, Reason>;
 
 /// The runs of one input.
 #[derive(Default)]
@@ -163,48 +159,6 @@ impl Evidence {
     pub fn vanilla_size(&self, branch: Place) -> Option<u64> {
         self.real.branches.get(&branch)?.as_ref().map(Outcomes::run_count)
     }
-
-    pub fn verdicts(&self, catalog: &Catalog, is_crypto: impl Fn(Place) -> bool) -> BTreeMap<Place, Verdict> {
-        let branches: BTreeSet<_> =
-            self.recordings().flat_map(|recording| recording.branches.keys().copied()).collect();
-        branches.into_iter().filter(|&it| is_crypto(it)).map(|it| (it, self.verdict(it, catalog))).collect()
-    }
-
-    fn verdict(&self, branch: Place, catalog: &Catalog) -> Verdict {
-        let is_tainted = catalog.module_of(branch).is_secret_branch(branch.offset);
-        if is_tainted
-            && !(self.sizes_are_public && self.other_secret_count() >= LEAST_SECRETS_FOR_SIZES as usize)
-        {
-            return Err(Reason::Secret);
-        }
-        let trace_in = |recording: &Recording| {
-            recording.branches.get(&branch).map(|it| trace(it.as_ref(), branch, catalog))
-        };
-        let real = trace_in(&self.real);
-        if self.with_other_secrets.iter().any(|other| trace_in(other) != real) {
-            Err(if self.shortfall.is_some() { Reason::Unconfirmed } else { Reason::Secret })
-        } else if self.elsewhere.as_ref().is_some_and(|other| trace_in(other) != real) {
-            Err(Reason::Surroundings)
-        } else if self.needs_other_secrets && self.with_other_secrets.is_empty() {
-            Err(Reason::Unconfirmed)
-        } else {
-            real.expect("it ran in some run, and all runs agree")
-        }
-    }
-}
-
-fn trace(outcomes: Option<&Outcomes>, branch: Place, catalog: &Catalog) -> Verdict {
-    let outcomes = outcomes.ok_or(Reason::Irregular)?;
-    let is_stub = |place: Place| catalog.module_of(place).functions.is_stub(place.offset);
-    let mut runs = outcomes.runs();
-    // A jump that binds a function goes to its stub once. Repeating that would be wrong.
-    let trace = match runs.next().filter(|first| is_stub(branch) && is_stub(first.target)) {
-        Some(first) => {
-            trace_of([first, Repeats { len: CALLS_AFTER_BINDING, ..runs.next().ok_or(Reason::Binding)? }])
-        }
-        None => outcomes.trace(),
-    };
-    trace.ok_or(Reason::Irregular)
 }
 
 /// What the profile says of the program's secrets.
