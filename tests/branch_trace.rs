@@ -206,6 +206,18 @@ fn traces_describe_masked_code() {
 }
 
 #[test]
+fn traces_describe_both_paths_of_a_secret_branch() {
+    let scratch = Scratch::new();
+    scratch.succeed("cc -O2 -o modexp $SAMPLES/dual-path/modexp.c && truncate -s 16 a.key b.key");
+    scratch.succeed(
+        "$TACIT harden --defense dual-path,branch-trace --secret-file a.key -o out -- ./modexp a.key",
+    );
+    let run = simulate(&scratch, "--region power", "modexp b.key");
+    assert!(run["defenses"]["dual-path"]["secure_jumps"].as_u64() > Some(100), "{run}");
+    assert!(count(&run, "departures") == 0 && count(&run, "replayed") > 10 * count(&run, "stalled"), "{run}");
+}
+
+#[test]
 fn mistakes_are_refused() {
     let scratch = with_sample("modes");
     let harden = "$TACIT harden --defense branch-trace --secret-file a.key -o out";

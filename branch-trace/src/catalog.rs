@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use tacit_hints::CodeDigest;
 use tacit_hints::branch_trace::Place;
+use tacit_hints::{CodeDigest, DualPath};
 use tacit_rewriter::{Draft, Origins, Output};
 
 use crate::Error;
@@ -27,6 +27,8 @@ pub struct Module {
     pub functions: Functions,
     /// Where `--crypto` names a function that starts.
     pub named_entries: BTreeSet<u64>,
+    /// The branches that dual-path steers, which need no trace.
+    pub secure_jumps: BTreeSet<u64>,
     is_named: bool,
     trained: tacit_profile::Module,
     /// For a masked module, whose code has moved.
@@ -44,7 +46,9 @@ impl Module {
         let (digest, functions) = read.ok_or_else(|| unreadable(std::io::ErrorKind::InvalidData.into()))?;
         let name = file_name(&output.path);
         let trained = draft.job.profile.modules.iter().find(|module| module.path == output.source);
+        let dual_path = output.hints.get::<DualPath>().ok().flatten();
         Ok(Self {
+            secure_jumps: dual_path.iter().flat_map(|it| &it.jumps).map(|jump| jump.address).collect(),
             role: match name.as_str() {
                 "ld-linux-x86-64.so.2" => Role::Loader,
                 "libc.so.6" => Role::CLibrary,

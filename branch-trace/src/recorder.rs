@@ -154,6 +154,7 @@ impl<'a> Recorder<'a> {
         let opens_stretch =
             (uses_secret && module.role == Role::Other) || module.named_entries.contains(&place.offset);
         let flow = match instruction.flow_control() {
+            _ if module.secure_jumps.contains(&place.offset) => FlowControl::Next,
             FlowControl::Call if !instruction.is_call_near() => FlowControl::Next,
             FlowControl::Interrupt | FlowControl::Exception | FlowControl::XbeginXabortXend => {
                 FlowControl::Next

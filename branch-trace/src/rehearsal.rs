@@ -105,7 +105,9 @@ impl<'a> Stage<'a> {
             _ => 0,
         };
         run.end = self.program(input, change).and_then(|program| {
-            let stepper = Stepper::new(&program, seed).map_err(|error| error.to_string())?;
+            let stepper = Stepper::new(&program, seed)
+                .and_then(Stepper::honouring_hints)
+                .map_err(|error| error.to_string())?;
             self.watch(stepper, &mut recorder, change, most_instructions, &mut run)
         });
         if self.request.interrupted.load(Ordering::Relaxed) {
@@ -164,7 +166,10 @@ impl<'a> Stage<'a> {
         if let Some(variation) = variation {
             vary_strings(&mut program, input, variation);
         } else if change == Change::Surroundings {
-            program.environment.extend(["TACIT_SURROUNDINGS=changed".into(), "TACIT_ALIGNMENT=odd".into()]);
+            // Near misses for every variable make each search of the environment take another way.
+            let near_misses =
+                std::env::vars_os().map(|(name, _)| [name, "=1".into()].join(OsStr::new("_TACIT")));
+            program.environment.splice(..0, near_misses.chain(["TACIT_SURROUNDINGS=changed".into()]));
             program.arguments[0] = path.into();
         }
         self.open_streams(&mut program, input, variation)

@@ -2,8 +2,11 @@
 
 use iced_x86::{Instruction, Register};
 
+use crate::config::{Config, DEFAULT_CORE};
+use crate::defenses;
 use crate::error::Result;
 use crate::machine::{Access, Exit, Machine, MappedModule, Program, Site};
+use crate::pipeline::{Core, Defenses};
 
 /// The guest's clock counts one cycle for each instruction, at this rate.
 const GIGAHERTZ: f64 = 3.0;
@@ -30,29 +33,41 @@ impl Retired<'_> {
 }
 
 pub struct Stepper {
-    machine: Machine,
+    /// Its pipeline never runs, but defences expect one.
+    core: Core,
+    defenses: Defenses,
 }
 
 impl Stepper {
     /// `seed` decides the random numbers that the program gets.
     pub fn new(program: &Program, seed: u64) -> Result<Self> {
-        Ok(Self { machine: Machine::new(program, seed, GIGAHERTZ)? })
+        let config = Config::load(DEFAULT_CORE, &[] as &[&str])?;
+        let core = Core::new(&config, Machine::new(program, seed, GIGAHERTZ)?);
+        Ok(Self { core, defenses: Defenses::new(Vec::new()) })
+    }
+
+    /// Takes the modified core's way through the program, and not that of today's processors.
+    pub fn honouring_hints(mut self) -> Result<Self> {
+        self.defenses = Defenses::new(defenses::that_change_paths(&self.core.config));
+        self.defenses.follow_modules(&mut self.core).map(|()| self)
     }
 
     /// Runs the next instruction, or returns `None` once the program has ended.
     #[inline]
     pub fn step(&mut self) -> Result<Option<Retired<'_>>> {
-        while self.machine.exit.is_none() {
-            self.machine.clock += 1;
-            let Some(id) = self.machine.step()? else { continue };
-            let Machine { state, code, pc, .. } = &self.machine;
+        while self.core.machine.exit.is_none() {
+            self.core.machine.clock += 1;
+            let Some(id) = self.core.machine.step()? else { continue };
+            self.defenses.try_each(|it| it.skipped(&mut self.core, id))?;
+            self.defenses.follow_modules(&mut self.core)?;
+            let Machine { state, code, pc, .. } = &self.core.machine;
             return Ok(Some(Retired {
                 instruction: &code[id].instruction,
                 next: *pc,
                 load: state.load.if_any(),
                 further_loads: &state.further_loads,
                 store: state.store.if_any(),
-                stack_pointer: self.machine.stack_pointer(),
+                stack_pointer: self.core.machine.stack_pointer(),
             }));
         }
         Ok(None)
@@ -60,41 +75,41 @@ impl Stepper {
 
     /// The value of a general register.
     pub fn register(&self, register: Register) -> u64 {
-        self.machine.register(register)
+        self.core.machine.register(register)
     }
 
     /// Changes one byte of the program's memory, and says whether it was writable.
     pub fn alter(&mut self, address: u64, change: impl FnOnce(u8) -> u8) -> bool {
-        let (memory, mut byte) = (&mut self.machine.state.memory, [0]);
+        let (memory, mut byte) = (&mut self.core.machine.state.memory, [0]);
         memory.read(address, &mut byte).and_then(|()| memory.write(address, &[change(byte[0])])).is_ok()
     }
 
     /// Moves the program's clock on.
     pub fn pass_time(&mut self, cycles: u64) {
-        self.machine.clock += cycles;
+        self.core.machine.clock += cycles;
     }
 
     pub fn exit(&self) -> Option<&Exit> {
-        self.machine.exit.as_ref()
+        self.core.machine.exit.as_ref()
     }
 
     /// The ELF files whose code is mapped now.
     pub fn modules(&self) -> &[MappedModule] {
-        &self.machine.modules
+        &self.core.machine.modules
     }
 
     /// Changes whenever code is mapped or unmapped, and so whenever [`Self::modules`] may have.
     pub fn code_version(&self) -> u64 {
-        self.machine.code_version
+        self.core.machine.code_version
     }
 
     /// The module, offset and function of an address. Too slow to ask for every instruction.
     pub fn site_at(&self, address: u64) -> Site {
-        self.machine.site_at(address)
+        self.core.machine.site_at(address)
     }
 
     /// The addresses at which functions of this name are mapped.
     pub fn entries_of(&self, function: &str) -> Vec<u64> {
-        self.machine.entries_of(function)
+        self.core.machine.entries_of(function)
     }
 }

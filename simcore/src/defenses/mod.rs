@@ -66,6 +66,11 @@ named! {
     }
 }
 
+/// The defences whose hints change which instructions run.
+pub(crate) fn that_change_paths(config: &crate::Config) -> Vec<Box<dyn Defense>> {
+    vec![Box::new(dual_path::DualPath::new(&config.dual_path))]
+}
+
 /// The defences of a run, in the order in which their hooks are called. Those that follow hints
 /// come first, and not at all with `options.ignore_hints`.
 pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>> {
