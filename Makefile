@@ -68,3 +68,12 @@ bench-non-transient: test-packages
 test-kernel-module: build
 	@$(INSTALL) qemu-system-x86 linux-headers-amd64 busybox-static cpio
 	kernel/test-in-qemu $(TACIT) target/kernel-module
+
+.PHONY: bench-sim-accuracy bench-sim-speed
+bench-sim-accuracy:
+	@$(INSTALL) $(WORKLOAD_PACKAGES) openssl
+	cargo run --release --locked -p tacit-simcore --example accuracy
+
+bench-sim-speed:
+	@$(INSTALL) $(WORKLOAD_PACKAGES) openssl llvm
+	cargo run --release --locked -p tacit-simcore --example speed

@@ -17,7 +17,7 @@
 #define TEXT(x) #x
 #define REPEAT(count, code) ".rept " TEXT(count) "\n" code "\n.endr\n"
 #define LOOP(code) "1:\n" code "\ndec %0\njnz 1b"
-#define SCRATCH "rax", "rcx", "rdx", "r8", "r9", "r10", "r11", "xmm0", "xmm1", "cc", "memory"
+#define SCRATCH "rax", "rcx", "rdx", "r8", "r9", "r10", "r11", "cc", "memory"
 
 /* A run of `turns` times UNROLL steps of one piece of code, which may use the line at %1. */
 #define CHAIN(name, per_repeat, code)                                                                  \
@@ -28,7 +28,6 @@
 
 CHAIN(add_chain, 1, "add %%rcx, %%rax")
 CHAIN(multiply_chain, 1, "imul %%rcx, %%rax")
-CHAIN(aes_chain, 1, "aesenc %%xmm1, %%xmm0")
 CHAIN(independent_adds, 6, "add %1,%%rax; add %1,%%rdx; add %1,%%r8; add %1,%%r9; add %1,%%r10; add %1,%%r11")
 CHAIN(independent_multiplies, 1, "imul $3, %%rcx, %%rax")
 CHAIN(nops, 1, "nop")
@@ -80,6 +79,26 @@ static void branches(long turns) {
                      : "rax", "cc");
 }
 
+/* Each turn is one inner loop of `number` trips. */
+static void inner_loops(long turns) {
+    __asm__ volatile(LOOP("mov %1, %%rcx; 2: dec %%rcx; jnz 2b") : "+r"(turns) : "r"(number) : "rcx", "cc");
+}
+
+/* An indirect jump that goes to four places in turn. */
+static void rotating_jump(long turns) {
+    turns *= UNROLL;
+    __asm__ volatile(LOOP("mov %0, %%rax; and $3, %%rax; lea 2f(%%rip), %%rcx; add %%rcx, %%rax; jmp *%%rax\n"
+                          "2: nop; nop; nop")
+                     : "+r"(turns)::"rax", "rcx", "cc");
+}
+
+/* Reads one word from each line of memory that was never touched. */
+static void stream(long turns) {
+    turns *= UNROLL;
+    char *next = mmap(NULL, (size_t)turns * LINE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    __asm__ volatile(LOOP("mov (%1), %%rax; add $64, %1") : "+r"(turns), "+r"(next)::"rax", "cc");
+}
+
 /* Two pointer chases `number` instructions apart. Their misses overlap if the window holds both. */
 static void (*window_loop)(long turns, void ***first, void ***second);
 
@@ -98,7 +117,7 @@ static void prepare_window(void) {
     memcpy(at, end, sizeof end);
     mprotect(code, size, PROT_READ | PROT_EXEC);
     window_loop = (void (*)(long, void ***, void ***))code;
-    if (!other_cursor) cursor = make_cycle(1 << 14), other_cursor = make_cycle(1 << 14);
+    if (!other_cursor) cursor = make_cycle(1 << 11), other_cursor = make_cycle(1 << 11);
 }
 
 static void window(long turns) { window_loop(turns * UNROLL, &cursor, &other_cursor); }
@@ -111,7 +130,6 @@ static const struct benchmark {
 } benchmarks[] = {
     {"add-chain", add_chain, 20, NULL},
     {"multiply-chain", multiply_chain, 20, NULL},
-    {"aes-chain", aes_chain, 20, NULL},
     {"adds", independent_adds, 20, NULL},
     {"multiplies", independent_multiplies, 20, NULL},
     {"nops", nops, 20, NULL},
@@ -119,11 +137,14 @@ static const struct benchmark {
     {"forwarding", forwarding, 20, NULL},
     {"failed-forwarding", failed_forwarding, 20, NULL},
     {"branches", branches, 40, NULL},
+    {"loops", inner_loops, 20, NULL},
+    {"switch", rotating_jump, 20, NULL},
+    {"stream", stream, 20, NULL},
     {"chase", chase, 8, prepare_chase},
     {"window", window, 1, prepare_window},
 };
 
-static double cycles(const struct benchmark *benchmark, long turns) {
+__attribute__((noinline)) double cycles(const struct benchmark *benchmark, long turns) {
     uint64_t start = __rdtsc();
     benchmark->run(turns);
     return (double)(__rdtsc() - start);

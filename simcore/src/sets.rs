@@ -1,5 +1,7 @@
 //! A set-associative table that replaces the least recently used: the body of caches, TLBs and the BTB.
 
+use std::hint::select_unpredictable;
+
 const EMPTY: u64 = u64::MAX;
 
 pub struct Sets<T> {
@@ -9,6 +11,8 @@ pub struct Sets<T> {
     ways: usize,
     set_mask: u64,
     uses: u64,
+    /// The entry touched last, which is often the next one wanted.
+    latest: usize,
 }
 
 impl<T: Copy + Default> Sets<T> {
@@ -22,6 +26,7 @@ impl<T: Copy + Default> Sets<T> {
             ways,
             set_mask: (entries / ways - 1) as u64,
             uses: 0,
+            latest: 0,
         }
     }
 
@@ -32,7 +37,13 @@ impl<T: Copy + Default> Sets<T> {
     #[inline]
     fn find(&self, key: u64) -> Option<usize> {
         let first = self.first_way(key);
-        self.keys[first..first + self.ways].iter().position(|&it| it == key).map(|way| first + way)
+        if self.keys[self.latest] == key {
+            return Some(self.latest);
+        }
+        // Without an early exit, as the host cannot predict which way matches.
+        let matching = |found, (way, &it)| select_unpredictable(it == key, way, found);
+        let way = self.keys[first..first + self.ways].iter().enumerate().fold(usize::MAX, matching);
+        (way != usize::MAX).then(|| first + way)
     }
 
     /// Looks without counting as a use.
@@ -44,6 +55,7 @@ impl<T: Copy + Default> Sets<T> {
     #[inline]
     pub fn touch(&mut self, key: u64) -> Option<&mut T> {
         let index = self.find(key)?;
+        self.latest = index;
         self.uses += 1;
         self.last_use[index] = self.uses;
         Some(&mut self.values[index])

@@ -144,8 +144,7 @@ impl Run {
             }
             let machine = &mut self.core.machine;
             let address = machine.pc;
-            machine.clock += 1;
-            let Some(code) = machine.step()? else { continue };
+            let Some(code) = machine.tick()? else { continue };
             self.uncounted += u64::from(
                 machine.pc != address || !matches!(machine.code[code].operation, Operation::String),
             );

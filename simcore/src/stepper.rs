@@ -56,8 +56,7 @@ impl Stepper {
     #[inline]
     pub fn step(&mut self) -> Result<Option<Retired<'_>>> {
         while self.core.machine.exit.is_none() {
-            self.core.machine.clock += 1;
-            let Some(id) = self.core.machine.step()? else { continue };
+            let Some(id) = self.core.machine.tick()? else { continue };
             self.defenses.try_each(|it| it.skipped(&mut self.core, id))?;
             self.defenses.follow_modules(&mut self.core)?;
             let Machine { state, code, pc, .. } = &self.core.machine;

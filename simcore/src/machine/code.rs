@@ -27,6 +27,8 @@ pub struct Code {
     by_address: FxHashMap<u64, CodeId>,
     /// The bytes of instructions on writable pages, which each fetch compares.
     writable: FxHashMap<u64, Vec<u8>>,
+    /// For each instruction, the one last fetched after it, which is likely to follow again.
+    successors: Vec<CodeId>,
     last: usize,
 }
 
@@ -41,7 +43,16 @@ impl std::ops::Index<CodeId> for Code {
 impl Code {
     pub fn new(decoder: Decoder) -> Self {
         let (by_address, writable) = Default::default();
-        Self { decoder, decoded: vec![], origins: vec![], shortcuts: vec![], by_address, writable, last: 0 }
+        Self {
+            decoder,
+            decoded: vec![],
+            origins: vec![],
+            shortcuts: vec![],
+            by_address,
+            writable,
+            successors: vec![],
+            last: 0,
+        }
     }
 
     pub fn origin(&self, id: CodeId) -> &Origin {
@@ -50,15 +61,23 @@ impl Code {
 
     #[inline]
     pub fn fetch(&mut self, address: u64, memory: &mut Memory) -> Result<CodeId, Trap> {
-        // Instructions were decoded in the order that they first ran, and mostly run so again.
-        if self.shortcuts.get(self.last + 1) == Some(&address) && address != NO_SHORTCUT {
-            self.last += 1;
-            return Ok(CodeId(self.last as u32));
+        if let Some(&id) = self.successors.get(self.last)
+            && self.shortcuts[id.0 as usize] == address
+            && address != NO_SHORTCUT
+        {
+            self.last = id.0 as usize;
+            return Ok(id);
         }
+        self.look_up(address, memory)
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, address: u64, memory: &mut Memory) -> Result<CodeId, Trap> {
         let id = match self.by_address.get(&address) {
             Some(&id) if self.shortcuts[id.0 as usize] == address => id,
             _ => self.decode(address, memory)?,
         };
+        self.successors[self.last] = id;
         self.last = id.0 as usize;
         Ok(id)
     }
@@ -95,6 +114,7 @@ impl Code {
         }
         self.shortcuts.push(if writable { NO_SHORTCUT } else { address });
         self.decoded.push(self.decoder.decode(instruction));
+        self.successors.push(id);
         self.origins.push(Origin::of(address, memory));
         self.by_address.insert(address, id);
         Ok(id)

@@ -92,8 +92,8 @@ pub struct Decoded {
     pub instruction: Instruction,
     pub operation: Operation,
     pub(super) address: Address,
-    /// A bit for each word of the [`Cpu`] that it may change.
-    pub(super) written: [u64; 2],
+    /// The words of the [`Cpu`] that it may change.
+    pub(super) written: Box<[u8]>,
     /// The size of its explicit memory operand, and what it does there.
     pub(super) size: u8,
     pub(super) loads: bool,
@@ -245,7 +245,7 @@ pub fn bare_name(instruction: &Instruction) -> String {
     name.strip_prefix('v').unwrap_or(&name).to_owned()
 }
 
-fn written_words(instruction: &Instruction, info: &InstructionInfo, float: FloatState) -> [u64; 2] {
+fn written_words(instruction: &Instruction, info: &InstructionInfo, float: FloatState) -> Box<[u8]> {
     let mut words = 0u128;
     for register in info.used_registers().iter().filter(|it| writes(it.access())).map(|it| it.register()) {
         if register.is_gpr() {
@@ -261,7 +261,7 @@ fn written_words(instruction: &Instruction, info: &InstructionInfo, float: Float
     } else if float == FloatState::Mxcsr || matches!(instruction.mnemonic(), M::Ldmxcsr | M::Vldmxcsr) {
         words |= 1 << word::MXCSR;
     }
-    [words as u64, (words >> 64) as u64]
+    (0..u128::BITS as u8).filter(|word| words >> word & 1 != 0).collect()
 }
 
 fn alignment(instruction: &Instruction) -> u8 {

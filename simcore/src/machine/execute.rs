@@ -12,13 +12,18 @@ const X87_EXCEPTION_MASKS: u64 = 0x3f;
 
 impl State {
     /// Returns the address of the next instruction. After a trap, nothing has changed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn execute(&mut self, decoded: &Decoded) -> Result<u64, Trap> {
         let before = self.checkpoint();
         (self.load, self.store) = Default::default();
         self.further_loads.clear();
-        self.save_words(decoded.written);
+        self.save_words(&decoded.written);
         let outcome = match decoded.operation {
+            Operation::Compute(thunk) if !(decoded.loads || decoded.stores) => {
+                // SAFETY: the decoder that owns the thunk also owns `decoded`, and this kind cannot fault.
+                unsafe { thunk.run(&mut self.cpu) };
+                return Ok(decoded.instruction.next_ip());
+            }
             Operation::Compute(thunk) => {
                 self.compute(decoded, thunk, decoded.address.resolve(&self.cpu), |_| Ok(()))
             }
@@ -52,6 +57,7 @@ impl State {
         Ok(decoded.instruction.next_ip())
     }
 
+    #[inline(never)]
     fn execute_special(&mut self, decoded: &Decoded) -> Result<u64, Trap> {
         let instruction = &decoded.instruction;
         let address = decoded.address.resolve(&self.cpu);

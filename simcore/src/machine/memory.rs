@@ -11,6 +11,8 @@ use super::tamper::Tripwire;
 
 pub const PAGE: u64 = 4096;
 pub const ADDRESS_LIMIT: u64 = (1 << 47) - PAGE;
+/// The most that the pages in use may take.
+pub const MEMORY_BYTES: u64 = 8 << 30;
 pub const READ: u8 = 1;
 pub const WRITE: u8 = 2;
 pub const EXECUTE: u8 = 4;
@@ -224,6 +226,11 @@ impl Memory {
                 read.ok().filter(|&len| len > 0).ok_or(Trap::BeyondFile(address))?;
             }
             let frame = self.free_frames.pop().unwrap_or(self.frames.len());
+            if frame as u64 >= MEMORY_BYTES / PAGE
+                || frame == self.frames.len() && self.frames.try_reserve(1).is_err()
+            {
+                return Err(Trap::OutOfMemory);
+            }
             match self.frames.get_mut(frame) {
                 Some(reused) => *reused = contents,
                 None => self.frames.push(contents),

@@ -15,6 +15,8 @@ mod state;
 mod strings;
 mod symbols;
 mod tamper;
+#[cfg(test)]
+mod tests;
 mod thunk;
 mod xsave;
 
@@ -45,6 +47,7 @@ pub(crate) enum Trap {
     Unmapped(u64),
     Protected(u64),
     BeyondFile(u64),
+    OutOfMemory,
     /// A general-protection fault: bad alignment or a privileged instruction.
     General,
     Divide,
@@ -68,6 +71,8 @@ pub(crate) struct Machine {
     pub pc: u64,
     /// The cycles that have passed, which is all that the guest knows of time.
     pub clock: u64,
+    /// The `clock` at which a timer needs [`Machine::interrupt`] to be called, between instructions.
+    pub interrupt_at: u64,
     pub exit: Option<Exit>,
     /// Counts the changes to executable mappings.
     pub code_version: u64,
@@ -97,6 +102,7 @@ impl Machine {
             code,
             pc: start.entry,
             clock: 0,
+            interrupt_at: u64::MAX,
             exit: None,
             code_version: 1,
             modules,
@@ -114,13 +120,13 @@ impl Machine {
         self.state.cpu[word::RSP]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn fetch(&mut self, address: u64) -> Result<CodeId, Trap> {
         self.code.fetch(address, &mut self.state.memory)
     }
 
     /// Runs an instruction so that it can be rolled back, and returns the address of the next.
-    #[inline]
+    #[inline(always)]
     pub fn speculate(&mut self, id: CodeId) -> Result<u64, Trap> {
         self.state.execute(&self.code[id])
     }
@@ -147,6 +153,17 @@ impl Machine {
     #[inline]
     pub fn take_notices(&mut self) -> Vec<Notice> {
         std::mem::take(&mut self.notices)
+    }
+
+    /// The same as `step`, for a run without timing: one cycle passes, and timers may interrupt.
+    #[inline]
+    pub fn tick(&mut self) -> Result<Option<CodeId>> {
+        self.clock += 1;
+        if self.clock < self.interrupt_at {
+            return self.step();
+        }
+        self.interrupt();
+        Ok(None)
     }
 
     pub fn entries_of(&self, function: &str) -> Vec<u64> {
@@ -179,6 +196,11 @@ impl Machine {
             Trap::General => fault(libc::SIGSEGV, libc::SI_KERNEL, 0),
             Trap::Divide => fault(libc::SIGFPE, 1, at),
             Trap::Illegal => fault(libc::SIGILL, 2, at),
+            Trap::OutOfMemory => {
+                return Err(
+                    self.unsupported(format!("more than {} GiB of memory", memory::MEMORY_BYTES >> 30), at)
+                );
+            }
             Trap::FloatExceptions => {
                 return Err(self.unsupported("unmasked floating-point exceptions".into(), at));
             }

@@ -1,7 +1,5 @@
 //! Registers and memory, with a journal of old values that lets the core undo a wrong path.
 
-use std::collections::VecDeque;
-
 use super::Trap;
 use super::cpu::{Cpu, word};
 use super::memory::{Memory, WRITE};
@@ -58,7 +56,7 @@ pub struct State {
     pub further_loads: Vec<Access>,
     /// What the next load reads in place of memory. If empty, it reads zeros and has no address.
     pub substitute: Option<Vec<u8>>,
-    journal: VecDeque<OldValue>,
+    journal: Vec<OldValue>,
     released: u64,
 }
 
@@ -71,7 +69,7 @@ impl State {
             store: Access::default(),
             further_loads: Vec::new(),
             substitute: None,
-            journal: VecDeque::new(),
+            journal: Vec::new(),
             released: 0,
         }
     }
@@ -82,7 +80,7 @@ impl State {
 
     pub fn roll_back(&mut self, to: Checkpoint) {
         while self.checkpoint().0 > to.0
-            && let Some(old) = self.journal.pop_back()
+            && let Some(old) = self.journal.pop()
         {
             match old.memory() {
                 Some((address, size)) => (self.memory.write(address, &old.value.to_le_bytes()[..size]))
@@ -94,8 +92,12 @@ impl State {
 
     /// Makes everything before the checkpoint final.
     pub fn release(&mut self, to: Checkpoint) {
-        self.journal.drain(..(to.0 - self.released) as usize);
-        self.released = to.0;
+        const WORTH_MOVING: usize = 2048;
+        let finished = (to.0 - self.released) as usize;
+        if finished >= WORTH_MOVING.max(self.journal.len() / 2) {
+            self.journal.drain(..finished);
+            self.released = to.0;
+        }
     }
 
     pub fn release_all(&mut self) {
@@ -107,7 +109,7 @@ impl State {
     pub fn memory_at(&mut self, then: Checkpoint, range: Access) -> Result<Vec<u8>, Trap> {
         let mut bytes = vec![0; range.size as usize];
         self.memory.read(range.address, &mut bytes)?;
-        for old in self.journal.range((then.0 - self.released) as usize..).rev() {
+        for old in self.journal[(then.0 - self.released) as usize..].iter().rev() {
             let Some((address, size)) = old.memory() else { continue };
             for (at, &value) in (address..).zip(&old.value.to_le_bytes()[..size]) {
                 if let Some(byte) = bytes.get_mut(at.wrapping_sub(range.address) as usize) {
@@ -118,16 +120,9 @@ impl State {
         Ok(bytes)
     }
 
-    /// Journals the words whose bits are set.
-    #[inline]
-    pub(super) fn save_words(&mut self, words: [u64; 2]) {
-        for (first, mut bits) in [(0, words[0]), (64, words[1])] {
-            while bits != 0 {
-                let word = first + bits.trailing_zeros() as u8;
-                self.journal.push_back(OldValue { place: word.into(), value: self.cpu[word] });
-                bits &= bits - 1;
-            }
-        }
+    #[inline(always)]
+    pub(super) fn save_words(&mut self, words: &[u8]) {
+        self.journal.extend(words.iter().map(|&word| OldValue { place: word.into(), value: self.cpu[word] }));
     }
 
     /// Reads memory into the operand buffer.
@@ -176,11 +171,11 @@ impl State {
         if let Some(bytes) = self.memory.rest_of_page(address, WRITE)?.first_chunk_mut() {
             let (old, mask) = (u64::from_le_bytes(*bytes), super::cpu::low_bytes(u64::MAX, size));
             *bytes = (old & !mask | value & mask).to_le_bytes();
-            self.journal.push_back(OldValue { place: address | (size as u64) << 56, value: old });
+            self.journal.push(OldValue { place: address | (size as u64) << 56, value: old });
         } else {
             for (at, &new) in (address..).zip(&value.to_le_bytes()[..size]) {
                 let old = std::mem::replace(&mut self.memory.rest_of_page(at, WRITE)?[0], new);
-                self.journal.push_back(OldValue { place: at | 1 << 56, value: old.into() });
+                self.journal.push(OldValue { place: at | 1 << 56, value: old.into() });
             }
         }
         self.store = Access { address, size: size as u32 };

@@ -83,6 +83,7 @@ pub struct Caches {
 
 impl Caches {
     pub fn new(config: &Config) -> Self {
+        let instruction_sets = config.l1i.kilobytes * (1024 / LINE as u32) / config.l1i.ways;
         let levels = [&config.l1i, &config.l1d, &config.l2, &config.l3];
         Self {
             levels: levels.into_iter().filter(|it| it.kilobytes != 0).map(Cache::new).collect(),
@@ -91,7 +92,8 @@ impl Caches {
             arrivals: Vec::new(),
             strides: StridePrefetcher::new(config.prefetch.stride_lines),
             streams: StreamPrefetcher::new(config.prefetch.stream_lines),
-            instructions_ahead: config.prefetch.instruction_lines.into(),
+            // Any further, and a prefetch could evict the very line that fetch is waiting for.
+            instructions_ahead: config.prefetch.instruction_lines.min(instruction_sets - 1).into(),
             cycle: 0,
         }
     }

@@ -78,7 +78,7 @@ impl Tlbs {
     }
 
     /// The page and the cycles that finding it adds, or nothing until a walk has ended.
-    #[inline]
+    #[inline(always)]
     pub fn translate(&mut self, side: Side, request: &Request) -> Option<(Page, u32)> {
         let address = request.line * LINE;
         let (tag, delay) = match self.first[side as usize].touch(address >> self.page_bits) {
@@ -89,6 +89,7 @@ impl Tlbs {
         Some((Page { tag: page.tag.merge(tag), ..page }, delay))
     }
 
+    #[cold]
     fn refill(&mut self, side: Side, request: &Request) -> Option<Tag> {
         let page = (request.line * LINE) >> self.page_bits;
         let Some(&mut tag) = self.shared.touch(page) else {
@@ -113,6 +114,9 @@ impl Tlbs {
     #[inline]
     pub fn tick(&mut self, cycle: u64, caches: &mut Caches, observer: &mut Observer) -> bool {
         let before = self.walks.len();
+        if before == 0 {
+            return false;
+        }
         let finish = |tag| WalkStep::Finish { cycle: cycle + u64::from(self.config.walk_latency), tag };
         self.walks.retain_mut(|walk| {
             match walk.step {

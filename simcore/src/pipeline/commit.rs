@@ -13,8 +13,12 @@ use crate::statistics::Stall;
 use crate::uops::{BranchKind, Resource, registers};
 
 impl Core {
+    #[inline(never)]
     pub(super) fn commit(&mut self, defenses: &mut Defenses) -> Result<()> {
         let first = self.instructions.head;
+        if self.machine.clock >= self.machine.interrupt_at {
+            self.take_interrupt(defenses);
+        }
         let mut slots = self.config.back_end.commit_width as i16;
         let mut stall = None;
         while self.instructions.head < self.renamer.next && self.counts.instructions < self.instruction_limit
@@ -44,11 +48,11 @@ impl Core {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self, id: InstructionId, defenses: &mut Defenses) -> Result<()> {
         let instruction = &self.instructions[id];
         let (code, shape, next, sequel) =
-            (instruction.code, instruction.shape, instruction.next, instruction.sequel);
+            (instruction.code, &instruction.shape, instruction.next, instruction.sequel);
         let is_whole = shape.branch != Some(BranchKind::Repeat) || next != instruction.address;
         self.counts.instructions += u64::from(is_whole);
         self.counts.micro_operations += instruction.uops.end - instruction.uops.start;
@@ -133,12 +137,21 @@ impl Core {
         defenses.follow_modules(self)
     }
 
+    #[cold]
     fn deliver_fault(&mut self, defenses: &mut Defenses) -> Result<()> {
         defenses.try_each(|it| it.faulted(self))?;
         self.machine.step()?;
         self.last_commit = self.cycle;
         self.resume_after_kernel(self.config.back_end.system_call_latency);
         Ok(())
+    }
+
+    #[cold]
+    fn take_interrupt(&mut self, defenses: &mut Defenses) {
+        self.squash(self.instructions.head, defenses);
+        self.machine.state.release_all();
+        self.machine.interrupt();
+        self.resume_after_kernel(self.config.back_end.system_call_latency);
     }
 
     fn resume_after_kernel(&mut self, latency: u32) {
@@ -169,7 +182,9 @@ impl Core {
             self.machine.state.release_all();
         } else {
             self.machine.state.release(self.instructions[head].before);
-            self.unpark(|wait| wait == Wait::Oldest(head));
+            if self.instructions[head].loaded.page.uncacheable {
+                self.unpark(|wait| wait == Wait::Oldest(head));
+            }
         }
     }
 

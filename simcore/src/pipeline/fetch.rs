@@ -92,12 +92,17 @@ impl Core {
         self.front_end.stays_full = true;
     }
 
+    #[inline(never)]
     pub(super) fn fetch(&mut self, defenses: &mut Defenses) {
+        if self.front_end.resumes_at > self.cycle {
+            return;
+        }
+        let queued = (self.instructions.tail - self.renamer.next) as usize;
+        let room =
+            (self.front_end.capacity - queued).min(self.instructions.capacity() - self.instructions.len());
         let mut fetched = 0;
         while self.front_end.flow == Flow::Running
-            && self.front_end.resumes_at <= self.cycle
-            && fetched < self.front_end.width
-            && ((self.instructions.tail - self.renamer.next) as usize) < self.front_end.capacity
+            && fetched < room.min(self.front_end.width as usize)
             && self.fetch_one(defenses)
         {
             fetched += 1;
@@ -121,21 +126,36 @@ impl Core {
             self.front_end.stall = Some(Stall::InstructionCache);
             return false;
         }
-        let mut steer = Steer::Predict;
-        defenses.all(|it| {
-            steer = it.steer(self, id, code);
-            steer == Steer::Predict
-        });
+        let steer =
+            if defenses.any_active() { self.ask_to_steer(id, code, defenses) } else { Steer::Predict };
         if steer == Steer::Retry {
             self.front_end.stall = Some(Stall::Defense);
             return false;
         }
         self.admit(code, address);
-        self.front_end.pc = self.choose_sequel(id, steer, fall_through);
+        let instruction = &self.instructions[id];
+        let is_plain =
+            instruction.shape.branch.is_none() && instruction.trap.is_none() && steer == Steer::Predict;
+        self.front_end.pc = if is_plain { fall_through } else { self.choose_sequel(id, steer, fall_through) };
         if self.trace.is_some() {
             self.trace_fetch(id);
         }
-        self.front_end.pc == fall_through
+        let is_taken = self.front_end.pc != fall_through;
+        if is_taken && self.front_end.pc != address {
+            let resumes_at = self.cycle + 1 + u64::from(self.config.front_end.taken_branch_delay);
+            self.front_end.resumes_at = self.front_end.resumes_at.max(resumes_at);
+        }
+        !is_taken
+    }
+
+    #[cold]
+    fn ask_to_steer(&mut self, id: InstructionId, code: CodeId, defenses: &mut Defenses) -> Steer {
+        let mut steer = Steer::Predict;
+        defenses.all(|it| {
+            steer = it.steer(self, id, code);
+            steer == Steer::Predict
+        });
+        steer
     }
 
     /// Whether the instruction's bytes are at hand. If not, they have been sent for.
@@ -160,6 +180,7 @@ impl Core {
         has_lines
     }
 
+    #[inline(never)]
     fn read_code_line(&mut self, cause: CodeId, line: u64) -> bool {
         let request = Request { line, purpose: Purpose::Fetch, tag: self.front_end.tag, cause };
         let Some((page, delay)) = self.tlbs.translate(Side::Instruction, &request) else { return false };
@@ -177,26 +198,28 @@ impl Core {
     /// Runs an instruction, and puts it at the end of the window.
     #[inline]
     fn admit(&mut self, code: CodeId, address: u64) {
-        let mut shape = self.template(code).shape;
+        let shape = &self.templates.prepare(code, &self.machine.code[code]).shape;
         let is_fused = shape.branch == Some(BranchKind::Conditional)
             && self.instructions.tail > self.renamer.next
             && self.instructions[self.instructions.tail - 1].shape.special == Special::Comparison;
-        if is_fused {
-            shape.needs[Resource::ReorderBuffer as usize] = 0;
-            shape.needs[Resource::IssueQueue as usize] = 0;
-        }
         let (id, new) = self.instructions.push();
-        (new.code, new.address, new.shape, new.sequel) = (code, address, shape, Sequel::Certain);
+        (new.code, new.address, new.sequel) = (code, address, Sequel::Certain);
+        new.shape = *shape;
+        if is_fused {
+            new.shape.needs[Resource::ReorderBuffer as usize] = 0;
+            new.shape.needs[Resource::IssueQueue as usize] = 0;
+        }
         (new.is_resolved, new.was_mispredicted, new.is_fused, new.leaves_region) =
             (false, false, is_fused, false);
-        (new.loaded, new.substitute) = (Loaded::default(), None);
+        new.loaded = Loaded::default();
+        new.substitute = None;
         new.renames_at = self.cycle + self.front_end.depth - self.front_end.lead;
         self.counts.fetched += 1;
         self.run(id);
     }
 
     /// Runs an instruction on the functional machine, whose state must be that from before it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run(&mut self, id: InstructionId) {
         let instruction = &mut self.instructions[id];
         instruction.before = self.machine.state.checkpoint();
@@ -218,7 +241,7 @@ impl Core {
     }
 
     /// Returns where fetch goes on. A fault does not stop it, as fetch cannot know of one yet.
-    #[inline]
+    #[inline(never)]
     fn choose_sequel(&mut self, id: InstructionId, steer: Steer, fall_through: u64) -> u64 {
         let instruction = &mut self.instructions[id];
         let decoded = &self.machine.code[instruction.code];

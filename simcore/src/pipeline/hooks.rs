@@ -154,19 +154,32 @@ impl Defenses {
         self.active.iter().map(|&index| &*self.all[index])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn each(&mut self, mut hook: impl FnMut(&mut dyn Defense)) {
-        self.active.iter().for_each(|&index| hook(&mut *self.all[index]));
+        self.all(|it| {
+            hook(it);
+            true
+        });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_each(&mut self, mut hook: impl FnMut(&mut dyn Defense) -> Result<()>) -> Result<()> {
+        if !self.any_active() {
+            return Ok(());
+        }
         self.active.iter().try_for_each(|&index| hook(&mut *self.all[index]))
     }
 
     /// Whether none objects. Those after an objection are not asked.
-    #[inline]
-    pub fn all(&mut self, mut hook: impl FnMut(&mut dyn Defense) -> bool) -> bool {
+    #[inline(always)]
+    pub fn all(&mut self, hook: impl FnMut(&mut dyn Defense) -> bool) -> bool {
+        !self.any_active() || self.ask(hook)
+    }
+
+    /// Out of line, to keep the stages small for the baseline.
+    #[cold]
+    #[inline(never)]
+    fn ask(&mut self, mut hook: impl FnMut(&mut dyn Defense) -> bool) -> bool {
         self.active.iter().all(|&index| hook(&mut *self.all[index]))
     }
 

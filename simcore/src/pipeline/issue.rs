@@ -20,6 +20,8 @@ pub(super) struct Scheduler {
     /// Ports that an operation holds for several cycles, and until when.
     busy_ports: u32,
     free_at: [u64; PORTS],
+    /// How many waiting operations rename has bound to each port. The last entry counts for none.
+    bound: [u16; PORTS + 1],
     /// The last cycle in which a defence kept back the oldest instruction.
     pub oldest_vetoed_at: u64,
 }
@@ -33,6 +35,7 @@ impl Scheduler {
             held: Vec::new(),
             busy_ports: 0,
             free_at: [0; PORTS],
+            bound: [0; PORTS + 1],
             oldest_vetoed_at: 0,
         }
     }
@@ -42,12 +45,35 @@ impl Scheduler {
         &mut self.ready[(id / WORD_BITS) as usize & (self.ready.len() - 1)]
     }
 
+    /// It must not be ready yet.
     #[inline]
-    pub fn set_ready(&mut self, id: UopId, is_ready: bool) {
-        let (word, bit) = (self.word(id), 1 << (id % WORD_BITS));
-        let was_ready = *word & bit != 0;
-        *word = if is_ready { *word | bit } else { *word & !bit };
-        self.ready_count = self.ready_count + u32::from(is_ready) - u32::from(was_ready);
+    pub fn mark_ready(&mut self, id: UopId) {
+        *self.word(id) |= 1 << (id % WORD_BITS);
+        self.ready_count += 1;
+    }
+
+    #[inline]
+    pub fn unmark(&mut self, id: UopId) {
+        let word = self.word(id);
+        let was_ready = *word >> (id % WORD_BITS) & 1;
+        *word &= !(1 << (id % WORD_BITS));
+        self.ready_count -= was_ready as u32;
+    }
+
+    /// Binds an operation to the least busy of its ports.
+    #[inline]
+    pub fn choose_port(&mut self, ports: u32) -> u32 {
+        let rank = |port: usize| u32::from(self.bound[port]) << 8 | (PORTS - port) as u32;
+        let Some(best) = registers::each(ports.into()).map(rank).min() else { return 0 };
+        let port = PORTS - (best & 0xff) as usize;
+        self.bound[port] = self.bound[port].wrapping_add(1);
+        1 << port
+    }
+
+    #[inline]
+    pub fn release_port(&mut self, ports: u32) {
+        let bound = &mut self.bound[ports.trailing_zeros() as usize];
+        *bound = bound.wrapping_sub(1);
     }
 
     fn taken_ports(&mut self, cycle: u64) -> u32 {
@@ -59,6 +85,7 @@ impl Scheduler {
 }
 
 impl Core {
+    #[inline(never)]
     pub(super) fn issue(&mut self, defenses: &mut Defenses) {
         let mut taken = self.scheduler.taken_ports(self.cycle);
         let (mut width, mut unseen) = (self.config.back_end.issue_width, self.scheduler.ready_count);
@@ -71,7 +98,7 @@ impl Core {
                 if free == 0 && ports != 0 || !self.may_issue(id, defenses) {
                     continue;
                 }
-                self.scheduler.set_ready(id, false);
+                self.scheduler.unmark(id);
                 if self.start_uop(id, defenses) && free != 0 {
                     let port = free.ilog2();
                     taken |= 1 << port;
@@ -89,12 +116,13 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn may_issue(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
         // A parked one has had its leave.
         !defenses.any_active() || self.uops[id].state == State::Parked || self.ask_to_issue(id, defenses)
     }
 
+    #[cold]
     fn ask_to_issue(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
         let tag_of = |(register, producer): (usize, Option<UopId>)| {
             producer.map_or(self.register_tags[register], |it| self.uops[it].tag)
@@ -117,6 +145,7 @@ impl Core {
         let (op, instruction) = (uop.op, uop.instruction);
         if std::mem::replace(&mut uop.state, State::Parked) == State::Waiting {
             self.renamer.release_one(op.queue);
+            self.scheduler.release_port(op.ports);
             self.trace_stage(instruction, if op.kind == Kind::Load { "Ld" } else { "X" });
         }
         match op.kind {
@@ -132,7 +161,7 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_after(&mut self, id: UopId, latency: u32) {
         let (uop, cycle) = (&mut self.uops[id], self.cycle + u64::from(latency.max(1)));
         (uop.state, uop.finishes_at) = (State::Executing, cycle);
@@ -140,18 +169,19 @@ impl Core {
     }
 
     /// Takes up a micro-operation whose sources have all become ready.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake(&mut self, id: UopId, defenses: &mut Defenses) {
         if self.uops[id].op.latency == 0
             && self.instruction_of(id).trap.is_none()
             && self.may_issue(id, defenses)
         {
-            self.try_finish(id, defenses);
+            self.finish_at_once(id, defenses);
         } else {
-            self.scheduler.set_ready(id, true);
+            self.scheduler.mark_ready(id);
         }
     }
 
+    #[inline(never)]
     pub(super) fn finish(&mut self, defenses: &mut Defenses) {
         let now = self.cycle as usize % WHEEL_CYCLES;
         if !self.scheduler.wheel[now].is_empty() {
@@ -170,12 +200,18 @@ impl Core {
         self.take_redirect(defenses);
         if !self.scheduler.held.is_empty() {
             for id in std::mem::take(&mut self.scheduler.held) {
-                self.try_finish(id, defenses);
+                self.finish_at_once(id, defenses);
             }
             self.take_redirect(defenses);
         }
     }
 
+    #[inline(never)]
+    fn finish_at_once(&mut self, id: UopId, defenses: &mut Defenses) {
+        self.try_finish(id, defenses);
+    }
+
+    #[inline(always)]
     fn try_finish(&mut self, id: UopId, defenses: &mut Defenses) {
         if !(defenses.all(|it| it.may_finish(self, id)) || self.note_veto(id)) {
             self.uops[id].state = State::Held;
@@ -189,10 +225,10 @@ impl Core {
             self.trace_stage(instruction, "Cm");
         }
         match kind {
+            Kind::Compute | Kind::Load => {}
             Kind::Branch => self.resolve_branch(instruction),
             Kind::StoreAddress => self.finish_store_address(id),
             Kind::StoreData => self.finish_store_data(id),
-            Kind::Compute | Kind::Load => {}
         }
         while link.distance != 0 {
             let consumer_id = id + u64::from(link.distance);
@@ -205,6 +241,7 @@ impl Core {
         }
     }
 
+    #[inline(never)]
     fn resolve_branch(&mut self, id: super::InstructionId) {
         let branch = &mut self.instructions[id];
         match branch.sequel {

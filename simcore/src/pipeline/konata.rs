@@ -69,8 +69,15 @@ impl Core {
         trace.line(self.cycle, format_args!("L\t{serial}\t1\t{site}\nS\t{serial}\t0\tF"));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn trace_stage(&mut self, id: InstructionId, stage: &'static str) {
+        if self.trace.is_some() {
+            self.write_stage(id, stage);
+        }
+    }
+
+    #[cold]
+    fn write_stage(&mut self, id: InstructionId, stage: &'static str) {
         if let Some(trace) = &mut self.trace
             && let Some((serial, current)) = trace.open.get_mut(&id)
             && std::mem::replace(current, stage) != stage
@@ -80,6 +87,7 @@ impl Core {
         }
     }
 
+    #[cold]
     pub(super) fn trace_end(&mut self, id: InstructionId, is_squashed: bool) {
         if let Some(trace) = &mut self.trace {
             trace.end(self.cycle, id, is_squashed);

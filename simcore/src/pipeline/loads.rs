@@ -69,12 +69,15 @@ impl Core {
         false
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn unpark(&mut self, is_over: impl Fn(Wait) -> bool) {
+        if self.loads.parked.is_empty() {
+            return;
+        }
         self.loads.parked.retain(|&(wait, id)| {
             let is_over = is_over(wait);
             if is_over {
-                self.scheduler.set_ready(id, true);
+                self.scheduler.mark_ready(id);
             }
             !is_over
         });
@@ -89,6 +92,7 @@ impl Core {
     }
 
     /// Returns false if the load was parked.
+    #[inline(never)]
     pub(super) fn start_load(&mut self, id: UopId, defenses: &mut Defenses) -> bool {
         let instruction = self.uops[id].instruction;
         let InFlight { load, code, address, store_id, shape, .. } = self.instructions[instruction];
@@ -123,8 +127,7 @@ impl Core {
         }
         let mut rule = LoadRule::default();
         defenses.each(|it| it.restrict_load(self, id, &mut rule));
-        let is_vector = self.uops[id].op.class == Class::VectorLoad;
-        let delay = delay + u32::from(is_vector) * self.config.back_end.vector_load_delay;
+        let delay = delay + u32::from(shape.load_delay);
         if self.follows_unresolved_store(instruction)
             && (rule.waits_for_store_addresses
                 || !self.config.back_end.store_bypass
@@ -133,24 +136,35 @@ impl Core {
             return self.park(id, Wait::StoreAddresses(store_id));
         }
         let overlaps = self.find_overlaps(instruction);
-        let mut latency = self.config.l1d.latency;
+        let timing = &self.config.back_end;
+        let mut latency = self.config.l1d.latency + delay;
+        if self.instructions[instruction].loaded.failed_to_forward {
+            // The store's data took a cycle to reach the queue, and another to leave it.
+            latency = latency.max(timing.failed_forwarding_latency.saturating_sub(2));
+        }
         let mut is_forwarded = false;
         if let Some(source) = overlaps.known {
             let (store, loading) = (&self.store_queue[source], &mut self.instructions[instruction]);
             if !store.access.covers(load) || !loading.further_loads.is_empty() || page.uncacheable {
+                loading.loaded.failed_to_forward = true;
                 return self.park(id, Wait::StoreWritten(source));
             } else if !store.has_data {
                 return self.park(id, Wait::StoreData(source));
             }
             loading.loaded.forwarded = Some(store.data_tag);
             // The store's data took a cycle to reach the queue.
-            latency = self.config.back_end.forwarding_latency - 1;
+            let is_same_slot = shape.uses_stack_slot && store.uses_stack_slot && store.access == load;
+            latency = match timing.stack_forwarding_latency {
+                quicker if quicker != 0 && is_same_slot => quicker - 1,
+                _ if self.uops[id].op.class == Class::VectorLoad => timing.forwarding_latency - 1 + delay,
+                _ => timing.forwarding_latency - 1,
+            };
             is_forwarded = true;
             self.counts.forwarded_loads += 1;
         }
-        self.instructions[instruction].loaded.latency = (latency + delay) as u16;
+        self.instructions[instruction].loaded.latency = latency as u16;
         if is_forwarded && !rule.always_reads_cache {
-            self.finish_after(id, latency + delay);
+            self.finish_after(id, latency);
         } else if !self.request_lines(id, request) {
             return self.park(id, Wait::Memory);
         }
@@ -163,12 +177,15 @@ impl Core {
     #[inline]
     fn find_overlaps(&self, id: InstructionId) -> Overlaps {
         let (instruction, mut overlaps) = (&self.instructions[id], Overlaps::default());
-        let youngest = instruction.loads().map(|it| self.stores.youngest_near(it)).max().unwrap_or(0);
+        let is_scattered = !instruction.further_loads.is_empty();
+        let youngest =
+            if is_scattered { instruction.store_id } else { self.stores.youngest_near(instruction.load) };
         for store_id in (self.store_queue.head..instruction.store_id.min(youngest + 1)).rev() {
             let store = &self.store_queue[store_id];
             if store.access.size != 0
                 && !store.is_flush
-                && instruction.loads().any(|it| it.overlaps(store.access))
+                && (instruction.load.overlaps(store.access)
+                    || instruction.further_loads.iter().any(|it| it.overlaps(store.access)))
             {
                 if store.has_address {
                     overlaps.known = Some(store_id);

@@ -35,12 +35,10 @@ use crate::observe::Observer;
 use crate::predict::Predictor;
 use crate::statistics::{CoreCounts, Heat};
 use crate::tag::Tag;
-use crate::uops::{Template, Templates, registers};
+use crate::uops::{MOST_UOPS, Template, Templates, registers};
 
 /// No instruction takes this long, even behind the slowest DRAM that can be configured.
 const DEADLOCK_CYCLES: u64 = 200_000_000;
-/// Most instructions need far fewer, and rename waits if the ring fills.
-const UOPS_PER_SLOT: usize = 3;
 
 /// The public fields are what defences may look at.
 pub struct Core {
@@ -80,14 +78,16 @@ impl Core {
     pub fn new(config: &Config, machine: Machine) -> Self {
         let (front_end, back_end) = (FrontEnd::new(config), &config.back_end);
         let slots = back_end.reorder_buffer as usize;
-        let uops = Ring::new(UOPS_PER_SLOT * slots + 2 * issue::WORD_BITS as usize);
+        // Fused branches, loads and stores' data have no slots of their own. The rings are small
+        // for the sake of the host's caches, and a stage waits in the rare case that one fills.
+        let unslotted = slots / 4 + (back_end.load_queue + back_end.store_queue) as usize;
+        let uops = Ring::new(slots + unslotted + MOST_UOPS + issue::WORD_BITS as usize);
         Self {
             config: config.clone(),
             cycle: 0,
             machine,
             templates: Templates::new(config),
-            // A fused branch has no slot of its own.
-            instructions: Ring::new(2 * slots + front_end.capacity + 1),
+            instructions: Ring::new(slots + slots / 2 + front_end.capacity),
             store_queue: Ring::new(back_end.store_queue as usize),
             register_tags: [Tag::default(); registers::COUNT],
             caches: Caches::new(config),
@@ -140,8 +140,8 @@ impl Core {
         self.receive_lines(walked);
         self.finish(defenses);
         self.commit(defenses)?;
-        self.write_stores(defenses);
         self.issue(defenses);
+        self.write_stores(defenses);
         self.rename(defenses);
         self.fetch(defenses);
         if self.cycle - self.last_commit > DEADLOCK_CYCLES {

@@ -1,13 +1,21 @@
 //! Rename: gives instructions their entries in the window, and ties each source to its producer.
 
+use bytemuck::cast;
+
 use super::window::Link;
-use super::{Core, Defenses, InstructionId, State, UopId, issue};
+use super::{Core, Defenses, InstructionId, Ring, State, Uop, UopId, issue};
 use crate::config::Config;
 use crate::tag::Tag;
 use crate::uops::{MOST_UOPS, MicroOp, Resource, Resources, Special, registers};
 
 /// The physical registers that hold the committed state.
 const ARCHITECTURAL_REGISTERS: u32 = 16;
+
+/// All the amounts as one number, to add or subtract them in one step.
+#[inline]
+fn packed(resources: Resources) -> u128 {
+    cast(resources)
+}
 
 pub(super) struct Renamer {
     /// The first instruction that is not renamed yet.
@@ -36,11 +44,40 @@ impl Renamer {
         Self { next: 1, free: free.map(|it| it as i16), writers: [0; registers::COUNT], overrun: 0 }
     }
 
+    /// Ties a new micro-operation to its producers, and returns whether all of them are done.
+    #[inline]
+    fn connect(&mut self, uops: &mut Ring<Uop>, id: UopId, op: &MicroOp) -> bool {
+        (uops[id].first_consumer, uops[id].producers) = Default::default();
+        let mut awaited = 0;
+        for (source, register) in registers::each(op.reads).enumerate() {
+            let writer = self.writers[register];
+            if writer < uops.head {
+                continue;
+            }
+            let distance = (id - writer) as u16;
+            uops[id].producers[source] = distance;
+            let producer = &mut uops[writer];
+            if producer.state != State::Done {
+                let link = Link { distance, source: source as u8 };
+                uops[id].next_consumer[source] = std::mem::replace(&mut producer.first_consumer, link);
+                awaited += 1;
+            }
+        }
+        uops[id].awaited_sources = awaited;
+        // The flags are spelled out, as a loop of varying length is slow.
+        for flag in [registers::CARRY, registers::OVERFLOW, registers::OTHER_FLAGS] {
+            let writer = &mut self.writers[flag.ilog2() as usize];
+            *writer = std::hint::select_unpredictable(op.writes & flag != 0, id, *writer);
+        }
+        registers::each(op.writes & !registers::FLAGS).for_each(|register| self.writers[register] = id);
+        awaited == 0
+    }
+
     /// Frees what an instruction holds to its end, which is all but the two queues and its store.
     #[inline]
     pub fn release(&mut self, needs: &Resources) {
         const HELD_TO_THE_END: Resources = [-1, 0, 0, -1, 0, -1, -1, 0];
-        self.free = std::array::from_fn(|it| self.free[it] + (needs[it] & HELD_TO_THE_END[it]));
+        self.free = cast(packed(self.free) + (packed(*needs) & packed(HELD_TO_THE_END)));
     }
 
     #[inline]
@@ -52,6 +89,7 @@ impl Renamer {
 }
 
 impl Core {
+    #[inline(never)]
     pub(super) fn rename(&mut self, defenses: &mut Defenses) {
         let mut slots = self.config.back_end.rename_width as i16 - self.renamer.overrun;
         while self.renamer.next < self.instructions.tail {
@@ -64,11 +102,13 @@ impl Core {
             {
                 break;
             }
-            let left: Resources = std::array::from_fn(|it| self.renamer.free[it] - needs[it]);
+            let left: Resources = cast(packed(self.renamer.free).wrapping_sub(packed(needs)));
+            let shortfalls = packed(left) & packed([i16::MIN; 8]);
             // Issue scans whole words of the ring, so its two ends must not share one.
             let ring_is_full = self.uops.len() + MOST_UOPS + issue::WORD_BITS as usize > self.uops.capacity();
-            if left.iter().fold(0, |all, it| all | it) < 0 || ring_is_full {
-                self.counts.full_cycles.count(left.iter().position(|&it| it < 0).unwrap_or(0));
+            if shortfalls != 0 || ring_is_full {
+                let lacking = shortfalls.trailing_zeros() / i16::BITS;
+                self.counts.full_cycles.count(lacking as usize % left.len());
                 break;
             }
             slots -= needs[Resource::ReorderBuffer as usize];
@@ -98,42 +138,21 @@ impl Core {
             self.enqueue_store(id);
         }
         let mut ready = 0u32;
-        for index in 0..count {
-            let op = self.templates[code].ops[index];
-            let op = if is_fused { MicroOp { ports: 0, latency: 0, queue: None, ..op } } else { op };
-            ready |= u32::from(self.add_uop(id, op)) << index;
+        for (index, op) in self.templates[code].ops.iter().enumerate() {
+            let (uop_id, uop) = self.uops.push();
+            uop.op = *op;
+            (uop.instruction, uop.state, uop.tag) = (id, State::Waiting, Tag::default());
+            if is_fused {
+                (uop.op.ports, uop.op.latency, uop.op.queue) = (0, 0, None);
+            } else if self.config.back_end.early_port_choice {
+                uop.op.ports = self.scheduler.choose_port(op.ports);
+            }
+            ready |= u32::from(self.renamer.connect(&mut self.uops, uop_id, op)) << index;
         }
         self.trace_stage(id, "Rn");
         defenses.each(|it| it.renamed(self, id));
         for index in registers::each(ready.into()) {
             self.wake(first + index as u64, defenses);
         }
-    }
-
-    /// Returns whether all its sources are ready.
-    #[inline]
-    fn add_uop(&mut self, instruction: InstructionId, op: MicroOp) -> bool {
-        let (id, uop) = self.uops.push();
-        (uop.op, uop.instruction, uop.state, uop.tag) = (op, instruction, State::Waiting, Tag::default());
-        (uop.first_consumer, uop.producers) = Default::default();
-        let mut awaited = 0;
-        for (source, register) in registers::each(op.reads).enumerate() {
-            let writer = self.renamer.writers[register];
-            if writer < self.uops.head {
-                continue;
-            }
-            let distance = (id - writer) as u16;
-            self.uops[id].producers[source] = distance;
-            let producer = &mut self.uops[writer];
-            if producer.state != State::Done {
-                let link =
-                    std::mem::replace(&mut producer.first_consumer, Link { distance, source: source as u8 });
-                self.uops[id].next_consumer[source] = link;
-                awaited += 1;
-            }
-        }
-        self.uops[id].awaited_sources = awaited;
-        registers::each(op.writes).for_each(|register| self.renamer.writers[register] = id);
-        awaited == 0
     }
 }

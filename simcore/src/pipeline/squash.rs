@@ -75,8 +75,9 @@ impl Core {
             let uop = &mut self.uops[id];
             if std::mem::replace(&mut uop.state, State::Squashed) == State::Waiting {
                 self.renamer.release_one(uop.op.queue);
+                self.scheduler.release_port(uop.op.ports);
             }
-            self.scheduler.set_ready(id, false);
+            self.scheduler.unmark(id);
         }
         self.uops.tail = end;
         self.renamer.writers.fill(0);

@@ -60,8 +60,13 @@ impl Core {
     pub(super) fn enqueue_store(&mut self, id: InstructionId) {
         let instruction = &self.instructions[id];
         let is_flush = instruction.shape.special == Special::Flush;
-        *self.store_queue.push().1 =
-            Store { instruction: id, code: instruction.code, is_flush, ..Store::default() };
+        *self.store_queue.push().1 = Store {
+            instruction: id,
+            code: instruction.code,
+            is_flush,
+            uses_stack_slot: instruction.shape.uses_stack_slot,
+            ..Store::default()
+        };
         self.refresh_store(id);
     }
 
@@ -79,7 +84,7 @@ impl Core {
     }
 
     /// Returns false if it was parked.
-    #[inline]
+    #[inline(never)]
     pub(super) fn start_store_address(&mut self, id: UopId) -> bool {
         let store_id = self.instruction_of(id).store_id;
         let store = &mut self.store_queue[store_id];
@@ -95,6 +100,7 @@ impl Core {
         true
     }
 
+    #[inline(never)]
     pub(super) fn finish_store_address(&mut self, id: UopId) {
         let store_id = self.instruction_of(id).store_id;
         let store = &mut self.store_queue[store_id];
@@ -126,7 +132,7 @@ impl Core {
     }
 
     /// A store's line is sent for at commit, so that misses behind the oldest store overlap.
-    #[inline]
+    #[inline(never)]
     pub(super) fn commit_store(&mut self) {
         let store = &self.store_queue[self.stores.committed];
         if self.stores.committed != self.store_queue.head
@@ -140,6 +146,7 @@ impl Core {
     }
 
     pub(super) fn write_stores(&mut self, defenses: &mut Defenses) {
+        let mut open_line = None;
         for _ in 0..self.config.back_end.stores_per_cycle {
             let id = self.store_queue.head;
             if id == self.stores.committed
@@ -150,7 +157,7 @@ impl Core {
             }
             let mut lines = lines_of(self.store_queue[id].access).skip(self.stores.lines_written);
             if let Some(line) = lines.next()
-                && !self.write_line(id, line, defenses)
+                && (*open_line.get_or_insert(line) != line || !self.write_line(id, line, defenses))
             {
                 return;
             }

@@ -16,14 +16,17 @@ pub type StoreId = u64;
 /// A queue whose entries keep their ids. Slots are reused as they are, to save clearing them.
 pub struct Ring<T> {
     slots: Box<[T]>,
+    /// One less than the number of slots.
+    mask: usize,
     pub head: u64,
     pub tail: u64,
 }
 
 impl<T: Default> Ring<T> {
     pub fn new(capacity: usize) -> Self {
+        let slots: Box<[T]> = (0..capacity.next_power_of_two()).map(|_| T::default()).collect();
         // No id is zero, which so can stand for something long gone.
-        Self { slots: (0..capacity.next_power_of_two()).map(|_| T::default()).collect(), head: 1, tail: 1 }
+        Self { mask: slots.len() - 1, slots, head: 1, tail: 1 }
     }
 }
 
@@ -57,14 +60,16 @@ impl<T> Index<u64> for Ring<T> {
 
     #[inline]
     fn index(&self, id: u64) -> &T {
-        &self.slots[id as usize & (self.slots.len() - 1)]
+        // SAFETY: the mask is less than the length. A check here would be the most run code.
+        unsafe { self.slots.get_unchecked(id as usize & self.mask) }
     }
 }
 
 impl<T> IndexMut<u64> for Ring<T> {
     #[inline]
     fn index_mut(&mut self, id: u64) -> &mut T {
-        &mut self.slots[id as usize & (self.slots.len() - 1)]
+        // SAFETY: the mask is less than the length.
+        unsafe { self.slots.get_unchecked_mut(id as usize & self.mask) }
     }
 }
 
@@ -125,6 +130,7 @@ pub struct Loaded {
     pub(super) lines_requested: u8,
     pub(super) lines_awaited: u8,
     pub(super) has_all_requests: bool,
+    pub(super) failed_to_forward: bool,
     pub(super) latency: u16,
 }
 
@@ -151,6 +157,7 @@ pub(super) struct Link {
 }
 
 #[derive(Default)]
+#[repr(align(64))]
 pub struct Uop {
     pub op: MicroOp,
     pub instruction: InstructionId,
@@ -177,4 +184,5 @@ pub struct Store {
     pub has_address: bool,
     pub has_data: bool,
     pub is_flush: bool,
+    pub(super) uses_stack_slot: bool,
 }

@@ -194,7 +194,7 @@ impl Predictor {
     }
 
     /// Retires the oldest branch, and returns whether the predictors learned from it.
-    #[inline]
+    #[inline(never)]
     pub fn commit(&mut self, next: u64, was_wrong: bool) -> bool {
         let Some(record) = self.in_flight.pop_front().filter(|it| it.was_predicted) else { return false };
         let Branch { kind, address, fall_through, .. } = record.branch;

@@ -57,15 +57,19 @@ impl Tage {
 
     #[inline]
     pub fn predict(&self, address: u64, history: &Folded) -> Verdict {
-        let mut matches = (0..TABLES).rev().filter_map(|table| {
+        let mut entries = [self.tagged[0]; TABLES];
+        let mut matches = 0u32;
+        for (table, entry) in entries.iter_mut().enumerate() {
             let (index, tag) = self.locate(table, address, history);
-            (self.tagged[index].tag == tag).then(|| (table, self.tagged[index]))
-        });
+            *entry = self.tagged[index];
+            matches |= u32::from(entry.tag == tag) << table;
+        }
         let base_taken = self.base[self.base_index(address)] >= 0;
-        let Some((table, entry)) = matches.next() else {
+        let Some(table) = matches.checked_ilog2() else {
             return Verdict { taken: base_taken, provider_taken: base_taken, ..Verdict::default() };
         };
-        let alternative_taken = matches.next().map_or(base_taken, |(_, it)| it.counter >= 0);
+        let (entry, alternative) = (entries[table as usize], (matches ^ 1 << table).checked_ilog2());
+        let alternative_taken = alternative.map_or(base_taken, |it| entries[it as usize].counter >= 0);
         let provider_taken = entry.counter >= 0;
         let provider_is_new = entry.useful == 0 && matches!(entry.counter, -1 | 0);
         let taken =

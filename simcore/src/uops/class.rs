@@ -140,8 +140,7 @@ impl Class {
 }
 
 fn is_complex_address(instruction: &Instruction) -> bool {
-    let has_three_parts = instruction.memory_base() != Register::None
+    instruction.memory_base() != Register::None
         && instruction.memory_index() != Register::None
-        && instruction.memory_displacement64() != 0;
-    has_three_parts || instruction.memory_index_scale() > 1
+        && instruction.memory_displacement64() != 0
 }

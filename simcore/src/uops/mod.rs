@@ -115,6 +115,10 @@ pub struct Shape {
     pub branch: Option<BranchKind>,
     pub special: Special,
     pub needs: Resources,
+    /// It only moves a general register, to or from `rsp` and a constant.
+    pub uses_stack_slot: bool,
+    /// The cycles that its kind of load adds to a cache's latency.
+    pub load_delay: u16,
 }
 
 pub struct Template {
@@ -167,7 +171,7 @@ impl Template {
                 _ => Special::None,
             },
         };
-        let shape = Shape { branch: BranchKind::of(decoded), special, needs: Resources::default() };
+        let shape = Shape { branch: BranchKind::of(decoded), special, ..Shape::default() };
         let mut builder = Builder { template: Self { shape, ops: Vec::new() }, config };
         builder.split(decoded, Usage::of(instruction, info.info(instruction)));
         let shape = &mut builder.template.shape;
@@ -176,6 +180,7 @@ impl Template {
         if shape.special == Special::Comparison && (*slots > 1 || !config.front_end.fusion) {
             shape.special = Special::None;
         }
+        builder.template.ops.shrink_to_fit();
         builder.template
     }
 }
@@ -252,6 +257,14 @@ impl Builder<'_> {
         let instruction = &decoded.instruction;
         let is_vector = (reads | writes) & (VECTORS | X87) != 0;
         let only_moves = only_moves(instruction);
+        let (shape, delays) = (&mut self.template.shape, &self.config.back_end);
+        let is_indexed = instruction.memory_index() != Register::None;
+        shape.uses_stack_slot = only_moves && !is_vector && load.or(store) == Some(bit_of(Register::RSP));
+        shape.load_delay = match (is_vector, is_indexed) {
+            (true, _) => delays.vector_load_delay as u16,
+            (_, true) => delays.indexed_load_delay as u16,
+            _ => 0,
+        };
         if let Some(address) = load {
             let class = if is_vector { Class::VectorLoad } else { Class::Load };
             if only_moves && reads == 0 && store.is_none() {

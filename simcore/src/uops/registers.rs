@@ -1,5 +1,7 @@
 //! The registers that renaming knows, and which of them an instruction uses for what.
 
+use std::num::NonZero;
+
 use iced_x86::{Instruction, InstructionInfo, Mnemonic as M, OpAccess, OpKind, Register, RflagsBits};
 
 use crate::machine::writes;
@@ -13,6 +15,7 @@ pub const CARRY: Registers = 1 << 32;
 pub const OVERFLOW: Registers = 1 << 33;
 /// Sign, zero, parity and adjust, which instructions set together.
 pub const OTHER_FLAGS: Registers = 1 << 34;
+pub const FLAGS: Registers = CARRY | OVERFLOW | OTHER_FLAGS;
 /// The x87 and MMX state, as one.
 pub const X87: Registers = 1 << 35;
 /// Carries a value between the micro-operations of one instruction.
@@ -35,7 +38,7 @@ pub fn bit_of(register: Register) -> Registers {
 #[inline]
 pub fn each(mut registers: Registers) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let lowest = (registers != 0).then(|| registers.trailing_zeros() as usize)?;
+        let lowest = NonZero::new(registers)?.trailing_zeros() as usize;
         registers &= registers - 1;
         Some(lowest)
     })

@@ -15,7 +15,7 @@ use std::rc::Rc;
 use libc::*;
 
 use super::forwarded::{LONGEST_TRANSFER, host_call};
-use super::{Arguments, Errno, Overlay, PROCESS_ID, Reply, unsupported};
+use super::{Arguments, Errno, Overlay, PROCESS_ID, Reply};
 use crate::machine::memory::{EXECUTE, READ, WRITE};
 use crate::machine::symbols::Module;
 use crate::machine::{Machine, Program};
@@ -162,7 +162,7 @@ impl Machine {
             SYS_pipe => self.pipe(a, 0),
             SYS_pipe2 => self.pipe(a, b),
             SYS_fcntl => return self.fcntl(a, b as i32, c),
-            SYS_poll => self.poll(a, b, c),
+            SYS_memfd_create => self.memory_file(b as u32),
             SYS_readlink if self.names_program(a) => self.put_program_path(b, c),
             SYS_readlinkat if self.names_program(b) => self.put_program_path(c, d),
             SYS_chdir => self.path(a).and_then(|path| self.change_directory(path)),
@@ -275,23 +275,8 @@ impl Machine {
         })
     }
 
-    fn poll(&mut self, entries: u64, count: u64, timeout: u64) -> Reply {
-        if count > MOST_FILES {
-            return Err(Errno(EINVAL));
-        } else if count == 0 && (timeout as i32) < 0 {
-            return unsupported("waiting for a signal");
-        }
-        let mut guest = vec![[0i32; 2]; count as usize];
-        self.state.memory.read(entries, bytemuck::cast_slice_mut(&mut guest))?;
-        let host_fd = |fd| {
-            if fd < 0 { fd } else { self.kernel.files.host_fd(fd as u64).map_or(i32::MAX, |it| it as i32) }
-        };
-        let mut host: Vec<_> = guest.iter().map(|&[fd, events]| [host_fd(fd), events]).collect();
-        // SAFETY: the pointer is to `count` entries of the size of a `pollfd`.
-        let ready = unsafe { host_call(SYS_poll, [host.as_mut_ptr() as u64, count, timeout, 0, 0, 0]) }?;
-        guest.iter_mut().zip(host).for_each(|(guest, host)| guest[1] = host[1]);
-        self.state.memory.write(entries, bytemuck::cast_slice(&guest))?;
-        Ok(ready)
+    fn memory_file(&mut self, flags: u32) -> Reply {
+        self.kernel.files.add(Descriptor::new(anonymous_file()?, "memfd".into(), flags & MFD_CLOEXEC != 0), 0)
     }
 
     fn names_program(&mut self, path: u64) -> bool {

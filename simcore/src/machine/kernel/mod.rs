@@ -6,6 +6,8 @@ mod forwarded;
 mod mappings;
 mod overlay;
 mod signals;
+mod time;
+mod waiting;
 
 use std::ops::Range;
 
@@ -18,15 +20,15 @@ pub use self::files::anonymous_file;
 pub use self::overlay::Overlay;
 pub use self::signals::Signal;
 use self::signals::Signals;
+use self::time::Time;
 use super::cpu::word;
 use super::loader::STACK_BYTES;
+use super::memory::MEMORY_BYTES;
 use super::{Exit, Machine, Program, Trap};
 
 const PROCESS_ID: u64 = 1000;
-/// The wall clock at the start of every run: 2025-01-01 00:00 UTC.
-const EPOCH_SECONDS: u64 = 1_735_689_600;
-const NANOSECONDS: u64 = 1_000_000_000;
-const MEMORY_BYTES: u64 = 8 << 30;
+/// How the kernel reports a nice value of zero.
+const DEFAULT_PRIORITY: u64 = 20;
 
 type Arguments = [u64; 6];
 type Reply<T = u64> = Result<T, Failure>;
@@ -59,9 +61,10 @@ pub struct Kernel {
     pub heap: Range<u64>,
     files: Files,
     signals: Signals,
-    gigahertz: f64,
-    slept_nanoseconds: u64,
+    time: Time,
     name: [u64; 2],
+    /// The simulator's own, if the guest has changed the one that they share.
+    host_umask: Option<mode_t>,
 }
 
 impl Kernel {
@@ -71,9 +74,24 @@ impl Kernel {
             heap: 0..0,
             files: Files::new(program),
             signals: Signals::new(),
-            gigahertz,
-            slept_nanoseconds: 0,
+            time: Time::new(gigahertz),
             name: [0; 2],
+            host_umask: None,
+        }
+    }
+
+    fn set_umask(&mut self, mask: mode_t) -> mode_t {
+        // SAFETY: the call takes a number and cannot fail.
+        let previous = unsafe { umask(mask) };
+        self.host_umask.get_or_insert(previous);
+        previous
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        if let Some(mask) = self.host_umask {
+            self.set_umask(mask);
         }
     }
 }
@@ -98,7 +116,7 @@ impl Machine {
                 return Err(self.unsupported(format!("{what} (system call {number})"), at));
             }
         };
-        self.deliver_pending();
+        self.interrupt();
         Ok(())
     }
 
@@ -106,7 +124,7 @@ impl Machine {
         let [a, b, c, d, ..] = arguments;
         match number {
             SYS_exit | SYS_exit_group => self.exit = Some(Exit::Status(a as u8)),
-            SYS_getpid | SYS_gettid | SYS_set_tid_address | SYS_getpgrp | SYS_getpgid => {
+            SYS_getpid | SYS_gettid | SYS_set_tid_address | SYS_getpgrp | SYS_getpgid | SYS_getsid => {
                 return Ok(PROCESS_ID);
             }
             SYS_getppid => return Ok(PROCESS_ID - 1),
@@ -128,17 +146,10 @@ impl Machine {
                 }
             }
             SYS_sysinfo => self.put(a, &[1, 0, 0, 0, MEMORY_BYTES, MEMORY_BYTES, 0, 0, 0, 0, 1, 0, 0, 1])?,
-            SYS_clock_gettime => self.put(b, &split(self.now(a), 1))?,
-            SYS_clock_getres => self.put(b, &[0, 1])?,
-            SYS_gettimeofday => self.put(a, &split(self.now(0), 1000))?,
-            SYS_time => return self.put(a, &[self.now(0) / NANOSECONDS]).map(|()| self.now(0) / NANOSECONDS),
-            SYS_times => {
-                let ticks = self.busy_nanoseconds() / (NANOSECONDS / 100);
-                return self.put(a, &[ticks, 0, 0, 0]).map(|()| ticks);
-            }
-            SYS_getrusage => self.put(b, &[&split(self.busy_nanoseconds(), 1000)[..], &[0; 16]].concat())?,
-            SYS_nanosleep => self.sleep(a, 0)?,
-            SYS_clock_nanosleep => self.sleep(c, if b as i32 == TIMER_ABSTIME { self.now(a) } else { 0 })?,
+            SYS_umask => return Ok(self.kernel.set_umask(a as mode_t).into()),
+            SYS_getgroups | SYS_setpriority | SYS_sched_getscheduler | SYS_personality | SYS_mlock2 => {}
+            SYS_getpriority => return Ok(DEFAULT_PRIORITY),
+            SYS_getpeername | SYS_getsockname | SYS_getsockopt => return Err(Errno(ENOTSOCK)),
             SYS_clone | SYS_clone3 | SYS_fork | SYS_vfork => {
                 return unsupported("threads or child processes");
             }
@@ -146,10 +157,11 @@ impl Machine {
             SYS_socket | SYS_socketpair if a as i32 != AF_UNIX => return unsupported("network sockets"),
             // The C library tries a name service cache over one, and does without.
             SYS_socket => return Err(Errno(EAFNOSUPPORT)),
-            SYS_alarm | SYS_setitimer | SYS_timer_create => return unsupported("timers"),
             _ => {
                 return (self.mapping_call(number, arguments))
                     .or_else(|| self.signal_call(number, arguments))
+                    .or_else(|| self.time_call(number, arguments))
+                    .or_else(|| self.waiting_call(number, arguments))
                     .or_else(|| self.overlay_call(number, arguments))
                     .or_else(|| self.file_call(number, arguments))
                     .or_else(|| self.forwarded_call(number, arguments))
@@ -164,28 +176,6 @@ impl Machine {
         if to != 0 {
             self.state.memory.write_words(to, words)?;
         }
-        Ok(())
-    }
-
-    fn busy_nanoseconds(&self) -> u64 {
-        (self.clock as f64 / self.kernel.gigahertz) as u64
-    }
-
-    fn now(&self, clock: u64) -> u64 {
-        let running = self.busy_nanoseconds().saturating_add(self.kernel.slept_nanoseconds);
-        match clock as i32 {
-            CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID => self.busy_nanoseconds(),
-            CLOCK_REALTIME | CLOCK_REALTIME_COARSE | CLOCK_TAI => {
-                running.saturating_add(EPOCH_SECONDS * NANOSECONDS)
-            }
-            _ => running,
-        }
-    }
-
-    fn sleep(&mut self, time: u64, from: u64) -> Reply<()> {
-        let [seconds, nanoseconds] = self.state.memory.read_words(time)?;
-        let duration = seconds.saturating_mul(NANOSECONDS).saturating_add(nanoseconds).saturating_sub(from);
-        self.kernel.slept_nanoseconds = self.kernel.slept_nanoseconds.saturating_add(duration);
         Ok(())
     }
 
@@ -229,11 +219,6 @@ impl Machine {
             (true, _) => Err(Errno(ETIMEDOUT)),
         }
     }
-}
-
-/// Seconds, and the rest in units of so many nanoseconds.
-fn split(nanoseconds: u64, unit: u64) -> [u64; 2] {
-    [nanoseconds / NANOSECONDS, nanoseconds % NANOSECONDS / unit]
 }
 
 fn limit(resource: u64) -> [u64; 2] {

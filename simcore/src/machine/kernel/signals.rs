@@ -1,4 +1,4 @@
-//! Signals that the guest causes itself, by a fault or a call, and the frames for their handlers.
+//! Signals that the guest causes itself, by a fault, a call or a timer, and the frames for their handlers.
 
 use libc::*;
 
@@ -57,6 +57,7 @@ impl Signal {
             SIGABRT => "SIGABRT",
             SIGPIPE => "SIGPIPE",
             SIGTERM => "SIGTERM",
+            SIGALRM => "SIGALRM",
             SIGKILL => "SIGKILL",
             other => return format!("signal {other}"),
         };
@@ -69,6 +70,8 @@ pub struct Signals {
     /// Handler, flags, restorer and mask.
     actions: [[u64; 4]; SIGNALS],
     blocked: u64,
+    /// The mask that `sigsuspend` replaced.
+    blocked_after_handler: Option<u64>,
     pending: Vec<Signal>,
     /// Start, flags and size.
     alternate_stack: [u64; 3],
@@ -79,6 +82,7 @@ impl Signals {
         Self {
             actions: [[0; 4]; SIGNALS],
             blocked: 0,
+            blocked_after_handler: None,
             pending: vec![],
             alternate_stack: [0, SS_DISABLE as u64, 0],
         }
@@ -88,6 +92,13 @@ impl Signals {
         if signal.number >= 32 || self.pending.iter().all(|it| it.number != signal.number) {
             self.pending.push(signal);
         }
+    }
+
+    /// Whether it would run a handler or end the program, if it came now.
+    pub fn would_act_on(&self, signal: i32) -> bool {
+        let handler = self.actions[signal as usize - 1][0] as sighandler_t;
+        let ignored = if handler == SIG_DFL { HARMLESS & bit(signal) != 0 } else { handler == SIG_IGN };
+        self.blocked & bit(signal) == 0 && !ignored
     }
 
     fn on_alternate_stack(&self, stack: u64) -> bool {
@@ -121,9 +132,25 @@ impl Machine {
                 }
                 Err(trap) => Err(trap.into()),
             },
-            SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => unsupported("waiting for a signal"),
+            SYS_pause => self.pause(),
+            SYS_rt_sigsuspend => self.sigsuspend(a),
+            SYS_rt_sigtimedwait => unsupported("taking a signal without a handler"),
             _ => return None,
         })
+    }
+
+    pub(super) fn pause(&mut self) -> Reply {
+        let signals = &self.kernel.signals;
+        if signals.pending.iter().any(|it| signals.would_act_on(it.number)) || self.sleep(u64::MAX) > 0 {
+            return Err(Errno(EINTR));
+        }
+        unsupported("waiting for a signal from another process")
+    }
+
+    fn sigsuspend(&mut self, mask: u64) -> Reply {
+        let ([mask], signals) = (self.state.memory.read_words(mask)?, &mut self.kernel.signals);
+        signals.blocked_after_handler = Some(std::mem::replace(&mut signals.blocked, mask & !UNBLOCKABLE));
+        self.pause()
     }
 
     fn sigaction(&mut self, signal: i32, new: u64, old: u64) -> Reply {
@@ -230,7 +257,8 @@ impl Machine {
         context[2..REGISTERS_AT].copy_from_slice(&signals.alternate_stack);
         context[REGISTERS_AT..RIP_AT].copy_from_slice(&REGISTER_ORDER.map(|it| state.cpu[it]));
         (context[RIP_AT], context[FLAGS_AT]) = (self.pc, state.cpu.rflags());
-        (context[VECTORS_AT], context[MASK_AT]) = (vectors, signals.blocked);
+        (context[VECTORS_AT], context[MASK_AT]) =
+            (vectors, signals.blocked_after_handler.take().unwrap_or(signals.blocked));
         let mut info = [0; INFO_WORDS];
         info[..3].copy_from_slice(&[signal.number as u64, (signal.code as u32).into(), signal.detail]);
         let context_at = vectors.wrapping_sub(8 * (CONTEXT_WORDS + INFO_WORDS) as u64) & !15;

@@ -1,0 +1,144 @@
+//! Clocks, sleep and interval timers. All follow the simulated cycles, and sleep takes none.
+
+use libc::*;
+
+use super::{Arguments, Errno, Reply, Signal, unsupported};
+use crate::machine::Machine;
+
+/// The wall clock at the start of every run: 2025-01-01 00:00 UTC.
+const EPOCH_SECONDS: u64 = 1_735_689_600;
+const SECOND: u64 = 1_000_000_000;
+const MICROSECOND: u64 = 1000;
+/// The clock and the signal of each interval timer.
+const TIMERS: [(clockid_t, i32); 3] =
+    [(CLOCK_MONOTONIC, SIGALRM), (CLOCK_PROCESS_CPUTIME_ID, SIGVTALRM), (CLOCK_PROCESS_CPUTIME_ID, SIGPROF)];
+const REAL: usize = ITIMER_REAL as usize;
+/// No timer repeats faster, so that the program gets to run between its signals.
+const SHORTEST_INTERVAL: u64 = 10 * MICROSECOND;
+
+/// Times here are in nanoseconds.
+#[derive(Clone, Copy)]
+struct Timer {
+    due: u64,
+    interval: u64,
+}
+
+pub struct Time {
+    gigahertz: f64,
+    slept: u64,
+    timers: [Option<Timer>; 3],
+}
+
+impl Time {
+    pub fn new(gigahertz: f64) -> Self {
+        Self { gigahertz, slept: 0, timers: [None; 3] }
+    }
+}
+
+/// Seconds, and the rest in units of so many nanoseconds.
+fn split(nanoseconds: u64, unit: u64) -> [u64; 2] {
+    [nanoseconds / SECOND, nanoseconds % SECOND / unit]
+}
+
+pub(super) fn join([seconds, rest]: [u64; 2], unit: u64) -> Reply {
+    let is_valid = seconds as i64 >= 0 && rest < SECOND / unit;
+    is_valid.then(|| seconds.saturating_mul(SECOND).saturating_add(rest * unit)).ok_or(Errno(EINVAL))
+}
+
+#[allow(non_upper_case_globals, reason = "libc's names for the calls")]
+impl Machine {
+    pub(super) fn time_call(&mut self, number: i64, [a, b, c, d, ..]: Arguments) -> Option<Reply> {
+        let (wall, busy) = (self.now(CLOCK_REALTIME), self.now(CLOCK_PROCESS_CPUTIME_ID));
+        let ticks = |nanoseconds| nanoseconds / (SECOND / 100);
+        Some(match number {
+            SYS_clock_gettime => self.put(b, &split(self.now(a as i32), 1)).map(|()| 0),
+            SYS_clock_getres => self.put(b, &[0, 1]).map(|()| 0),
+            SYS_gettimeofday => self.put(a, &split(wall, MICROSECOND)).map(|()| 0),
+            SYS_time => self.put(a, &[wall / SECOND]).map(|()| wall / SECOND),
+            SYS_times => self.put(a, &[ticks(busy), 0, 0, 0]).map(|()| ticks(self.now(CLOCK_MONOTONIC))),
+            SYS_getrusage => self.put(b, &[&split(busy, MICROSECOND)[..], &[0; 16]].concat()).map(|()| 0),
+            SYS_nanosleep => self.nanosleep(a, 0, b),
+            SYS_clock_nanosleep if b as i32 == TIMER_ABSTIME => self.nanosleep(c, self.now(a as i32), 0),
+            SYS_clock_nanosleep => self.nanosleep(c, 0, d),
+            SYS_alarm => {
+                let left = self.timer_left(REAL).div_ceil(SECOND);
+                self.set_timer(REAL, u64::from(a as u32) * SECOND, 0);
+                Ok(left)
+            }
+            SYS_getitimer => self.interval_timer(a, 0, b),
+            SYS_setitimer => self.interval_timer(a, b, c),
+            SYS_timer_create | SYS_timerfd_create => unsupported("timers other than alarm and setitimer"),
+            _ => return None,
+        })
+    }
+
+    fn now(&self, clock: clockid_t) -> u64 {
+        let busy = (self.clock as f64 / self.kernel.time.gigahertz) as u64;
+        let running = busy.saturating_add(self.kernel.time.slept);
+        match clock {
+            CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID => busy,
+            CLOCK_REALTIME | CLOCK_REALTIME_COARSE | CLOCK_TAI => {
+                running.saturating_add(EPOCH_SECONDS * SECOND)
+            }
+            _ => running,
+        }
+    }
+
+    fn nanosleep(&mut self, time: u64, from: u64, remainder: u64) -> Reply {
+        let duration = join(self.state.memory.read_words(time)?, 1)?.saturating_sub(from);
+        match self.sleep(duration) {
+            0 => Ok(0),
+            left => self.put(remainder, &split(left, 1)).and(Err(Errno(EINTR))),
+        }
+    }
+
+    /// Lets time pass until an alarm that the program would notice, and returns how much was left.
+    pub(super) fn sleep(&mut self, duration: u64) -> u64 {
+        let can_wake = self.kernel.time.timers[REAL].is_some() && self.kernel.signals.would_act_on(SIGALRM);
+        let slept = if can_wake { self.timer_left(REAL).min(duration) } else { duration };
+        self.kernel.time.slept = self.kernel.time.slept.saturating_add(slept);
+        duration - slept
+    }
+
+    fn timer_left(&self, which: usize) -> u64 {
+        self.kernel.time.timers[which].map_or(0, |it| it.due.saturating_sub(self.now(TIMERS[which].0)).max(1))
+    }
+
+    fn set_timer(&mut self, which: usize, after: u64, interval: u64) {
+        let due = self.now(TIMERS[which].0).saturating_add(after);
+        self.kernel.time.timers[which] = (after != 0).then_some(Timer { due, interval });
+    }
+
+    fn interval_timer(&mut self, which: u64, new: u64, old: u64) -> Reply {
+        let which = which as u32 as usize;
+        let interval = self.kernel.time.timers.get(which).ok_or(Errno(EINVAL))?.map_or(0, |it| it.interval);
+        let previous = [interval, self.timer_left(which)].map(|it| split(it, MICROSECOND));
+        if new != 0 {
+            let [a, b, c, d] = self.state.memory.read_words(new)?;
+            self.set_timer(which, join([c, d], MICROSECOND)?, join([a, b], MICROSECOND)?);
+        }
+        self.put(old, previous.as_flattened()).map(|()| 0)
+    }
+
+    /// Raises the signals of timers that are due, delivers all that can be, and sets `interrupt_at`.
+    pub fn interrupt(&mut self) {
+        self.interrupt_at = u64::MAX;
+        for (which, (clock, signal)) in TIMERS.into_iter().enumerate() {
+            if let Some(Timer { interval, .. }) =
+                self.kernel.time.timers[which].filter(|it| it.due <= self.now(clock))
+            {
+                self.kernel.signals.raise(Signal::sent(signal, SI_KERNEL));
+                self.set_timer(
+                    which,
+                    if interval == 0 { 0 } else { interval.max(SHORTEST_INTERVAL) },
+                    interval,
+                );
+            }
+            if self.kernel.time.timers[which].is_some() {
+                let cycles = (self.timer_left(which) as f64 * self.kernel.time.gigahertz).ceil() as u64;
+                self.interrupt_at = self.interrupt_at.min(self.clock.saturating_add(cycles));
+            }
+        }
+        self.deliver_pending();
+    }
+}
