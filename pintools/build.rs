@@ -9,9 +9,10 @@ use std::process::Command;
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
 const CACHE_NAME: &str = "dynamorio-11.90.1";
 const LIBRARY: &str = "libdynamorio.so";
-const CLIENT_SOURCES: [&str; 9] = [
+const CLIENT_SOURCES: [&str; 10] = [
     "blocks.c",
     "client.c",
+    "entries.c",
     "machine.c",
     "repeatable.c",
     "shelf.c",

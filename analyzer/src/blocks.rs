@@ -80,8 +80,14 @@ impl Blocks {
     pub fn note_use(&mut self, index: BlockIndex, used: u64, calls: &mut CallStack) {
         if used & repeat(NARROW) != 0 {
             self.all[index].used_secret = true;
-            calls.use_secret(|caller| self.all[caller].led_to_secret = true);
+            self.note_callers(calls);
         }
+    }
+
+    /// For when the running function has used a secret.
+    #[inline(always)]
+    pub fn note_callers(&mut self, calls: &mut CallStack) {
+        calls.use_secret(|caller| self.all[caller].led_to_secret = true);
     }
 
     /// Notes that the function which was just called is given a length with this taint.

@@ -136,19 +136,19 @@ impl CallStack {
         self.frames.last().map_or(0, |frame| frame.fingerprint)
     }
 
-    /// The fingerprint, and whether `use_secret` and `jump` would change anything.
     #[inline(always)]
     pub fn frame(&self) -> taint::Frame {
-        self.frames.last().map_or(taint::Frame::default(), |frame| taint::Frame {
+        let Some(frame) = self.frames.last() else { return taint::Frame::default() };
+        let room = (frame.first_jump + MAX_JUMPS_PER_FRAME).saturating_sub(self.jumps.len());
+        taint::Frame {
             fingerprint: frame.fingerprint,
-            notes_use: !frame.has_used_secret,
-            notes_jump: !frame.has_used_secret && self.jumps.len() < frame.first_jump + MAX_JUMPS_PER_FRAME,
-        })
+            room_for_jumps: if frame.has_used_secret { 0 } else { room as u32 },
+        }
     }
 
     #[inline]
     pub fn jump(&mut self, block: BlockIndex) {
-        if self.frame().notes_jump {
+        if self.frame().room_for_jumps > 0 {
             self.jumps.push(block);
         }
     }
@@ -163,7 +163,7 @@ impl CallStack {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn call(&mut self, slot: u64, call_site: u64, caller: BlockIndex) {
         // Frames at or below the new one were left by `longjmp` or an exception.
         while let Some(abandoned) = self.frames.pop_if(|frame| frame.slot <= slot) {
@@ -217,7 +217,7 @@ impl CallStack {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ret(&mut self, slot: u64, result: u64, effects: Effects) {
         while let Some(frame) = self.frames.pop_if(|frame| frame.slot <= slot) {
             if frame.slot == slot {

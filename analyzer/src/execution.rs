@@ -63,13 +63,12 @@ impl Engine {
             native.set_read_only(&executor.layout.read_only);
         }
         loop {
-            let outcome = self.run_native(&mut executor, runs);
+            let applied = self.run_native(&mut executor, runs);
             let Some(run) = runs.next() else { return };
             let Some(index) = executor.table.index(run.block) else { continue };
-            match outcome {
-                Outcome::Counted => {}
-                Outcome::Applied(replay) => self.count(replay, index, &mut executor),
-                Outcome::Untouched => self.run_one(index, run, &mut executor),
+            match applied {
+                Some(replay) => self.count(replay, index, &mut executor),
+                None => self.run_one(index, run, &mut executor),
             }
             self.leave(index, run.words, &mut executor);
         }
@@ -87,15 +86,28 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
-    fn run_native(&mut self, executor: &mut Executor, runs: &mut Runs) -> Outcome {
-        let Some(native) = &mut self.replays.native else { return Outcome::Untouched };
-        let Thread { registers, calls, .. } = &mut *executor.thread;
-        let taint = (registers, &mut *executor.memory);
-        let (words, outcome) =
-            native.run(runs.words(), &executor.table.entries, taint, &calls.scope, calls.frame());
-        runs.skip_words(words);
-        outcome
+    /// Goes as far as compiled code can. Returns the replay that it has applied to the next run, if any.
+    #[inline(never)]
+    fn run_native(&mut self, executor: &mut Executor, runs: &mut Runs) -> Option<ReplayId> {
+        let native = self.replays.native.as_mut()?;
+        let Executor { thread: Thread { registers, calls, .. }, memory, layout, table } = executor;
+        loop {
+            let (words, outcome) =
+                native.run(runs.words(), &table.entries, (registers, memory), &calls.scope, calls.frame());
+            runs.skip_words(words);
+            let news = native.news();
+            news.jumps().iter().for_each(|&block| calls.jump(block as BlockIndex));
+            if news.used_secret {
+                self.blocks.note_callers(calls);
+            }
+            if outcome == Outcome::Called {
+                calls.call(news.slot, news.call_site, news.caller as BlockIndex);
+            } else if outcome == Outcome::Returned {
+                calls.ret(news.slot, news.result, Effects { registers, memory, layout });
+            } else {
+                return if let Outcome::Applied(replay) = outcome { Some(replay) } else { None };
+            }
+        }
     }
 
     #[inline(always)]
@@ -120,7 +132,7 @@ impl Engine {
         self.count(replay, index, executor);
         if role.is_none() {
             let block = &mut self.blocks.all[index];
-            self.replays.compile_if_due(block, run.words.len());
+            self.replays.compile_if_due(index, block, run.words.len());
             executor.table.entries[run.block as usize] = block.repeats.entry;
         }
     }

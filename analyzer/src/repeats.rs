@@ -8,7 +8,9 @@ use tacit_profile::Kind;
 use crate::blocks::AnalysedBlock;
 use crate::calls::{BlockIndex, CallStack};
 use crate::evidence::{Evidence, add_at};
-use crate::taint::{Bases, Entry, Footprint, MAX_REPLAYS, Machine, Native, Replay, ReplayId, Summary};
+use crate::taint::{
+    Bases, Entry, Footprint, MAX_REPLAYS, Machine, Native, Replay, ReplayId, Source, Summary,
+};
 
 /// Recording costs many plain runs, so only one in this many is recorded, and fewer once replays are dropped.
 const RUNS_PER_RECORDING: u64 = 48;
@@ -130,8 +132,8 @@ impl Replays {
     }
 
     /// `words` is the length of the block's runs.
-    pub fn compile_if_due(&mut self, block: &mut AnalysedBlock, words: usize) {
-        let (ending, repeats) = (block.summary.ending(), &mut block.repeats);
+    pub fn compile_if_due(&mut self, index: BlockIndex, block: &mut AnalysedBlock, words: usize) {
+        let AnalysedBlock { repeats, summary, .. } = block;
         if repeats.slow_replays < REPLAYS_UNTIL_COMPILING.max(3 * repeats.compiled_at) {
             return;
         }
@@ -141,7 +143,8 @@ impl Replays {
         let replays = repeats.replays.iter().filter(|&&id| self.all[id].uses > 0);
         let replays = Vec::from_iter(replays.map(|&id| (id, &*self.all[id].replay)));
         if let (Some(native), Some(footprint)) = (&mut self.native, &repeats.footprint) {
-            repeats.entry = native.compile(footprint, words, ending, &replays).unwrap_or(repeats.entry);
+            let source = Source { index: index as u32, summary, footprint, words };
+            repeats.entry = native.compile(source, &replays).unwrap_or(repeats.entry);
         }
     }
 

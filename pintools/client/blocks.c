@@ -98,11 +98,12 @@ static void plan_capture(struct plan *plan, instr_t *before, uint64 registers) {
         if (registers >> bit & 1) plan->run_words += bit < FIRST_VECTOR_BIT ? 1 : VECTOR_WORDS;
 }
 
-static void plan_block(void *context, instrlist_t *block, struct plan *plan) {
+static void plan_block(void *context, instrlist_t *block, app_pc start, struct plan *plan) {
     plan->capture_count = plan->code_bytes = 0;
     plan->run_words = 1;
-    /* Any block may start a function, whose first arguments the reader may want. */
-    uint64 captured = 0, wanted = GPR(RDI) | GPR(RSI) | (reports_writes ? GPR(RSP) : 0);
+    /* The reader may want a function's first arguments. */
+    uint64 captured = 0, wanted = may_start_function(start) ? GPR(RDI) | GPR(RSI) : 0;
+    if (reports_writes) wanted |= GPR(RSP);
     for (instr_t *next = instrlist_first_app(block); next; next = instr_get_next_app(next)) {
         uint64 needed = needed_registers(next);
         plan_capture(plan, next, (wanted | needed) & ~captured);
@@ -199,12 +200,14 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
     if (!instrlist_first_app(block)) return DR_EMIT_DEFAULT;
     app_pc start = dr_fragment_app_pc(tag);
     struct plan *plan = dr_thread_alloc(context, sizeof *plan);
-    plan_block(context, block, plan);
+    plan_block(context, block, start, plan);
+    if (!translating) note_successors(context, instrlist_last_app(block));
     /* To translate a fault, DynamoRIO builds the block again, and needs only the same layout. */
     uint id = translating ? 0 : define_block(thread_of(context), start, plan);
 
     /* The claim has the cursor in rcx, so it can make most first captures on the way. */
-    uint64 first = plan->captures[0].registers;
+    bool starts_with_capture = plan->capture_count && plan->captures[0].before == instrlist_first_app(block);
+    uint64 first = starts_with_capture ? plan->captures[0].registers : 0;
     if (first & GPR(RCX) || first >> GPR_COUNT) first = 0;
     int offset = 8 - (int)plan->run_words * 8;
     for (uint64 rest = first; rest; rest &= rest - 1) offset += 8;

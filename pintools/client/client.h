@@ -104,6 +104,10 @@ int shelf_put(const uint64 *message, long bytes); /* returns its slot, or -1 */
 dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace,
                                  bool translating);
 
+/* entries.c */
+bool may_start_function(app_pc address);
+void note_successors(void *context, instr_t *last);
+
 /* machine.c */
 void machine_init(void);
 void machine_start_thread(void);

@@ -22,7 +22,7 @@ pub use machine::{Intrinsic, Machine, Scope};
 pub use observed::{Leak, Observed, SiteCounts};
 pub use read_only::ReadOnly;
 pub use registers::Registers;
-pub use replay::{Bases, Entry, Footprint, Frame, MAX_REPLAYS, Native, Outcome, Replay, ReplayId};
+pub use replay::{Bases, Entry, Footprint, Frame, MAX_REPLAYS, Native, Outcome, Replay, ReplayId, Source};
 pub use rules::{Unsupported, compile};
 pub use shadow::Shadow;
 pub use summary::{Exit, Summary};

@@ -3,7 +3,6 @@
 use super::address::Address;
 use super::observed::Leak;
 use super::registers::Word;
-use super::replay::Ending;
 
 /// An instruction's position in its block.
 pub type Site = u16;
@@ -214,14 +213,6 @@ impl Summary {
             let load = &self.accesses[usize::from(access)];
             load.site <= store.site && load.address.resolve(words) == store.address
         })
-    }
-
-    pub fn ending(&self) -> Ending {
-        match self.exit {
-            Exit::Other => Ending::Plain,
-            Exit::Jump => Ending::Jump,
-            Exit::Call { .. } | Exit::Return { .. } => Ending::CallOrReturn,
-        }
     }
 
     pub fn draws_random(&self) -> bool {

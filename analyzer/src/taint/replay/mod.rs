@@ -14,7 +14,7 @@ use super::observed::{Leak, SiteCounts};
 use super::registers::Word;
 
 pub use footprint::Footprint;
-pub use native::{Ending, Entry, Frame, MAX_REPLAYS, Native, Outcome, ReplayId};
+pub use native::{Entry, Frame, MAX_REPLAYS, Native, Outcome, ReplayId, Source};
 
 /// Names the accesses whose addresses differ only by their displacements.
 type Group = u8;

@@ -135,7 +135,8 @@ fn a_replay_has_the_effect_of_the_operations() {
             recorded.with(&mut Observed::default(), |it| Replay::record(it, &summary, &footprint, &bases));
         start.counts = recorded.counts;
 
-        let entry = native.compile(&footprint, start.words.len(), summary.ending(), &[(0, &replay)]).unwrap();
+        let source = Source { index: 0, summary: &summary, footprint: &footprint, words: start.words.len() };
+        let entry = native.compile(source, &[(0, &replay)]).unwrap();
 
         for trial in 0..16 {
             let (changes, is_native) = (trial / 2 % 6, trial % 2 == 1);

@@ -1,9 +1,10 @@
 //! Replays as machine code, which goes from each run of the stream straight to the next.
 //!
-//! The code stops at a run that no compiled replay fits, and after one that its caller must hear of.
+//! The code stops at a run that no compiled replay fits, and at each call and return.
 
 mod arena;
 mod emitter;
+mod ending;
 mod translate;
 
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
@@ -14,12 +15,13 @@ use self::arena::Arena;
 use self::emitter::Emitter;
 use super::{Footprint, Replay};
 use crate::taint::shadow::CachedPage;
-use crate::taint::{ReadOnly, Registers, Scope, Shadow};
+use crate::taint::{ReadOnly, Registers, Scope, Shadow, Summary};
 
 pub const MAX_REPLAYS: usize = 1 << 16;
 const METERS: usize = 1 << 16;
 const MAX_CONSTANTS: usize = 1 << 15;
 const MAX_ZONES: usize = 1 << 10;
+const MAX_JUMPS: usize = 31;
 const MAX_WINDOWS: usize = 1 << 10;
 
 /// Below `MAX_REPLAYS`. The caller numbers them.
@@ -30,22 +32,49 @@ pub type ReplayId = usize;
 #[repr(transparent)]
 pub struct Entry(u32);
 
-/// How a block ends, as far as the call stack cares.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Plain,
-    Jump,
-    CallOrReturn,
+/// The block to compile.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    /// What the `News` call it.
+    pub index: u32,
+    pub summary: &'a Summary,
+    pub footprint: &'a Footprint,
+    /// How many its runs hold.
+    pub words: usize,
 }
 
-/// What the code must know about the thread's calls.
+/// What the code must know about the thread's innermost call.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Frame {
     pub fingerprint: u64,
-    /// Whether to stop after a run that used a secret, and after one that ends in a jump.
-    pub notes_use: bool,
-    pub notes_jump: bool,
+    /// How many more jumps to list, until a run uses a secret.
+    pub room_for_jumps: u32,
+}
+
+/// What the call stack has to learn from the runs that the code is done with.
+#[repr(C)]
+pub struct News {
+    /// After the jumps.
+    pub used_secret: bool,
+    jump_count: u32,
+    /// The code writes one more than it counts.
+    jumps: [u32; MAX_JUMPS + 1],
+    /// Of a call or a return: where the return address lies.
+    pub slot: u64,
+    /// Of a return.
+    pub result: u64,
+    /// Of a call.
+    pub call_site: u64,
+    pub caller: u64,
+}
+
+impl News {
+    /// The blocks that ended in a jump.
+    #[inline(always)]
+    pub fn jumps(&self) -> &[u32] {
+        &self.jumps[..self.jump_count as usize]
+    }
 }
 
 /// Counts the runs of one replay with leaks under one call stack. The top bits of its key choose it.
@@ -71,6 +100,7 @@ struct Interval {
 #[repr(C)]
 struct State {
     frame: Frame,
+    news: News,
     is_in_allocator: bool,
     is_declassifying: bool,
     allocator_stack: Interval,
@@ -99,16 +129,18 @@ pub enum Outcome {
     Untouched,
     /// The replay has had its effect on taint, but is not counted.
     Applied(ReplayId),
-    /// Only its call or return is left.
-    Counted,
+    /// The run before it ended thus, as the `News` say.
+    Called,
+    Returned,
 }
 
 impl Outcome {
     fn encode(self) -> u32 {
         match self {
             Self::Untouched => 0,
-            Self::Counted => 1,
-            Self::Applied(replay) => replay as u32 + 2,
+            Self::Called => 1,
+            Self::Returned => 2,
+            Self::Applied(replay) => replay as u32 + 3,
         }
     }
 
@@ -116,8 +148,9 @@ impl Outcome {
     fn decode(number: u32) -> Self {
         match number {
             0 => Self::Untouched,
-            1 => Self::Counted,
-            _ => Self::Applied(number as usize - 2),
+            1 => Self::Called,
+            2 => Self::Returned,
+            _ => Self::Applied(number as usize - 3),
         }
     }
 }
@@ -159,16 +192,10 @@ impl Native {
         Some(Self { arena, state, constants, zone_count: 0 })
     }
 
-    /// Compiles a block whose runs hold `words` registers. Its replays are tried in the order given.
-    pub fn compile(
-        &mut self,
-        footprint: &Footprint,
-        words: usize,
-        ending: Ending,
-        replays: &[(ReplayId, &Replay)],
-    ) -> Option<Entry> {
+    /// The replays are tried in the order given.
+    pub fn compile(&mut self, source: Source, replays: &[(ReplayId, &Replay)]) -> Option<Entry> {
         let mut emitter = Emitter::new(self.arena.used(), &mut self.state, &mut self.constants);
-        let entry = translate::block(&mut emitter, footprint, words, ending, replays)?;
+        let entry = translate::block(&mut emitter, source, replays)?;
         self.arena.append(&emitter.finish()).map(|()| Entry(entry))
     }
 
@@ -199,6 +226,12 @@ impl Native {
         }
     }
 
+    /// Of the last `run`.
+    #[inline(always)]
+    pub fn news(&self) -> &News {
+        &self.state.news
+    }
+
     /// Applies replays to the runs at the start of `stream`, whose blocks index `entries`.
     ///
     /// Returns the number of words that are done with, and what became of the next run.
@@ -211,11 +244,13 @@ impl Native {
         scope: &Scope,
         frame: Frame,
     ) -> (usize, Outcome) {
+        (self.state.news.used_secret, self.state.news.jump_count) = (false, 0);
         let Some(&Entry(offset @ 1..)) = stream.first().and_then(|&block| entries.get(block as usize)) else {
             return (0, Outcome::Untouched);
         };
         let state = &mut *self.state;
-        state.frame = frame;
+        state.frame.fingerprint = frame.fingerprint;
+        state.frame.room_for_jumps = frame.room_for_jumps.min(MAX_JUMPS as u32);
         state.is_in_allocator = scope.allocator_stack.is_some();
         state.is_declassifying = scope.secret_writes.is_some();
         state.allocator_stack = scope.allocator_stack.clone().map(Interval::from).unwrap_or_default();

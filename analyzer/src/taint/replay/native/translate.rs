@@ -1,43 +1,30 @@
-//! Turns a block's replays into code that does what `Replay::apply` does, and then takes the next run.
+//! Turns a block's replays into code that does what `Replay::apply` does.
 
 use std::mem::offset_of;
 
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
-use super::emitter::{
-    ADDRESS, END, ENTRIES, Emitter, Label, PAGES, REGISTERS, RUN, SCRATCH, STATE, STOP, at,
-};
-use super::{
-    Ending, Entry, Interval, MAX_REPLAYS, MAX_WINDOWS, MAX_ZONES, METERS, Meter, Outcome, ReplayId, State,
-    salt,
-};
-use crate::taint::replay::{Footprint, Group, Guard, Hazard, Piece, Relative, Replay, Selection};
+use super::emitter::{ADDRESS, END, Emitter, Label, PAGES, REGISTERS, RUN, SCRATCH, STATE, STOP, at};
+use super::{Interval, MAX_WINDOWS, MAX_ZONES, Outcome, ReplayId, Source, State};
+use crate::taint::replay::{Group, Guard, Hazard, Piece, Relative, Replay, Selection};
 use crate::taint::shadow::{CACHED_PAGES, CachedPage, PAGE_BYTES, PIECE_BYTES};
-use crate::taint::{NARROW, repeat};
 
-const WORD_BYTES: usize = size_of::<u64>();
+pub const WORD_BYTES: usize = size_of::<u64>();
 /// Pieces this close share one look-up. A window that spans two pages is left to `Replay::apply`.
 const MAX_GAP: u64 = 128;
 
-struct Translator<'a, 'b> {
-    emitter: &'a mut Emitter<'b>,
-    footprint: &'a Footprint,
-    words: usize,
+pub struct Translator<'a, 'b> {
+    pub emitter: &'a mut Emitter<'b>,
+    pub source: Source<'a>,
     /// Where to go if the replay does not fit.
     misfit: Label,
 }
 
 /// Returns the block's entry.
-pub fn block(
-    emitter: &mut Emitter,
-    footprint: &Footprint,
-    words: usize,
-    ending: Ending,
-    replays: &[(ReplayId, &Replay)],
-) -> Option<Label> {
-    let mut translator = Translator { emitter, footprint, words, misfit: STOP };
+pub fn block(emitter: &mut Emitter, source: Source, replays: &[(ReplayId, &Replay)]) -> Option<Label> {
+    let mut translator = Translator { emitter, source, misfit: STOP };
     for (position, &(id, replay)) in replays.iter().enumerate().rev() {
-        let tell_caller = translator.emitter.here;
+        let leave_uncounted = translator.emitter.here;
         translator.emitter.stop(Outcome::Applied(id))?;
         let start = translator.emitter.here;
         if position == 0 {
@@ -46,7 +33,8 @@ pub fn block(
         translator.conditions(replay)?;
         translator.memory(replay)?;
         translator.outputs(replay)?;
-        translator.go_on(id, replay, ending, tell_caller)?;
+        translator.count(id, replay, leave_uncounted)?;
+        translator.end()?;
         translator.misfit = start;
     }
     Some(translator.misfit)
@@ -59,8 +47,8 @@ impl From<Selection<u64>> for Selection<u128> {
 }
 
 impl Translator<'_, '_> {
-    fn run_bytes(&self) -> usize {
-        (1 + self.words) * WORD_BYTES
+    pub fn run_bytes(&self) -> usize {
+        (1 + self.source.words) * WORD_BYTES
     }
 
     /// The last run before a record, such as that of a fault, or before the message ends is the caller's.
@@ -74,9 +62,9 @@ impl Translator<'_, '_> {
 
     /// Applies `operation` to `ADDRESS` and each term of a group's base, but `first` for the first of them.
     fn terms(&mut self, group: Group, mut first: Code, operation: Code) -> Option<()> {
-        let terms = self.footprint.groups[usize::from(group)];
+        let terms = self.source.footprint.groups[usize::from(group)];
         for (word, scale) in [(terms.base, 1), (terms.index, terms.scale), (terms.segment, 1)] {
-            if usize::from(word) >= self.words {
+            if usize::from(word) >= self.source.words {
                 continue;
             }
             let value = at(RUN, (1 + usize::from(word)) * WORD_BYTES);
@@ -108,7 +96,7 @@ impl Translator<'_, '_> {
         for &(word, bytes) in &replay.inputs {
             self.emitter.expect(REGISTERS, usize::from(word) * WORD_BYTES, bytes.into(), self.misfit)?;
         }
-        if !self.footprint.places.is_empty() {
+        if !self.source.footprint.places.is_empty() {
             self.emitter.expect_flag(
                 offset_of!(State, is_in_allocator),
                 replay.is_in_allocator,
@@ -242,52 +230,5 @@ impl Translator<'_, '_> {
             }
         }
         Some(())
-    }
-
-    /// Counts the run and enters the next one's block, as far as the caller has nothing to add.
-    fn go_on(&mut self, id: ReplayId, replay: &Replay, ending: Ending, tell_caller: Label) -> Option<()> {
-        let (run_bytes, emitter) = (self.run_bytes(), &mut *self.emitter);
-        if ending == Ending::Jump {
-            emitter.expect_flag(offset_of!(State, frame.notes_jump), false, tell_caller)?;
-        }
-        if replay.used & repeat(NARROW) != 0 {
-            emitter.expect_flag(offset_of!(State, frame.notes_use), false, tell_caller)?;
-        }
-        if !replay.leaks.is_empty() {
-            let [key, runs] = [offset_of!(Meter, key), offset_of!(Meter, runs)].map(|field| {
-                let displacement = (offset_of!(State, meters) + field) as i64;
-                MemoryOperand::with_base_index_scale_displ_size(STATE, ADDRESS, 1, displacement, 1)
-            });
-            emitter.emit(Instruction::with2(Code::Mov_r64_imm64, SCRATCH, salt(id)))?;
-            emitter.emit(Instruction::with2(
-                Code::Xor_r64_rm64,
-                SCRATCH,
-                at(STATE, offset_of!(State, frame.fingerprint)),
-            ))?;
-            emitter.emit(Instruction::with2(Code::Mov_r64_rm64, ADDRESS, SCRATCH))?;
-            emitter.emit(Instruction::with2(Code::Shr_rm64_imm8, ADDRESS, u64::BITS - METERS.ilog2()))?;
-            emitter.emit(Instruction::with2(Code::Shl_rm64_imm8, ADDRESS, size_of::<Meter>().ilog2()))?;
-            emitter.emit(Instruction::with2(Code::Cmp_r64_rm64, SCRATCH, key))?;
-            emitter.jump(Code::Jne_rel32_64, tell_caller)?;
-            emitter.emit(Instruction::with1(Code::Inc_rm64, runs))?;
-        }
-        let runs = offset_of!(State, runs) + Some(id).filter(|&id| id < MAX_REPLAYS)? * WORD_BYTES;
-        emitter.emit(Instruction::with1(Code::Inc_rm64, at(STATE, runs)))?;
-        if ending == Ending::CallOrReturn {
-            return emitter.stop(Outcome::Counted);
-        }
-
-        emitter.add(RUN, run_bytes as u64)?;
-        emitter.load(ADDRESS, at(RUN, 0))?;
-        emitter.emit(Instruction::with2(
-            Code::Cmp_r64_rm64,
-            ADDRESS,
-            at(STATE, offset_of!(State, entry_count)),
-        ))?;
-        emitter.jump(Code::Jae_rel32_64, STOP)?;
-        let entry = MemoryOperand::with_base_index_scale(ENTRIES, ADDRESS, size_of::<Entry>() as u32);
-        emitter.emit(Instruction::with2(Code::Mov_r32_rm32, Register::EAX, entry))?;
-        emitter.emit(Instruction::with2(Code::Add_r64_rm64, ADDRESS, at(STATE, offset_of!(State, code))))?;
-        emitter.emit(Instruction::with1(Code::Jmp_rm64, ADDRESS))
     }
 }
