@@ -151,6 +151,13 @@ pub fn run(arguments: &SimArgs) -> Result<Verdict> {
         stats.write(&printable_json(&(serde_json::to_string_pretty(&outcome.statistics)? + "\n")))?;
     }
     Spool::commit_all([stats, observations, trace].into_iter().flatten())?;
+    for (name, figures) in &outcome.statistics.defenses {
+        if figures.get("marked_ranges") == Some(&0) && !outputs.quiet {
+            say(&format!(
+                "tacit: {name} had no secret memory to protect; harden the program with --defense non-transient"
+            ));
+        }
+    }
     if outputs.stats.is_none() && !outputs.quiet {
         // With stderr closed, there is nobody to tell.
         let _ = io::stderr().write_all(summary::table(&outcome.statistics).as_bytes());

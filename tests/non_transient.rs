@@ -147,6 +147,8 @@ fn a_program_without_secrets_takes_the_same_cycles() {
         scratch.json("stats.json")["cycles"].as_u64().unwrap()
     };
     assert_eq!(cycles("out/seq"), cycles("seq"));
+    let unmarked = scratch.run("$TACIT sim --policy prospect --stats stats.json -- ./seq 1");
+    assert!(unmarked.status.success() && text(&unmarked.stderr).contains("no secret memory"));
     scratch.refuse("$TACIT harden --public-stack -o other -- ./seq 1", "add --defense non-transient");
 }
 
@@ -157,6 +159,46 @@ fn it_combines_with_masks_and_branch_traces() {
     assert_same_natively(&scratch, "sample", "b.key");
     scratch.succeed("$TACIT verify out");
     assert!(leaks(&scratch, "PLACE=heap", UNPROTECTED) && !leaks(&scratch, "PLACE=heap", ""));
+}
+
+#[test]
+fn it_combines_with_dual_path_and_branch_traces() {
+    let scratch = built("dual-path/modexp", "");
+    scratch.succeed("truncate -s 16 a.key b.key");
+    scratch.succeed("$TACIT harden --defense dual-path,branch-trace,non-transient --secret-file a.key -o out -- ./sample a.key");
+    assert_same_natively(&scratch, "sample", "b.key");
+    for key in ["a", "b"] {
+        let run = format!(
+            "$TACIT sim --region power --stats stats.json --observe {key}.obs -- out/sample {key}.key"
+        );
+        assert_eq!(scratch.succeed(&run), scratch.succeed(&format!("./sample {key}.key")));
+    }
+    assert_eq!(scratch.json("stats.json")["defenses"].as_object().unwrap().len(), 3);
+    scratch.succeed("$TACIT diff a.obs b.obs");
+}
+
+#[test]
+fn another_allocator_keeps_its_blocks_and_is_named() {
+    let scratch = built("non-transient/copies", "$SAMPLES/non-transient/allocator.c");
+    scratch.succeed(&format!("{HARDEN} --summary summary.json -- ./sample a.key"));
+    assert!(
+        scratch.json("summary.json")["unprotected"].to_string().contains("sample brings its own allocator")
+    );
+    assert_same_natively(&scratch, "sample", "b.key");
+
+    let scratch = built("non-transient/copies", "");
+    scratch.succeed(&format!(
+        "cc -shared -fPIC -o own.so $SAMPLES/non-transient/allocator.c; {HARDEN} -- ./sample a.key"
+    ));
+    let preloaded = scratch.run(
+        "$TACIT sim --stats stats.json -- /lib64/ld-linux-x86-64.so.2 --preload ./own.so out/sample b.key",
+    );
+    assert_eq!(text(&preloaded.stdout), "done\n");
+    assert!(
+        text(&preloaded.stderr).starts_with("tacit: another allocator is preloaded"),
+        "{}",
+        text(&preloaded.stderr)
+    );
 }
 
 #[test]

@@ -81,3 +81,29 @@ impl Record for SecretMemory {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_damaged_record_is_refused_or_usable() {
+        let pages = vec![0x3000..0x5000, 0x9000..0xa000];
+        let program =
+            ModuleSecrets { extent: 0..0x10000, pages, secret_sites: vec![7], ..Default::default() };
+        let sound = crate::encode(&SecretMemory { modules: vec![program], ..Default::default() });
+        let (mut random, mut accepted) = (StdRng::seed_from_u64(6), 0);
+        for _ in 0..5000 {
+            let mut bytes = sound.clone();
+            bytes[random.random_range(0..sound.len())] = random.random();
+            if let Some(record) = crate::decode::<SecretMemory>(&bytes).ok().filter(|it| it.check().is_ok()) {
+                assert!(!record.modules.is_empty() && record.page_count() < 1 << 30);
+                accepted += 1;
+            }
+        }
+        assert!((1..4000).contains(&accepted), "{accepted}");
+    }
+}

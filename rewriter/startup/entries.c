@@ -26,7 +26,17 @@ static struct {
     REPLACED(DECLARE)
 } next;
 
-static bool has_started;
+static bool has_started, has_been_called, uses_arena;
+
+/* An allocator in LD_PRELOAD comes before this one, and could not free the arena's blocks. */
+static bool is_first_allocator(void) {
+    void *(*volatile allocate)(size_t) = malloc;
+    free(allocate(1));
+    if (!has_been_called)
+        warn_once("tacit: another allocator is preloaded, so secret heap blocks are not kept from transient "
+                  "execution; take it out of LD_PRELOAD\n");
+    return has_been_called;
+}
 
 /* The loader and other libraries may allocate before constructors run. No second thread exists by then. */
 __attribute__((constructor)) static void start(void) {
@@ -38,16 +48,20 @@ __attribute__((constructor)) static void start(void) {
     /* Masking spills registers to the thread's header. */
     if (settings.shadows) mark(pthread_self(), THREAD_HEADER_BYTES);
     follow_modules();
-    if (settings.flags & USES_ARENA) arena_open();
+    if ((settings.flags & USES_ARENA) && is_first_allocator()) {
+        arena_open();
+        uses_arena = true;
+    }
     errno = saved;
 }
 
 /* Only a call that training saw, and whose blocks stayed public, is known not to want the arena. */
 static bool wants_arena(uintptr_t caller) {
     if (!has_started) start();
+    if (!has_been_called) has_been_called = true;
     /* The loader allocates between mapping a library and running its code. */
     if (is_loader(caller)) follow_modules();
-    return (settings.flags & USES_ARENA) && !is_public_site(caller);
+    return uses_arena && !is_public_site(caller);
 }
 
 /* For a block that had to come from the ordinary heap after all. */

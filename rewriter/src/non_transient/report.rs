@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tacit_hints::non_transient::SecretMemory;
-use tacit_profile::Profile;
+use tacit_profile::{Module, Profile};
 
 use crate::defense::Defense;
 use crate::summary::Summary;
@@ -36,7 +36,11 @@ pub fn add(summary: &mut Summary, record: &SecretMemory, facts: &Facts, profile:
         "all_other_memory": record.all_other_memory,
     });
     summary.add(Defense::NonTransient, &details, lines);
-    summary.unprotected.extend(unprotected(record, facts, profile));
+    summary.unprotected.extend(unprotected(record, facts));
+    // Masking lists these itself.
+    if !summary.defenses.has(Defense::Mask) {
+        summary.unprotected.extend(beyond_reach(profile, summary.defenses.has(Defense::DualPath)));
+    }
     if !record.is_empty() {
         summary.notes.extend([
             "On today's CPUs, only the tacit_nospec kernel module makes the marks take effect.".into(),
@@ -45,7 +49,7 @@ pub fn add(summary: &mut Summary, record: &SecretMemory, facts: &Facts, profile:
     }
 }
 
-fn unprotected(record: &SecretMemory, facts: &Facts, profile: &Profile) -> Vec<String> {
+fn unprotected(record: &SecretMemory, facts: &Facts) -> Vec<String> {
     let mut gaps = Vec::new();
     if facts.needs_stacks && !record.stacks && !record.all_other_memory {
         gaps.push("Secrets on the stack, which --public-stack leaves unmarked.".into());
@@ -63,18 +67,19 @@ fn unprotected(record: &SecretMemory, facts: &Facts, profile: &Profile) -> Vec<S
     gaps.extend(facts.own_allocator.iter().map(|name| {
         format!("Secret heap blocks, unless they come from mmap: {name} brings its own allocator.")
     }));
-    let leaks: usize =
-        profile.modules.iter().map(|it| it.secret_branches.len() + it.secret_addresses.len()).sum();
-    if leaks > 0 {
-        gaps.push(format!(
-            "Branches and addresses that show a secret without any speculation, which marking does not hide: {leaks}."
-        ));
-    }
-    gaps.extend(
-        profile
-            .executed_programs
-            .iter()
-            .map(|it| format!("The memory of {}, which the program starts.", it.display())),
-    );
     gaps
+}
+
+/// Dual-path accounts for each secret branch itself.
+fn beyond_reach(profile: &Profile, has_dual_path: bool) -> Vec<String> {
+    let branches = |module: &Module| if has_dual_path { 0 } else { module.secret_branches.len() };
+    let leaks: usize = profile.modules.iter().map(|it| branches(it) + it.secret_addresses.len()).sum();
+    let leaks = (leaks > 0).then(|| {
+        format!("Branches and addresses that show a secret without speculation, which marking does not hide: {leaks}.")
+    });
+    let started = profile.executed_programs.iter();
+    leaks
+        .into_iter()
+        .chain(started.map(|it| format!("The memory of {}, which the program starts.", it.display())))
+        .collect()
 }
