@@ -217,6 +217,28 @@ fn the_arena_works_under_masking() {
 
 #[test]
 #[ignore = "long; run by `make test-long`"]
+fn the_behaviour_samples_give_the_same_results() {
+    for entry in std::fs::read_dir(support::sample("behaviour")).unwrap() {
+        let source = entry.unwrap().path();
+        for build in
+            std::fs::read_to_string(&source).unwrap().lines().filter_map(|it| it.strip_prefix("// build: "))
+        {
+            let scratch = Scratch::new();
+            scratch.succeed(
+                &build.replace("$IN", &format!("'{}'", source.display())).replace("$OUT", "program"),
+            );
+            scratch.succeed(&format!("{HARDEN} -- ./program a.key"));
+            let outcome = |program: &str| {
+                let output = scratch.run(&format!("exec {program} b.key 40"));
+                (text(&output.stdout), output.status)
+            };
+            assert_eq!(outcome("out/program"), outcome("./program"), "{}: {build}", source.display());
+        }
+    }
+}
+
+#[test]
+#[ignore = "long; run by `make test-long`"]
 fn real_programs_give_the_same_results() {
     let scratch = Scratch::new();
     scratch.succeed("for key in a b; do openssl genrsa -out $key.pem 2048; od -An -tx1 $key.key | tr -d ' \\n' > $key.hex; done");
