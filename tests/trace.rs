@@ -312,7 +312,9 @@ fn bad_input_is_refused_and_changes_nothing() {
 #[ignore = "long; run by `make test-long`"]
 fn memory_does_not_follow_the_length_of_the_run() {
     let scratch = Scratch::new();
-    scratch.succeed("cc -O2 -mno-red-zone -DINSTRUCTIONS_PER_ROUND=200 \"$SAMPLES/report/long-run.c\" -o sample");
+    scratch.succeed(
+        "cc -O2 -mno-red-zone -DINSTRUCTIONS_PER_ROUND=200 \"$SAMPLES/report/long-run.c\" -o sample",
+    );
     let [short, long] = [100_000_000_u64, 1_000_000_000].map(|instructions| {
         let peaks = [&*format!("trace -o trace -- ./sample a.key {instructions}"), "diff trace trace"]
             .map(|arguments| scratch.peak_kibibytes(&format!("\"$TACIT\" {arguments}")));

@@ -1,4 +1,4 @@
-/* What the samples for tests/report.rs share.
+/* What the samples for tests/report share.
  *
  * A comment "leak: KIND PART" marks each line that must have a branch, address or latency finding,
  * and no other line may have one. The first argument names the key file. */

@@ -1,5 +1,8 @@
 //! `tacit report`, end to end. The samples in `samples/report` mark their own leaks.
 
+mod formats;
+mod gating;
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::collections::BTreeSet;
@@ -256,147 +259,6 @@ fn a_pem_key_gives_a_short_report() {
 }
 
 #[test]
-fn fail_on_and_require_secret_decide_the_status() {
-    let scratch = assorted();
-    scratch.write("timing", "branch,address,latency\n");
-    for (options, status) in [
-        ("", 0),
-        ("--fail-on latency", 1),
-        ("--fail-on branch,address,latency --suppress timing", 0),
-        ("--fail-on branch --fail-on collision --suppress timing", 1),
-        ("--require-secret swap_if --require-secret substitute --require-secret main", 0),
-        ("--require-secret tail_call --require-secret parse_key", 0),
-        ("--require-secret public_work", 1),
-        ("--require-secret getaddrinfo", 1),
-    ] {
-        let (found, said) = gate(&scratch, options);
-        assert_eq!((found, said.contains("Failed: ")), (status, status == 1), "{options}: {said}");
-    }
-    analyze(&scratch, "-- ./sample a.key b.key");
-    assert_eq!(gate(&scratch, "--require-secret swap_if").0, 1);
-    analyze(&scratch, "-- true");
-    assert!(gate(&scratch, "--fail-on all -o report.html").1.contains("nothing was checked"));
-}
-
-#[test]
-fn suppressions_match_by_name_and_unused_ones_are_reported() {
-    let scratch = assorted();
-    let suppressed = |rules: &[u8]| {
-        scratch.write("rules", rules);
-        let report = report(&scratch, "--suppress rules");
-        let timing = list(&report["suppressed"]).iter().filter(|it| it["kind"] != "collision");
-        let functions = BTreeSet::from_iter(strings(timing, "function"));
-        (Vec::from_iter(functions).join(" "), list(&report["unused_suppressions"]).len())
-    };
-    for (rules, functions, unused) in [
-        ("all function:s[ck]*", "scale skip_space", 0),
-        ("address file:report/assorted.c", "pem_header substitute", 0),
-        ("latency module:sam*\nlatency module:libc.so.6", "scale", 1),
-        ("all under:pem_header", "pem_header", 0),
-        ("branch part:assertion\nbranch function:gone", "check_range", 1),
-        ("branch part:algorithm max:1", "", 0),
-    ] {
-        assert_eq!(suppressed(rules.as_bytes()), (functions.to_owned(), unused), "{rules}");
-    }
-    let untidy = "\u{feff}# known\r\n\r\n  Latency\tfunction:'scale'  # why\r\nbranch function:compare";
-    let utf16: Vec<u8> = untidy.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for rules in [untidy.as_bytes(), &utf16] {
-        assert_eq!(suppressed(rules), ("compare scale".to_owned(), 0));
-    }
-    scratch.write("rules", "\nbranch function:gone\n");
-    assert!(
-        gate(&scratch, "--suppress rules").1.contains("Unused suppression: rules:2: branch function:gone")
-    );
-}
-
-#[test]
-fn a_baseline_survives_a_rebuild_and_fails_on_new_leaks() {
-    let scratch = assorted();
-    assert_eq!(gate(&scratch, "--write-baseline known").0, 0);
-    assert_eq!(report(&scratch, "--suppress known --fail-on all")["findings"], json!([]));
-
-    build(&scratch, "assorted.c", "-O3 -no-pie -falign-functions=256");
-    analyze(&scratch, TWO_KEYS);
-    assert_eq!(report(&scratch, "--suppress known")["findings"], json!([]));
-
-    build(&scratch, "assorted.c", "-DNEW_LEAKS");
-    analyze(&scratch, TWO_KEYS);
-    let report = report(&scratch, "--suppress known");
-    assert_eq!(strings(timing(&report), "function"), ["compare", "compare", "main"]);
-    let (status, said) = gate(&scratch, "--suppress known --fail-on branch");
-    assert!(status == 1 && said.contains("now matches 2 places"), "{said}");
-}
-
-const HOSTILE_NAME: &str =
-    "</script><img src=x onerror=document.title='owned'>\x1b[2J\u{9b}\u{202e}[a](b){0}\n\"#";
-
-/// The profile of a program whose leaking function and source file have names that try to be markup.
-fn hostile() -> Scratch {
-    let scratch = Scratch::new();
-    build(&scratch, "assorted.c", "-fdebug-prefix-map=\"$SAMPLES\"='/<b>bold &amp; 100%/'");
-    let mut rename = scratch.shell("objcopy --redefine-sym \"scale=$(echo \"$NAME\" | tr = :)\" sample");
-    assert!(rename.env("NAME", HOSTILE_NAME).status().unwrap().success());
-    analyze(&scratch, TWO_KEYS);
-    scratch
-}
-
-#[test]
-fn names_from_the_binary_stay_text() {
-    let scratch = hostile();
-    let [plain, json, sarif, html] =
-        FORMATS.map(|format| gate(&scratch, &format!("--all --format {format}")).1);
-    for output in [&plain, &json, &sarif, &html] {
-        assert!(output.contains("onerror") && !output.contains(|it: char| it.is_control() && it != '\n'));
-    }
-    assert!(plain.contains(r"\u{1b}[2J\u{9b}\u{202e}[a](b){0}\n"));
-    assert!(!html.contains("<img") && !html.contains("<b>bold") && !html.contains('\u{202e}'));
-    assert_eq!(html.matches("</script>").count(), 1);
-    timing_in(&serde_json::from_str(&json).unwrap(), &HOSTILE_NAME.replace('=', ":"));
-    assert!(
-        sarif.contains(r"\\[a\\](b){{0}}") && sarif.contains("file:///%3Cb%3Ebold%20%26amp%3B%20100%25/")
-    );
-
-    gate(&scratch, "--write-baseline known");
-    assert_eq!(report(&scratch, "--suppress known")["findings"], json!([]));
-}
-
-#[test]
-fn sarif_has_a_result_for_each_finding() {
-    let scratch = Scratch::new();
-    scratch.succeed("cp \"$SAMPLES\"/report/* . && cc -O2 -g division.c -o sample");
-    analyze(&scratch, ONE_KEY);
-    gate(&scratch, "-o log.sarif");
-    let (log, report) = (scratch.json("log.sarif"), report(&scratch, ""));
-    let (run, results) = (&log["runs"][0], list(&log["runs"][0]["results"]));
-    assert_eq!(log["version"], "2.1.0");
-    assert_eq!(strings(results, "ruleId"), strings(list(&report["findings"]), "kind"));
-    assert_eq!(
-        run["tool"]["driver"]["rules"][results[0]["ruleIndex"].as_u64().unwrap() as usize]["id"],
-        "latency"
-    );
-    let place = &results[0]["locations"][0]["physicalLocation"];
-    assert_eq!(place["artifactLocation"], json!({"uri": "division.c", "uriBaseId": "SRCROOT"}));
-    assert_eq!(place["region"]["startLine"], report["findings"][0]["line"]);
-    assert_eq!(list(&results[0]["stacks"][0]["frames"]).len(), 2);
-}
-
-#[test]
-fn no_output_holds_a_key() {
-    let scratch = assorted();
-    FORMATS
-        .iter()
-        .for_each(|it| _ = gate(&scratch, &format!("--all --format {it} -o {it} --write-baseline known")));
-    let compiled_in = 0x7a51_2d79_334b_9c77_u64.to_le_bytes();
-    for name in FORMATS.into_iter().chain(["profile", "known"]) {
-        let stored = scratch.read(name);
-        assert!(name == "profile" || text(&stored).contains("compiled_in"), "{name}");
-        [&KEY_A[..], &compiled_in].iter().for_each(|secret| assert_holds_no_secret(name, &stored, secret));
-    }
-    assert!(text(&scratch.read("text")).contains("<constant>"));
-    assert_eq!(scratch.path("html").metadata().unwrap().permissions().mode() & 0o777, 0o600);
-}
-
-#[test]
 fn bad_input_is_refused_and_changes_nothing() {
     let scratch = assorted();
     scratch.succeed(
@@ -433,26 +295,6 @@ fn bad_input_is_refused_and_changes_nothing() {
     }
     scratch.succeed("echo >>sample");
     scratch.refuse("\"$TACIT\" report profile", "has changed since the profile was made");
-}
-
-#[test]
-#[ignore = "needs Chromium; run by `make test-long`"]
-fn the_page_filters_in_a_browser() {
-    let scratch = hostile();
-    gate(&scratch, "-o page.html");
-    let total = list(&report(&scratch, "")["findings"]).len();
-    // Chromium refuses to run as root inside its sandbox.
-    let sandbox = if scratch.succeed("id -u").trim() == "0" { "--no-sandbox" } else { "" };
-    for (filters, shown) in
-        [("", total), ("kinds=branch", 4), ("kinds=branch&part=parsing", 1), ("words=sbox-absent", 0)]
-    {
-        let page = scratch.succeed(&format!(
-            "HOME=$PWD chromium --headless --disable-gpu --disable-quic {sandbox} --disable-background-networking \
-             --disable-component-update --disable-sync --no-first-run --dump-dom \"file://$PWD/page.html#{filters}\""
-        ));
-        assert!(page.contains(&format!(">{shown} of {total} shown<")), "{filters}");
-        assert!(page.contains("<title>Tacit report") && !page.contains("<img"));
-    }
 }
 
 #[test]
