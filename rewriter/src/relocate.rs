@@ -241,6 +241,12 @@ impl<'a> Plan<'a> {
                 extents.push(start..masker.asm.position());
             }
         }
+        let moves = masker.asm.shorten_jumps(|target| match target {
+            Target::Entrance(block) if blocks.contains(&block) => Some(labels[block - blocks.start][0]),
+            Target::Body(block) if blocks.contains(&block) => Some(labels[block - blocks.start][1]),
+            _ => None,
+        });
+        extents.iter_mut().for_each(|extent| *extent = moves.of(extent.start)..moves.of(extent.end));
         Chunk { asm: masker.asm, labels, extents, cold_starts, unsupported, start: 0 }
     }
 
@@ -306,7 +312,10 @@ impl<'a> Plan<'a> {
             Code::Call_rel32_64 if self.graph.pops_return_address(instruction) => {
                 masker.call_from_original(step, target)
             }
-            Code::Call_rel32_64 => masker.call(target),
+            Code::Call_rel32_64 => match to.and_then(|stub| self.graph.import_behind(stub)) {
+                Some(import) => masker.call_import(step, target, import),
+                None => masker.call(step, target),
+            },
             code if code.is_jmp_short_or_near() || code.is_jcc_short_or_near() => {
                 masker.asm.branch(code.as_near_branch(), target)
             }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::elf::{Image, Linkage, Symbol};
 use crate::unwind::Frames;
@@ -18,6 +18,8 @@ pub struct Discovered {
     pub function_starts: BTreeSet<u64>,
     /// Code addresses that the program holds as values.
     pub pointers: BTreeSet<u64>,
+    /// As `Linkage::definitions_of_imports`.
+    pub imports: FxHashMap<u64, Option<u64>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +75,12 @@ pub fn discover(
     function_starts.retain(|&address| search.byte(address) == Some(Byte::Start));
     pointers.retain(|&address| search.byte(address) == Some(Byte::Start));
     search.instructions.sort_unstable_by_key(Instruction::ip);
-    Discovered { instructions: search.instructions, function_starts, pointers }
+    Discovered {
+        instructions: search.instructions,
+        function_starts,
+        pointers,
+        imports: linkage.definitions_of_imports(),
+    }
 }
 
 /// Without relocations, any aligned word may be a pointer.

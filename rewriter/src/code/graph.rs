@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::discovery::{Discovered, direct_target, falls_through};
 use super::{Effects, jump_tables};
@@ -72,6 +73,16 @@ pub struct Graph {
     /// In order of address.
     pub blocks: Vec<Block>,
     pub functions: Vec<Function>,
+    imports: FxHashMap<u64, Option<u64>>,
+}
+
+/// What a PLT stub leads to.
+#[derive(Clone, Copy)]
+pub struct Import {
+    /// The address of its GOT slot.
+    pub slot: u64,
+    /// This module's function of that name and its address, which the loader usually chooses.
+    pub own: Option<(BlockId, u64)>,
 }
 
 /// What is known of one instruction before the blocks exist.
@@ -146,7 +157,13 @@ impl Graph {
             .instructions
             .par_iter()
             .map_init(InstructionInfoFactory::new, |factory, instruction| Effects::of(instruction, factory));
-        Self { effects: effects.collect(), instructions: found.instructions, blocks, functions }
+        Self {
+            effects: effects.collect(),
+            instructions: found.instructions,
+            blocks,
+            functions,
+            imports: found.imports,
+        }
     }
 
     pub fn index_of(&self, address: u64) -> Option<usize> {
@@ -170,6 +187,29 @@ impl Graph {
 
     pub fn last_of(&self, block: &Block) -> &Instruction {
         &self.instructions[block.instructions.end - 1]
+    }
+
+    /// Whether the block ends in a jump through the GOT, which follows the calling convention.
+    pub fn jumps_to_import(&self, block: &Block) -> bool {
+        let jump = self.last_of(block);
+        block.exit == Exit::IndirectJump
+            && jump.is_ip_rel_memory_operand()
+            && self.imports.contains_key(&jump.ip_rel_memory_address())
+    }
+
+    /// Where the block leads, if it is a PLT stub.
+    pub fn import_behind(&self, block: BlockId) -> Option<Import> {
+        let stub = &self.blocks[block];
+        let (jump, before) = self.instructions[stub.instructions.clone()].split_last()?;
+        if !self.jumps_to_import(stub) || before.iter().any(|other| other.mnemonic() != Mnemonic::Endbr64) {
+            return None;
+        }
+        let slot = jump.ip_rel_memory_address();
+        let own = self.imports[&slot].and_then(|address| {
+            let block = self.block_containing(self.index_of(address)?);
+            (self.blocks[block].is_entry && self.address_of(block) == address).then_some((block, address))
+        });
+        Some(Import { slot, own })
     }
 
     /// Whether a function starts by dropping its return address, as a return thunk does.
@@ -275,7 +315,12 @@ impl Builder<'_> {
         starts.dedup();
         let part_of = |index: usize| starts.partition_point(|&start| start <= index) - 1;
 
-        // A plain jump to the start of a part is a tail call. Any other joins the two parts.
+        // A plain jump to the start of a part is a tail call. Any other joins the two parts, unless it
+        // leads into a described function from outside all of them, as data taken for code does.
+        let is_described = |index: usize| {
+            is_inside_frame(self.instructions[index].ip() + 1)
+                || is_inside_frame(self.instructions[index].ip())
+        };
         let mut parents: Vec<_> = (0..starts.len() - 1).collect();
         for (index, jump) in
             self.instructions.iter().enumerate().filter(|(_, instruction)| !is_call(instruction))
@@ -284,7 +329,7 @@ impl Builder<'_> {
             else {
                 continue;
             };
-            if starts[part_of(target)] != target {
+            if starts[part_of(target)] != target && (is_described(index) || !is_described(target)) {
                 let (from, to) = (root(&mut parents, part_of(index)), root(&mut parents, part_of(target)));
                 parents[from.max(to)] = from.min(to);
             }

@@ -94,6 +94,7 @@ impl Solver<'_> {
             }
             Exit::Call(callee) => self.at(callee).then(next),
             Exit::IndirectCall => Summary::UNKNOWN_CALLEE.then(next),
+            Exit::IndirectJump if self.graph.jumps_to_import(block) => Summary::UNKNOWN_CALLEE,
             Exit::IndirectJump => Summary::UNKNOWN_CALLEE.or(self.at_jump_targets[block.function]),
             // A function that switches stacks returns to a caller that cannot be seen.
             Exit::Return => Summary { read: Registers::CALLEE_SAVED, ..Summary::RETURN },

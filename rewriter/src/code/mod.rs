@@ -8,7 +8,7 @@ mod loops;
 mod registers;
 
 pub use discovery::{addresses_taken, discover, falls_through};
-pub use graph::{Block, BlockId, Exit, Function, Graph};
+pub use graph::{Block, BlockId, Exit, Function, Graph, Import};
 pub use liveness::Liveness;
 pub use loops::loops;
 pub use registers::{Effects, Gpr, Registers, Vector};

@@ -18,8 +18,6 @@ pub struct Linkage<'a> {
     pub pointers: Vec<u64>,
     /// The functions that relocations call to learn an address.
     pub resolvers: Vec<u64>,
-    /// For each GOT slot whose symbol this module defines, that definition.
-    pub own_imports: FxHashMap<u64, u64>,
     /// For each GOT slot, the index of its symbol, or the resolver whose result it gets.
     pub imports: FxHashMap<u64, u32>,
     pub resolved_slots: FxHashMap<u64, u64>,
@@ -38,7 +36,6 @@ impl<'a> Linkage<'a> {
             symbols: Vec::new(),
             pointers: Vec::new(),
             resolvers: Vec::new(),
-            own_imports: FxHashMap::default(),
             imports: FxHashMap::default(),
             resolved_slots: FxHashMap::default(),
         };
@@ -67,6 +64,12 @@ impl<'a> Linkage<'a> {
             .iter()
             .filter(move |entry| entry.0 == u64::from(tag))
             .map(|entry| string_at(self.strings, entry.1))
+    }
+
+    /// Each GOT slot that the loader fills, with this module's definition of its symbol, if any.
+    pub fn definitions_of_imports(&self) -> FxHashMap<u64, Option<u64>> {
+        let definition = |index: u32| self.symbols.get(index as usize).filter(|symbol| symbol.is_defined);
+        self.imports.iter().map(|(&slot, &index)| (slot, definition(index).map(|it| it.address))).collect()
     }
 
     pub fn soname(&self) -> Option<&'a [u8]> {
@@ -158,7 +161,6 @@ impl<'a> Linkage<'a> {
                 elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT => {
                     self.pointers.extend(image.word(slot).filter(|&lazy_stub| lazy_stub != 0));
                     self.imports.insert(slot, relocation.r_sym(LE, false));
-                    self.own_imports.extend(definition.map(|address| (slot, address)));
                 }
                 _ => {}
             }

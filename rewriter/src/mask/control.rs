@@ -3,19 +3,48 @@
 //! Code pointers keep their original values. An indirect call lands on a trampoline there, and an
 //! indirect jump within the module is translated by a table. Return addresses are the copy's.
 
-use iced_x86::{Code, Instruction, OpKind};
+use iced_x86::{Code, Instruction, OpKind, Register};
 use tacit_abi::{request, tls};
 
 use super::stack::top;
 use super::{Masker, Step};
 use crate::assembler::{Memory, Target, emit};
-use crate::code::Gpr;
+use crate::code::{Gpr, Import};
 
 impl<'a> Masker<'a> {
-    pub fn call(&mut self, callee: Target) {
+    pub fn call(&mut self, step: Step<'a>, callee: Target) {
+        self.begin(step);
         // Code such as `setjmp` loads the return address.
-        self.clear_mask(top(-8), 8);
+        self.clear_next_slots(1);
         self.asm.branch(Code::Call_rel32_64, callee);
+    }
+
+    /// Does the PLT stub's work in line. If that leads back into this module, skips the trampoline too.
+    pub fn call_import(&mut self, step: Step<'a>, stub: Target, import: Import) {
+        self.begin(step);
+        let Some(target) = self.briefly(Self::free_gpr).filter(|_| !self.flags_matter) else {
+            return self.call(step, stub);
+        };
+        self.clear_next_slots(1);
+        let (slot, register) = (Memory::at(Register::RIP, import.slot as i64), target.full());
+        let Some((own, address)) = import.own else {
+            self.load_gpr(target, slot, 8);
+            self.settle();
+            return emit!(self.asm, Code::Call_rm64, register);
+        };
+        let interposed = self.asm.new_label();
+        self.asm.load_address(register, Target::Original(address));
+        // A masked slot does not match, and takes the long way.
+        emit!(self.asm, Code::Cmp_r64_rm64, register, slot.data());
+        self.asm.branch(Code::Jne_rel32_64, Target::Label(interposed));
+        self.asm.branch(Code::Call_rel32_64, Target::Entrance(own));
+        let back = self.asm.label_here();
+        // Only the hot code has unwind entries, so the callee must return there.
+        self.out_of_line(interposed, |masker| {
+            masker.asm.load_address(register, Target::Label(back));
+            emit!(masker.asm, Code::Push_r64, register);
+            masker.asm.jump(stub);
+        });
     }
 
     /// A call that pushes the original's return address.
@@ -55,7 +84,7 @@ impl<'a> Masker<'a> {
             self.load_gpr(target, from, 8);
         }
         if instruction.code() == Code::Call_rm64 {
-            self.clear_mask(top(-8), 8);
+            self.clear_next_slots(1);
         } else if !instruction.is_ip_rel_memory_operand() {
             let (original, copy) = (target, self.gpr());
             self.with_flags_saved(|masker| masker.translate(original, copy));

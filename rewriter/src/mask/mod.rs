@@ -11,6 +11,7 @@ mod forms;
 mod generator;
 mod operands;
 mod policy;
+mod public;
 mod scratch;
 mod secrecy;
 mod stack;

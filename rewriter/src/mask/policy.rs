@@ -1,12 +1,13 @@
 //! Decides which stores draw fresh masks.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use tacit_abi::RED_ZONE;
 
 use super::Form;
 use super::copies::CopyRoutines;
 use super::forms::memory_operand;
 use super::suspicion::suspects;
-use crate::code::{Gpr, Graph, Registers};
+use crate::code::{Block, Gpr, Graph, Registers};
 use crate::elf::{Image, Linkage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -30,6 +31,10 @@ pub struct Site {
     pub may_run_backwards: bool,
     /// It is the first instruction of a routine whose stores are `AsSource`.
     pub starts_copy: bool,
+    /// Its function handles no secret, so what it overwrites seldom has a mask.
+    pub expects_no_mask: bool,
+    /// For a public push of a register: how many slots to clear for it and for the pushes that follow.
+    pub slots_to_clear: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -143,6 +148,7 @@ impl Policy {
             for (position, index) in indices.enumerate() {
                 let (instruction, site) = (&graph.instructions[index], &mut policy.sites[index]);
                 site.may_run_backwards = may_run_backwards;
+                site.expects_no_mask = frame.is_none();
                 let Some(frame) = frame.as_ref().filter(|_| writes_memory(instruction)) else { continue };
                 site.is_private = frame.contains(instruction) && !frame.escapes;
                 let is_atomic = trained.atomic_stores.contains(&instruction.ip());
@@ -167,7 +173,30 @@ impl Policy {
                 ),
             );
         }
+        graph.blocks.iter().for_each(|block| policy.group_pushes(graph, block));
         policy
+    }
+
+    /// Has the first of each run of public pushes clear the masks of them all.
+    fn group_pushes(&mut self, graph: &Graph, block: &Block) {
+        let mut first = None;
+        for index in block.instructions.clone() {
+            let (instruction, site) = (&graph.instructions[index], &mut self.sites[index]);
+            if instruction.code() == Code::Push_r64
+                && site.expects_no_mask
+                && site.freshness == Freshness::Public
+            {
+                site.slots_to_clear = Some(0);
+                let count = self.sites[*first.get_or_insert(index)].slots_to_clear.get_or_insert(0);
+                *count += 1;
+                // Beyond the red zone, a signal handler could mask a slot again.
+                first = first.filter(|_| u32::from(*count) < RED_ZONE / 8);
+            } else if Form::of(instruction) != Form::Unchanged
+                || graph.effects[index].writes.intersects(Gpr::RSP)
+            {
+                first = None;
+            }
+        }
     }
 
     /// Applies to every variant if training saw any copy a secret, as another processor picks another.

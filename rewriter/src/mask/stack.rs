@@ -41,6 +41,14 @@ impl Masker<'_> {
                 // The stack pointer has moved since any earlier store.
                 self.borrowed.draw = None;
             }
+            (_, OpKind::Register) if self.site.slots_to_clear.is_some() => {
+                self.site
+                    .slots_to_clear
+                    .filter(|&count| count > 0)
+                    .into_iter()
+                    .for_each(|count| self.clear_next_slots(count.into()));
+                self.asm.put(*instruction);
+            }
             (_, OpKind::Register) => {
                 let register = Gpr::of(instruction.op0_register());
                 self.push(Value { register, is_spare: !(step.live_after | Gpr::RSP).intersects(register) });

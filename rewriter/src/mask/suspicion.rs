@@ -3,7 +3,7 @@
 use iced_x86::CpuidFeature;
 
 use super::Knowledge;
-use crate::code::{BlockId, Exit, Function, Graph, addresses_taken};
+use crate::code::{Function, Graph, addresses_taken};
 use crate::elf::{Image, Linkage};
 
 pub struct Suspicion<'a> {
@@ -76,18 +76,9 @@ impl Suspicion<'_> {
 
     fn callees(&self, function: &Function) -> Vec<usize> {
         let targets = function.blocks.iter().flat_map(|&block| self.graph.blocks[block].successors());
-        targets
-            .filter_map(|target| self.behind_stub(target).unwrap_or(Some(self.graph.blocks[target].function)))
-            .collect()
-    }
-
-    /// If the block is a PLT stub, the function of this module that it leads to, if any.
-    fn behind_stub(&self, block: BlockId) -> Option<Option<usize>> {
-        let (stub, jump) = (&self.graph.blocks[block], self.graph.last_of(&self.graph.blocks[block]));
-        let is_stub = stub.exit == Exit::IndirectJump
-            && stub.instructions.len() <= 2
-            && jump.is_ip_rel_memory_operand();
-        is_stub.then(|| self.function_at(*self.linkage.own_imports.get(&jump.ip_rel_memory_address())?))
+        let behind_stub =
+            |target| self.graph.import_behind(target).map_or(Some(target), |import| Some(import.own?.0));
+        targets.filter_map(behind_stub).map(|callee| self.graph.blocks[callee].function).collect()
     }
 
     /// The functions among which each ifunc resolver chooses.

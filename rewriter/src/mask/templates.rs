@@ -128,8 +128,22 @@ impl Masker<'_> {
             Form::Store if self.site.freshness != Freshness::Public => self.secret_store(step),
             Form::Store | Form::PlainStore => {
                 let to = self.address(instruction);
-                self.asm.put(*instruction);
-                self.mark_public(to, instruction.memory_size().size());
+                self.store_publicly(to, instruction.memory_size().size(), |masker| {
+                    masker.asm.put(*instruction)
+                });
+            }
+            Form::Update
+                if self.site.freshness == Freshness::Public
+                    && self.tests_first(instruction.memory_size().size()) =>
+            {
+                let (place, bytes) =
+                    (self.briefly(|masker| masker.address(instruction)), instruction.memory_size().size());
+                self.if_masked(
+                    place,
+                    bytes,
+                    |masker| masker.update(step),
+                    |masker| masker.asm.put(*instruction),
+                );
             }
             Form::Update => self.update(step),
             Form::InPlace => self.in_place(instruction),

@@ -43,7 +43,13 @@ impl Setting {
             let freshness = *[Freshness::Public, Freshness::WhileAlone, Freshness::Always, Freshness::Always]
                 .choose(rng)
                 .unwrap();
-            Site { freshness, is_private: rng.random_bool(0.2), may_run_backwards, starts_copy: false }
+            Site {
+                freshness,
+                is_private: rng.random_bool(0.2),
+                may_run_backwards,
+                expects_no_mask: rng.random(),
+                ..Site::default()
+            }
         };
         let sites = case.instructions.iter().map(&mut site).collect();
         // Often nearly everything is live, to force parking and spilling.
@@ -177,7 +183,9 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
 
     let setting = Setting::random(&case, rng);
     let mut start = case.start.clone();
-    rng.fill(&mut start.masks[..]);
+    if rng.random_bool(0.8) {
+        rng.fill(&mut start.masks[..]);
+    }
     if setting.options.level == Level::Base {
         start.secrecy = std::array::from_fn(|_| if rng.random() { 0xff } else { 0 });
     }

@@ -1,5 +1,9 @@
 //! Collects machine code whose final address, and whose targets' addresses, are not yet known.
 
+mod shorten;
+
+use std::ops::Range;
+
 use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Register};
 
 use crate::code::BlockId;
@@ -33,6 +37,8 @@ pub struct Fixup {
     field: usize,
     instruction_end: usize,
     target: Target,
+    /// It belongs to a jump that also has a short form.
+    may_shrink: bool,
 }
 
 /// A memory operand. With `rip` for a base, the displacement is the original address.
@@ -96,6 +102,20 @@ macro_rules! emit {
 }
 pub(crate) use emit;
 
+fn nops(len: usize) -> Vec<u8> {
+    const NOPS: [&[u8]; 8] = [
+        &[0x90],
+        &[0x66, 0x90],
+        &[0x0f, 0x1f, 0],
+        &[0x0f, 0x1f, 0x40, 0],
+        &[0x0f, 0x1f, 0x44, 0, 0],
+        &[0x66, 0x0f, 0x1f, 0x44, 0, 0],
+        &[0x0f, 0x1f, 0x80, 0, 0, 0, 0],
+        &[0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0],
+    ];
+    (0..len).step_by(8).flat_map(|done| NOPS[(len - done).min(8) - 1]).copied().collect()
+}
+
 /// A state to return to.
 pub struct Checkpoint([usize; 4]);
 
@@ -106,6 +126,8 @@ pub struct Assembler {
     labels: Vec<(Heat, usize)>,
     fixups: Vec<Fixup>,
     safe_points: Vec<usize>,
+    /// Each run of alignment in the hot code, and the boundary that it reaches.
+    paddings: Vec<(Range<usize>, usize)>,
     /// Set when something could not be emitted. The caller rolls back.
     pub failed: bool,
 }
@@ -119,6 +141,7 @@ impl Default for Assembler {
             labels: Vec::new(),
             fixups: Vec::new(),
             safe_points: Vec::new(),
+            paddings: Vec::new(),
             failed: false,
         }
     }
@@ -162,13 +185,13 @@ impl Assembler {
         *self.buffer() = self.encoder.take_buffer();
         if instruction.is_ip_rel_memory_operand() && !self.failed {
             let field = start + self.encoder.get_constant_offsets().displacement_offset();
-            self.refer(field, target);
+            self.refer(field, target, false);
         }
     }
 
-    fn refer(&mut self, field: usize, target: Target) {
+    fn refer(&mut self, field: usize, target: Target, may_shrink: bool) {
         let instruction_end = self.buffer().len();
-        self.fixups.push(Fixup { heat: self.heat, field, instruction_end, target });
+        self.fixups.push(Fixup { heat: self.heat, field, instruction_end, target, may_shrink });
     }
 
     pub fn load_address(&mut self, register: Register, target: Target) {
@@ -184,9 +207,13 @@ impl Assembler {
         if code.is_jcc_near() {
             self.bytes(&[0x0f]);
         }
+        self.relative(opcode, target, code != Code::Call_rel32_64);
+    }
+
+    fn relative(&mut self, opcode: u8, target: Target, may_shrink: bool) {
         self.bytes(&[opcode, 0, 0, 0, 0]);
         let field = self.buffer().len() - 4;
-        self.refer(field, target);
+        self.refer(field, target, may_shrink);
     }
 
     pub fn jump(&mut self, target: Target) {
@@ -197,7 +224,7 @@ impl Assembler {
     pub fn short_branch(&mut self, opcode: &[u8], target: Target) {
         self.bytes(opcode);
         self.bytes(&[2, 0xeb, 5]);
-        self.jump(target);
+        self.relative(0xe9, target, false);
     }
 
     pub fn new_label(&mut self) -> Label {
@@ -216,19 +243,9 @@ impl Assembler {
     }
 
     pub fn align(&mut self, alignment: usize) {
-        const NOPS: [&[u8]; 8] = [
-            &[0x90],
-            &[0x66, 0x90],
-            &[0x0f, 0x1f, 0],
-            &[0x0f, 0x1f, 0x40, 0],
-            &[0x0f, 0x1f, 0x44, 0, 0],
-            &[0x66, 0x0f, 0x1f, 0x44, 0, 0],
-            &[0x0f, 0x1f, 0x80, 0, 0, 0, 0],
-            &[0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0],
-        ];
-        while let missing @ 1.. = self.position().next_multiple_of(alignment) - self.position() {
-            self.bytes(NOPS[missing.min(8) - 1]);
-        }
+        let range = self.position()..self.position().next_multiple_of(alignment);
+        self.bytes(&nops(range.len()));
+        self.paddings.push((range, alignment));
     }
 
     /// Says that a signal handler may run before the next hot instruction.
