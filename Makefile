@@ -8,7 +8,7 @@ TEST_PACKAGES += libjpeg-turbo-progs
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
 
-.PHONY: build demo test test-long test-packages lint
+.PHONY: build demo test test-long test-packages bench lint
 
 build:
 	@$(INSTALL)
@@ -27,6 +27,11 @@ test: test-packages
 test-long: test-packages
 	@$(INSTALL) chromium time
 	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture
+
+# `make bench TABLES=variants` measures every level with every generator.
+bench: test-packages
+	@$(INSTALL) time
+	cargo bench --locked --bench masking -- $(TABLES)
 
 lint: test-packages
 	cargo fmt --all --check

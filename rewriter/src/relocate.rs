@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, Instruction, Mnemonic};
+use iced_x86::{Code, Instruction};
 use rayon::prelude::*;
 use tacit_abi::request;
 
 use crate::assembler::{Assembler, Label, Target};
-use crate::code::{BlockId, Exit, Graph, Liveness, Registers, Vector, loops};
+use crate::code::{BlockId, Exit, Graph, Liveness, loops};
 use crate::elf::{Image, Layout};
-use crate::mask::{Form, Freshness, Masker, Options, Policy, Step};
+use crate::mask::{Form, Masker, Options, Policy, Residency, Step};
 
 /// Blocks are emitted in parallel, in runs of whole functions of about this many instructions.
 const CHUNK_INSTRUCTIONS: usize = 4096;
@@ -17,15 +17,11 @@ const CHUNK_ALIGNMENT: usize = 64;
 /// Training runs after which a loop's head is worth aligning.
 const HOT: u64 = 32;
 
-/// The register that holds the generator all around a loop, and the loop's number.
-#[derive(Clone, Copy, PartialEq)]
-struct LoopGenerator(Vector, usize);
-
 struct Plan<'a> {
     graph: &'a Graph,
     liveness: &'a Liveness,
     policy: &'a Policy,
-    generators: Vec<Option<LoopGenerator>>,
+    generators: Residency,
     /// How many direct jumps and calls lead to each block.
     arrivals: Vec<u32>,
     is_loop_head: Vec<bool>,
@@ -172,42 +168,20 @@ impl<'a> Plan<'a> {
             graph,
             liveness,
             policy,
-            generators: vec![None; count],
+            generators: Residency::plan(graph, liveness, policy),
             arrivals: vec![0; count],
             is_loop_head: vec![false; count],
         };
-        for (id, block) in graph.blocks.iter().enumerate() {
-            if let Exit::Jump(Some(target)) | Exit::Call(Some(target)) = block.exit {
-                plan.arrivals[target] += 1;
-                plan.is_loop_head[target] |= target <= id && block.exit == Exit::Jump(Some(target));
-            }
-            block.next.into_iter().for_each(|next| plan.arrivals[next] += 1);
+        for block in &graph.blocks {
+            block.successors().for_each(|next| plan.arrivals[next] += 1);
         }
-        let draws = |&id: &BlockId| {
-            policy.sites[graph.blocks[id].instructions.clone()]
-                .iter()
-                .any(|site| site.freshness != Freshness::Public)
-        };
-        for (number, blocks) in loops(graph, (0..count).filter(draws)).into_iter().enumerate() {
-            if let Some(register) = blocks.iter().any(draws).then(|| plan.unused_vector(&blocks)).flatten() {
-                blocks
-                    .iter()
-                    .for_each(|&block| plan.generators[block] = Some(LoopGenerator(register, number)));
+        let runs = |id: BlockId| policy.runs[graph.blocks[id].instructions.start];
+        for id in loops(graph, (0..count).filter(|&id| runs(id) >= HOT)).into_iter().flatten() {
+            if let Exit::Jump(Some(target)) = graph.blocks[id].exit {
+                plan.is_loop_head[target] |= target <= id && runs(id) >= HOT;
             }
         }
         plan
-    }
-
-    fn unused_vector(&self, blocks: &[BlockId]) -> Option<Vector> {
-        let mut used = Registers::NONE;
-        for &block in blocks {
-            used = self.liveness.through(self.graph, block).into_iter().fold(used, |used, live| used | live);
-            for index in self.graph.blocks[block].instructions.clone() {
-                let drops_generator = self.graph.instructions[index].mnemonic() == Mnemonic::Syscall;
-                used |= if drops_generator { Registers::ALL } else { self.graph.effects[index].touched() };
-            }
-        }
-        (0..16).rev().map(Vector).find(|&register| !used.intersects(register))
     }
 
     fn chunk(&self, blocks: Range<BlockId>, mut masker: Masker<'a>) -> Chunk {
@@ -255,37 +229,41 @@ impl<'a> Plan<'a> {
         let block = &self.graph.blocks[id];
         let previous =
             follows_previous.then(|| &self.graph.blocks[id - 1]).filter(|previous| previous.next == Some(id));
-        let runs = self.policy.runs[block.instructions.start];
-        if self.is_loop_head[id] && runs >= HOT {
-            masker.asm.align(32);
-        } else if block.is_entry && previous.is_none() {
+        let starts_function = block.is_entry && previous.is_none();
+        if starts_function {
             masker.asm.align(16);
         }
+        let resident = self.generators.registers[id];
+        let entrance = masker.asm.label_here();
+        match resident {
+            Some(register) if previous.is_none() && block.is_open => masker.seed(register),
+            Some(register) => masker.out_of_line(entrance, |masker| {
+                masker.seed(register);
+                masker.asm.jump(Target::Body(id));
+            }),
+            None => {}
+        }
+        if self.is_loop_head[id] {
+            masker.asm.align(16);
+        }
+        let continues = previous.is_some_and(|previous| matches!(previous.exit, Exit::Plain | Exit::Jump(_)));
+        if resident.is_some() || !continues || self.arrivals[id] > 1 || block.is_open {
+            masker.assume_generator(resident);
+        }
         let body = masker.asm.label_here();
-        let Some(LoopGenerator(register, _)) = self.generators[id] else {
-            let continues =
-                previous.is_some_and(|previous| matches!(previous.exit, Exit::Plain | Exit::Jump(_)));
-            if !continues || self.arrivals[id] > 1 || block.is_open {
-                masker.assume_generator(None);
-            }
-            return [body; 2];
-        };
-        let entrance = masker.asm.new_label();
-        masker.out_of_line(entrance, |masker| {
-            masker.seed(register);
-            masker.asm.jump(Target::Label(body));
-        });
-        masker.assume_generator(Some(register));
-        [entrance, body]
+        [if resident.is_some() { entrance } else { body }, body]
     }
 
     /// Sets up what `to` expects, where it is certain that control goes there.
     fn approach(&self, from: BlockId, to: BlockId, masker: &mut Masker) -> Target {
-        let is_local = matches!(self.graph.blocks[from].exit, Exit::Plain | Exit::Jump(_));
-        if let Some(LoopGenerator(register, _)) = self.generators[to]
-            && !(is_local && masker.generator() == Some(register))
-        {
-            masker.seed(register);
+        if let Some(register) = self.generators.registers[to] {
+            let is_there = match self.graph.blocks[from].exit {
+                Exit::Plain | Exit::Jump(_) => masker.generator() == Some(register),
+                _ => self.generators.survives_call(self.graph, from, register),
+            };
+            if !is_there {
+                masker.seed(register);
+            }
         }
         Target::Body(to)
     }
@@ -296,7 +274,9 @@ impl<'a> Plan<'a> {
         masker.asm.mark_safe_point();
         let target = match to {
             Some(to) if instruction.is_jmp_short_or_near() => self.approach(id, to, masker),
-            Some(to) if self.generators[to].is_some() && self.generators[to] == self.generators[id] => {
+            Some(to)
+                if masker.generator().is_some() && self.generators.registers[to] == masker.generator() =>
+            {
                 Target::Body(to)
             }
             Some(to) => Target::Entrance(to),

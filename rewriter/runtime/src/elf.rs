@@ -82,6 +82,7 @@ impl RewrittenFile {
             nr::MMAP,
             [masks, text.len, sys::PROT_READ, MAP_PRIVATE | MAP_FIXED, self.fd, offset],
         ))?;
+        layout::expect_reads(base + self.header.start, base + text.start);
         modules::add(base, &self.header);
         Some(())
     }

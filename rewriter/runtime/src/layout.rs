@@ -107,6 +107,13 @@ fn advise(masks: u64, len: u64) {
     sys::call(nr::MADVISE, [masks, len, MADV_DONTDUMP]);
 }
 
+/// Maps in one call the masks that the loader is about to read page by page, which is slow.
+pub fn expect_reads(start: u64, end: u64) {
+    const MADV_POPULATE_READ: u64 = 22;
+    const MOST_BYTES: u64 = 2 << 20;
+    sys::call(nr::MADVISE, [mask_of(start), end.saturating_sub(start).min(MOST_BYTES), MADV_POPULATE_READ]);
+}
+
 fn out_of_mappings() -> ! {
     stop!("cannot map masks; raise vm.max_map_count or the memory limit")
 }

@@ -19,6 +19,8 @@ struct Slot {
 static LOADED: [Slot; MOST_MODULES] =
     [const { Slot { start: AtomicU64::new(0), header: AtomicU64::new(0) } }; MOST_MODULES];
 
+static LATEST: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
 #[derive(Clone, Copy)]
 pub struct Module {
     pub base: u64,
@@ -32,6 +34,8 @@ pub fn add(base: u64, header: &ModuleHeader) {
     };
     slot.start.store(base + header.start, Ordering::Relaxed);
     slot.header.store(base + header.address, Ordering::Release);
+    LATEST[0].store(base + header.start, Ordering::Relaxed);
+    LATEST[1].store(Module { base, header: *header }.original_end(), Ordering::Relaxed);
 }
 
 pub fn forget(unmapped: Span) {
@@ -45,6 +49,12 @@ pub fn containing(address: u64) -> Option<Module> {
         let header = slot.header.load(Ordering::Acquire);
         (slot.start.load(Ordering::Relaxed)..header).contains(&address).then(|| Module::at(header))
     })
+}
+
+/// Whether `address` lies in the original part of the module that was added last.
+pub fn is_being_mapped(address: u64) -> bool {
+    let [start, end] = LATEST.each_ref().map(|bound| bound.load(Ordering::Relaxed));
+    (start..end).contains(&address)
 }
 
 /// The program. The rewriter stores the distance to its header in the runtime's first word.
@@ -70,6 +80,11 @@ impl Module {
 
     pub fn is_constant(&self, address: u64) -> bool {
         !self.header.writable.contains(address - self.base)
+    }
+
+    /// The end of the original's last writable segment.
+    pub fn original_end(&self) -> u64 {
+        self.base + self.header.writable.start + self.header.writable.len
     }
 
     pub fn in_code(&self, address: u64) -> bool {

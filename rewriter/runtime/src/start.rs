@@ -166,6 +166,8 @@ fn activate(program: &Module, header: &ProgramHeader) {
     {
         stop!("cannot map the masks of the program's code");
     }
+    layout::expect_reads(program.base + program.header.start, program.base + text.start);
+    layout::expect_reads(program.base + text.start + text.len, program.original_end());
     modules::add(program.base, &program.header);
 }
 

@@ -23,9 +23,9 @@ pub enum Target {
     Label(Label),
     /// An address in the original module.
     Original(u64),
-    /// A block, for code that knows nothing of its loop.
+    /// A block, for code that knows nothing of where it keeps the generator.
     Entrance(BlockId),
-    /// A block, for code that has set up its loop's generator.
+    /// A block, for code that has set up its generator.
     Body(BlockId),
     JumpTable,
     CodeStart,

@@ -136,7 +136,7 @@ impl Masker<'_> {
                     emit!(masker.asm, BySize::STORE.of(bytes), to.data(), value.register.sized(bytes));
                     masker.mark_public(to, bytes);
                 }
-                (_, 1 | 2) => masker.with_flags_saved(|masker| masker.store_short(to, value.register, bytes)),
+                (_, 1 | 2) => masker.with_flags_saved(|masker| masker.store_short(to, value, bytes)),
                 _ => masker.store_word(to, value, bytes),
             }
         });
@@ -195,7 +195,7 @@ impl Masker<'_> {
 
     /// A secret store of one or two bytes. So few mask bits repeat often, so each byte re-masks
     /// the aligned word around it, unless another thread could be using that word.
-    fn store_short(&mut self, to: Memory, value: Gpr, bytes: usize) {
+    fn store_short(&mut self, to: Memory, Value { register: value, is_spare }: Value<Gpr>, bytes: usize) {
         let mask = self.unshared_mask();
         let narrow = |masker: &mut Self, copy: Gpr| {
             emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, copy.dword(), mask.xmm());
@@ -204,11 +204,12 @@ impl Masker<'_> {
             }
             masker.store_consuming(to, value, copy, bytes);
         };
-        let change = self.gpr();
+        let other = self.gpr();
         if self.options.level != Level::Enhanced {
-            return narrow(self, change);
+            return narrow(self, other);
         }
-        let (word, other) = (self.gpr(), self.gpr());
+        let word = self.gpr();
+        let change = if is_spare && bytes == 1 && !to.uses(value) { value } else { self.gpr() };
         let (shared, done) = (self.asm.new_label(), self.asm.new_label());
         if !self.site.is_private {
             let solo = Memory::thread(tls::SOLO);
@@ -217,7 +218,7 @@ impl Masker<'_> {
                 self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
             }
             self.out_of_line(shared, |masker| {
-                narrow(masker, change);
+                narrow(masker, other);
                 masker.asm.jump(Target::Label(done));
             });
         }

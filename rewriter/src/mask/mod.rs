@@ -12,6 +12,7 @@ mod generator;
 mod operands;
 mod policy;
 mod public;
+mod residency;
 mod scratch;
 mod secrecy;
 mod stack;
@@ -32,6 +33,7 @@ use crate::assembler::{Assembler, Heat, Label, Memory, emit};
 use crate::code::{Effects, Gpr, Registers};
 pub use forms::Form;
 pub use policy::{Freshness, Knowledge, Policy, Site};
+pub use residency::Residency;
 use scratch::Borrowed;
 pub use templates::loads_through_memory;
 

@@ -88,6 +88,9 @@ pub fn mmap(mut arguments: Arguments, caller: u64) -> u64 {
         {
             stop!("cannot map the masks of a library's code");
         }
+        if is_file && !wants_code && modules::is_being_mapped(start) {
+            layout::expect_reads(start, start + len);
+        }
         start
     })
 }
