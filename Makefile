@@ -8,7 +8,7 @@ TEST_PACKAGES += libjpeg-turbo-progs
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
 
-.PHONY: build demo test test-long test-packages bench lint
+.PHONY: build demo test test-long test-packages bench deb test-install fuzz lint
 
 build:
 	@$(INSTALL)
@@ -33,9 +33,21 @@ bench: test-packages
 	@$(INSTALL) time
 	cargo bench --locked --bench masking -- $(TABLES)
 
+deb: build
+	scripts/make-deb $(TACIT) target
+
+test-install:
+	@$(INSTALL) git openssl
+	scripts/check-install
+
+fuzz: build
+	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	scripts/fuzz $(TACIT) $(or $(SECONDS),60)
+
 lint: test-packages
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	@# Linting links nothing, so libFuzzer need not be built.
+	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --workspace --all-targets --locked -- -D warnings
 	git ls-files 'samples/*.c' | xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples
 
 # The table of docs/analysis.md.

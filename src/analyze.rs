@@ -24,6 +24,9 @@ pub struct AnalyzeArgs {
     /// The program and its arguments
     #[arg(last = true, required = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    /// Take random numbers for secret as harden does; for `tacit compare`
+    #[arg(long, hide = true)]
+    train_as_harden: bool,
     #[command(flatten)]
     training: TrainingArgs,
 }
@@ -36,7 +39,7 @@ pub fn run(arguments: &AnalyzeArgs) -> Result<()> {
         profile.merge(Profile::load(output)?)?;
         profile.check_modules_unchanged()?;
     }
-    profile.merge(arguments.training.train(&arguments.command, false)?)?;
+    profile.merge(arguments.training.train(&arguments.command, arguments.train_as_harden)?)?;
     profile.save(output)?;
 
     print_sites(&profile);

@@ -2,12 +2,16 @@
 
 mod analyze;
 mod branch_traces;
+mod compare;
 mod diff;
+mod generate;
 mod harden;
 mod inspect;
+mod many_runs;
 mod output;
 mod report;
 mod sim;
+mod sweep;
 mod trace;
 mod training;
 mod upkeep;
@@ -16,7 +20,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 const ERROR_STATUS: u8 = 2;
 
@@ -44,10 +48,16 @@ enum Command {
     Inspect(inspect::InspectArgs),
     /// Run a program on a cycle-level model of a core
     Sim(sim::SimArgs),
+    /// Simulate a program at every combination of some settings
+    Sweep(sweep::SweepArgs),
+    /// Try every defence on a program: what it closes, and what it costs
+    Compare(compare::CompareArgs),
     /// Check that a hardened folder is intact and its sources are unchanged
     Verify(upkeep::VerifyArgs),
     /// Make a hardened folder again from today's sources
     Rebuild(upkeep::RebuildArgs),
+    /// Print tacit.h, the manual page or shell completions
+    Generate(generate::GenerateArgs),
 }
 
 /// How a subcommand that ran to its end came out.
@@ -59,8 +69,10 @@ enum Verdict {
 }
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed =
+        Cli::command().try_get_matches().and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let (cli, matches) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
             error.exit()
         }
@@ -76,6 +88,11 @@ fn main() -> ExitCode {
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments).map(|()| Verdict::Clean),
         Command::Sim(arguments) => sim::run(&arguments),
+        Command::Sweep(arguments) => sweep::run(&arguments),
+        Command::Compare(arguments) => {
+            compare::run(&arguments, matches.subcommand_matches("compare").unwrap_or(&matches))
+        }
+        Command::Generate(arguments) => generate::run(&arguments, Cli::command()).map(|()| Verdict::Clean),
         Command::Verify(arguments) => upkeep::verify(&arguments),
         Command::Rebuild(arguments) => upkeep::rebuild(&arguments),
     };

@@ -25,6 +25,22 @@ pub fn format_of<Format: ValueEnum>(path: Option<&Path>) -> Option<Format> {
     Format::from_str(path?.extension()?.to_str()?, true).ok()
 }
 
+/// Refuses outputs that would replace each other, or a file that the run may need.
+pub fn check_replaces_no_input<'a>(
+    outputs: impl IntoIterator<Item = &'a Path>,
+    inputs: impl Iterator<Item = PathBuf>,
+) -> Result<()> {
+    let identity = |path: &Path| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
+    let mut taken: Vec<_> = inputs.filter(|it| it.is_file()).map(|it| identity(&it)).collect();
+    for output in outputs.into_iter().filter(|it| it.is_file() || !it.exists()) {
+        if taken.contains(&identity(output)) {
+            bail!("{} is already an input or output of this run; choose another name", output.display());
+        }
+        taken.push(identity(output));
+    }
+    Ok(())
+}
+
 /// A reader that stops early, as `head` does, changes nothing about the verdict.
 pub fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {

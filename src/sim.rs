@@ -4,11 +4,10 @@ pub mod difference;
 mod summary;
 
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use tacit_report::printable_json;
@@ -16,7 +15,7 @@ use tacit_simcore::{
     Config, DEFAULT_CORE, Exit, Fault, MemoryPolicy, Options, Policy, Program, simulate_with_progress,
 };
 
-use crate::output::{Spool, print};
+use crate::output::{Spool, check_replaces_no_input, print};
 use crate::training::resolve_program;
 use crate::{Verdict, say};
 
@@ -58,6 +57,9 @@ pub struct SimArgs {
     /// Decides the random numbers that the program gets
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Let each reading of the clock advance it by a microsecond, whatever the program took
+    #[arg(long)]
+    steady_clock: bool,
     #[command(flatten)]
     extent: Extent,
     #[command(flatten)]
@@ -112,15 +114,24 @@ fn parse_limit(text: &str) -> Result<u64, &'static str> {
     Some(parse_count(text)?).filter(|&it| it > 0).ok_or("it must be at least 1")
 }
 
+impl SimArgs {
+    pub fn prepare(&self) -> Result<(Config, Program)> {
+        let config = Config::load(&self.core, &self.set)?;
+        let program = Program::new(resolve_program(&self.command[0])?, &self.command);
+        Ok((config, Program { steady_clock: self.steady_clock, ..program }))
+    }
+}
+
 pub fn run(arguments: &SimArgs) -> Result<Verdict> {
     let SimArgs { extent, outputs, command, .. } = arguments;
     if arguments.print_core {
         return print(Config::preset_text(&arguments.core)?).map(|()| Verdict::Clean);
     }
-    let config = Config::load(&arguments.core, &arguments.set)?;
-    let program = Program::new(resolve_program(&command[0])?, command);
+    let (config, program) = arguments.prepare()?;
     let paths = [&outputs.stats, &outputs.observe, &outputs.pipeline_trace].map(Option::as_deref);
-    check_outputs(&paths.into_iter().flatten().collect::<Vec<_>>(), &program, Path::new(&arguments.core))?;
+    let inputs =
+        command[1..].iter().map(PathBuf::from).chain([program.path.clone(), arguments.core.clone().into()]);
+    check_replaces_no_input(paths.into_iter().flatten(), inputs)?;
     let [stats, observations, trace] = paths.map(|path| path.map(Spool::new).transpose());
     let (stats, observations, trace) = (stats?, observations?, trace?);
     let options = Options {
@@ -174,21 +185,6 @@ pub fn run(arguments: &SimArgs) -> Result<Verdict> {
             Verdict::Clean
         }
     })
-}
-
-/// Refuses outputs that would replace each other, or a file that the run may need.
-fn check_outputs(outputs: &[&Path], program: &Program, core: &Path) -> Result<()> {
-    let identity = |path: &Path| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
-    let arguments = program.arguments[1..].iter().map(Path::new);
-    let mut taken: Vec<_> =
-        arguments.chain([&program.path, core]).filter(|it| it.is_file()).map(identity).collect();
-    for output in outputs.iter().filter(|it| it.is_file() || !it.exists()) {
-        if taken.contains(&identity(output)) {
-            bail!("{} is already an input or output of this run; choose another name", output.display());
-        }
-        taken.push(identity(output));
-    }
-    Ok(())
 }
 
 /// It draws only on a terminal.

@@ -77,6 +77,8 @@ static void fault(void) {
     if (!sigsetjmp(recovery, 1)) store_word(guarded + 4096 - 4);
     if (!sigsetjmp(recovery, 1)) derive(guarded + 4090, 20, 1);
     if (!sigsetjmp(recovery, 1)) store_word((void *)(uintptr_t)zero);
+    if (!sigsetjmp(recovery, 1)) ((void (*)(void))(uintptr_t)zero)();
+    if (!sigsetjmp(recovery, 1)) zero = *(volatile int *)(uintptr_t)zero;
     if (!sigsetjmp(recovery, 1)) zero = key[0] / zero;
     if (!sigsetjmp(recovery, 1)) overflow(0);
     show("after failed stores", guarded, 8192);

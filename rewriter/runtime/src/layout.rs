@@ -45,8 +45,9 @@ pub fn covers(start: u64, len: u64) -> bool {
 /// The address that a faulting instruction meant, if it faulted on one of that address's shadows.
 pub fn data_of(fault: u64) -> Option<u64> {
     let candidates = || shadows_of(0).map(|distance| fault.wrapping_sub(distance));
-    // A wild pointer has no shadows, but its mask is tried first all the same.
-    let address = candidates().find(|&address| covers(address, 1)).or(candidates().next())?;
+    // A low wild pointer has no shadows, but its mask, among the kernel's addresses, may be tried first.
+    let wild = candidates().next().filter(|_| fault >= TOP);
+    let address = candidates().find(|&address| covers(address, 1)).or(wild)?;
     (!covers(fault, 1) && address < END.load(Relaxed)).then_some(address)
 }
 

@@ -55,9 +55,11 @@ pub fn reseed_home() {
 }
 
 fn seed(home: u64) {
+    // To Linux it makes no difference. The core model keeps such draws apart from the program's.
+    const GRND_RANDOM: u64 = 2;
     let len = u64::from(tls::SOLO - tls::HOME);
     loop {
-        match sys::call(nr::GETRANDOM, [home, len, 0]) {
+        match sys::call(nr::GETRANDOM, [home, len, GRND_RANDOM]) {
             sys::EINTR => {}
             got if got == len => return,
             _ => stop!("cannot seed the masks, as getrandom failed; allow that system call"),

@@ -36,6 +36,8 @@ pub struct Program {
     pub descriptors: Vec<(u64, File)>,
     /// Keeps the program from changing the host's files.
     pub overlay: Option<Overlay>,
+    /// Time advances only when it is read, so that it is the same under every defence.
+    pub steady_clock: bool,
 }
 
 impl Program {
@@ -49,6 +51,7 @@ impl Program {
             streams: Default::default(),
             descriptors: Vec::new(),
             overlay: None,
+            steady_clock: false,
         }
     }
 }

@@ -245,7 +245,8 @@ impl Machine {
             }
             M::Xgetbv if ecx == 0 => (cpu[word::RAX], cpu[word::RDX]) = (cpuid::XSAVE_COMPONENTS, 0),
             M::Rdtsc | M::Rdtscp => {
-                (cpu[word::RAX], cpu[word::RDX]) = (self.clock & 0xffff_ffff, self.clock >> 32);
+                let (now, cpu) = (self.time_stamp(), &mut self.state.cpu);
+                (cpu[word::RAX], cpu[word::RDX]) = (now & 0xffff_ffff, now >> 32);
                 if instruction.mnemonic() == M::Rdtscp {
                     cpu[word::RCX] = 0;
                 }

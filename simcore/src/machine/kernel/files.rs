@@ -153,7 +153,7 @@ impl Machine {
             SYS_creat => self.open(HERE, a, O_CREAT | O_WRONLY | O_TRUNC, b),
             SYS_openat => self.open(a, b, c as i32, d),
             SYS_close => files.table.remove(&u64::from(a as u32)).map(|_| 0).ok_or(Errno(EBADF)),
-            SYS_read | SYS_pread64 if is_random => self.fill_random(b, c),
+            SYS_read | SYS_pread64 if is_random => self.fill_random(b, c, 0),
             SYS_readv => self.vectored(SYS_read, a, b, c),
             SYS_writev => self.vectored(SYS_write, a, b, c),
             SYS_dup => self.duplicate(a, 0, false),

@@ -58,6 +58,9 @@ fn unsupported<T>(what: impl Into<String>) -> Reply<T> {
 
 pub struct Kernel {
     pub random: StdRng,
+    /// One for each set of `getrandom` flags. The C library's own draws and the seeds of masks have
+    /// flags of their own, so a hardened program's other draws get what its original's do.
+    flagged: [StdRng; 7],
     pub heap: Range<u64>,
     files: Files,
     signals: Signals,
@@ -71,10 +74,11 @@ impl Kernel {
     pub fn new(program: &Program, seed: u64, gigahertz: f64) -> Self {
         Self {
             random: StdRng::seed_from_u64(seed),
+            flagged: std::array::from_fn(|flags| StdRng::seed_from_u64(!seed ^ flags as u64)),
             heap: 0..0,
             files: Files::new(program),
             signals: Signals::new(),
-            time: Time::new(gigahertz),
+            time: Time::new(gigahertz, program.steady_clock),
             name: [0; 2],
             host_umask: None,
         }
@@ -136,7 +140,7 @@ impl Machine {
             SYS_arch_prctl => return self.arch_prctl(a, b),
             SYS_prctl => return self.prctl(a as i32, b),
             SYS_futex => return self.futex(arguments),
-            SYS_getrandom => return self.fill_random(a, b),
+            SYS_getrandom => return self.fill_random(a, b, c as usize & 7),
             SYS_getrlimit => self.put(b, &limit(a))?,
             SYS_prlimit64 => self.put(d, &limit(b))?,
             SYS_sched_getaffinity => return self.put(c, &[1]).map(|()| 8),
@@ -179,9 +183,10 @@ impl Machine {
         Ok(())
     }
 
-    fn fill_random(&mut self, to: u64, len: u64) -> Reply {
+    fn fill_random(&mut self, to: u64, len: u64, flags: usize) -> Reply {
         let mut bytes = vec![0; len.min(forwarded::LONGEST_TRANSFER) as usize];
-        self.kernel.random.fill_bytes(&mut bytes);
+        let Kernel { random, flagged, .. } = &mut self.kernel;
+        flags.checked_sub(1).map_or(random, |index| &mut flagged[index]).fill_bytes(&mut bytes);
         self.state.memory.write(to, &bytes)?;
         Ok(bytes.len() as u64)
     }

@@ -27,11 +27,13 @@ pub struct Time {
     gigahertz: f64,
     slept: u64,
     timers: [Option<Timer>; 3],
+    /// With a steady clock: how often the kernel's clocks and the time-stamp counter have been read.
+    readings: Option<[u64; 2]>,
 }
 
 impl Time {
-    pub fn new(gigahertz: f64) -> Self {
-        Self { gigahertz, slept: 0, timers: [None; 3] }
+    pub fn new(gigahertz: f64, is_steady: bool) -> Self {
+        Self { gigahertz, slept: 0, timers: [None; 3], readings: is_steady.then_some([0; 2]) }
     }
 }
 
@@ -48,17 +50,23 @@ pub(super) fn join([seconds, rest]: [u64; 2], unit: u64) -> Reply {
 #[allow(non_upper_case_globals, reason = "libc's names for the calls")]
 impl Machine {
     pub(super) fn time_call(&mut self, number: i64, [a, b, c, d, ..]: Arguments) -> Option<Reply> {
-        let (wall, busy) = (self.now(CLOCK_REALTIME), self.now(CLOCK_PROCESS_CPUTIME_ID));
+        if let Some([readings, _]) = &mut self.kernel.time.readings {
+            *readings += u64::from(matches!(
+                number,
+                SYS_clock_gettime | SYS_gettimeofday | SYS_time | SYS_times | SYS_getrusage
+            ));
+        }
+        let (wall, busy) = (self.shown(CLOCK_REALTIME), self.shown(CLOCK_PROCESS_CPUTIME_ID));
         let ticks = |nanoseconds| nanoseconds / (SECOND / 100);
         Some(match number {
-            SYS_clock_gettime => self.put(b, &split(self.now(a as i32), 1)).map(|()| 0),
+            SYS_clock_gettime => self.put(b, &split(self.shown(a as i32), 1)).map(|()| 0),
             SYS_clock_getres => self.put(b, &[0, 1]).map(|()| 0),
             SYS_gettimeofday => self.put(a, &split(wall, MICROSECOND)).map(|()| 0),
             SYS_time => self.put(a, &[wall / SECOND]).map(|()| wall / SECOND),
-            SYS_times => self.put(a, &[ticks(busy), 0, 0, 0]).map(|()| ticks(self.now(CLOCK_MONOTONIC))),
+            SYS_times => self.put(a, &[ticks(busy), 0, 0, 0]).map(|()| ticks(self.shown(CLOCK_MONOTONIC))),
             SYS_getrusage => self.put(b, &[&split(busy, MICROSECOND)[..], &[0; 16]].concat()).map(|()| 0),
             SYS_nanosleep => self.nanosleep(a, 0, b),
-            SYS_clock_nanosleep if b as i32 == TIMER_ABSTIME => self.nanosleep(c, self.now(a as i32), 0),
+            SYS_clock_nanosleep if b as i32 == TIMER_ABSTIME => self.nanosleep(c, self.shown(a as i32), 0),
             SYS_clock_nanosleep => self.nanosleep(c, 0, d),
             SYS_alarm => {
                 let left = self.timer_left(REAL).div_ceil(SECOND);
@@ -72,8 +80,23 @@ impl Machine {
         })
     }
 
+    pub(in crate::machine) fn time_stamp(&mut self) -> u64 {
+        let Some([_, readings]) = &mut self.kernel.time.readings else { return self.clock };
+        *readings += 1;
+        *readings * MICROSECOND
+    }
+
+    /// What the program reads. Timers follow the cycles even where this does not.
+    fn shown(&self, clock: clockid_t) -> u64 {
+        let steady = self.kernel.time.readings.map(|[readings, _]| self.after(readings * MICROSECOND, clock));
+        steady.unwrap_or_else(|| self.now(clock))
+    }
+
     fn now(&self, clock: clockid_t) -> u64 {
-        let busy = (self.clock as f64 / self.kernel.time.gigahertz) as u64;
+        self.after((self.clock as f64 / self.kernel.time.gigahertz) as u64, clock)
+    }
+
+    fn after(&self, busy: u64, clock: clockid_t) -> u64 {
         let running = busy.saturating_add(self.kernel.time.slept);
         match clock {
             CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID => busy,
