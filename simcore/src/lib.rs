@@ -3,9 +3,6 @@
 //! [`simulate`] runs one on the cycle-level core that a [`Config`] describes, and returns its
 //! [`Statistics`]. [`Stepper`] runs one without any timing, and reports each instruction.
 
-// The defences that use the rest of the hooks are yet to land.
-#![allow(dead_code, unused_imports)]
-
 mod config;
 mod defenses;
 mod error;

@@ -9,7 +9,7 @@ mod prefetch;
 mod tlb;
 
 pub use self::caches::{Caches, Level, Lookup};
-pub use self::controller::{Bus, Controller, PlainController, Reply};
+pub use self::controller::{Bus, Controller, Reply};
 pub use self::prefetch::PREFETCHER_ENTRIES;
 pub use self::tlb::{Page, Side, Tlbs};
 use crate::machine::{Access, CodeId};

@@ -87,10 +87,14 @@ impl Machine {
             bits.fill(0);
         }
         self.wait_for(&mut entries, timeout)?;
-        let ready =
-            owners.into_iter().zip(entries).filter(|((set, _), entry)| entry.1[1] & SETS[*set].1 != 0);
-        let ready = ready.map(|((set, fd), _)| bits[set][fd / 8] |= 1 << (fd % 8)).count();
+        let mut ready = 0;
+        for ((set, fd), (_, [_, events])) in owners.into_iter().zip(entries) {
+            if events & SETS[set].1 != 0 {
+                bits[set][fd / 8] |= 1 << (fd % 8);
+                ready += 1;
+            }
+        }
         sets.into_iter().zip(&bits).try_for_each(|(address, bits)| self.state.memory.write(address, bits))?;
-        Ok(ready as u64)
+        Ok(ready)
     }
 }
