@@ -34,7 +34,7 @@ const WORKLOADS: [Workload; 8] = [
     workload("SHA-256", "sha256", 100, 10.7),
 ];
 const EXTENT: &str = "--warm-up 100k --max-instructions 5M";
-const CRYPTO_SHARES: [f64; 5] = [0.1, 0.25, 0.5, 0.75, 1.0];
+const CRYPTO_SHARES: [f64; 4] = [0.1, 0.25, 0.75, 1.0];
 
 struct Bench {
     tacit: PathBuf,
@@ -196,8 +196,14 @@ impl Bench {
 
     /// Figure 6. A share is of the baseline's cycles.
     fn mixed(&self) -> Result {
-        heading(&["Primitive", "Crypto share", "`prospect`", "Traces and `prospect`", "Traces alone"]);
-        for (primitive, rounds) in [("chacha20", 4), ("c25519", 1)] {
+        heading(&[
+            "Primitive",
+            "Crypto share",
+            "`prospect`",
+            "Traces and `prospect`",
+            "Traces and `non-transient`",
+        ]);
+        for (primitive, rounds, stack) in [("chacha20", 4, "--public-stack"), ("c25519", 1, "")] {
             let command =
                 |key, searches: f64| format!("mixed {primitive} {key}.key {rounds} {}", searches.round());
             let cycles = |options: &str, searches| -> Result<f64> {
@@ -205,7 +211,10 @@ impl Bench {
                     &self.simulate(&format!("--region rounds {options}"), &command("b", searches))?["cycles"],
                 ))
             };
-            self.harden("--defense non-transient,branch-trace --crypto primitive", &command("a", 10.0))?;
+            self.harden(
+                &format!("--defense non-transient,branch-trace --crypto primitive {stack}"),
+                &command("a", 10.0),
+            )?;
             let crypto = cycles("--ignore-hints", 0.0)?;
             let search = (cycles("--ignore-hints", 2000.0)? - crypto) / 2000.0;
             for share in CRYPTO_SHARES {

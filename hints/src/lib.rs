@@ -38,7 +38,7 @@ pub trait Record: Serialize + DeserializeOwned {
 /// Each message continues a sentence that starts with the file's name.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    #[error("is not a well-formed x86-64 ELF file ({0})")]
+    #[error("is not a well-formed x86-64 ELF file ({0}); name a program or a library")]
     Malformed(String),
     #[error("has damaged hints ({0}); harden the original again")]
     Damaged(String),

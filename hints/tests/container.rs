@@ -78,3 +78,33 @@ fn damaged_files_cause_no_panic() {
     }
     assert!(refused > 100, "{refused}");
 }
+
+#[test]
+fn damaged_branch_traces_are_refused_or_can_be_replayed() {
+    use tacit_hints::branch_trace::{
+        Branch, BranchTraces, Cursor, Element, Hint, Module, Place, Step, Trace,
+    };
+    let step = |offset| Step { target: Place { module: 0, offset }, repeats: 2 };
+    let trace =
+        Trace { patterns: vec![step(1), step(9)], elements: vec![Element { start: 0, len: 2, count: 3 }] };
+    let (original, branches) = (echo(), vec![Branch { offset: 5, hint: Hint::Trace(0) }]);
+    let digest = tacit_hints::CodeDigest::of(&original).unwrap();
+    let modules = vec![Module { name: "echo".into(), digest, crypto: Vec::new(), branches }];
+    let mut hints = Hints::default();
+    hints.set(&BranchTraces { modules, modes: vec!["default".into()], traces: vec![trace] });
+    let (hinted, mut random) = (hints.attach(&original).unwrap(), StdRng::seed_from_u64(7));
+    let mut accepted = 0;
+    for _ in 0..2000 {
+        let mut file = hinted.clone();
+        file[original.len() + random.random_range(0..128)] = random.random_range(0..20);
+        let Ok(Some(record)) = Hints::read(&file).and_then(|hints| hints.get::<BranchTraces>()) else {
+            continue;
+        };
+        accepted += 1;
+        for trace in &record.traces {
+            let mut cursor = Cursor::default();
+            assert!((0..50).all(|_| usize::from(trace.replay(&mut cursor).module) < record.modules.len()));
+        }
+    }
+    assert!((100..1900).contains(&accepted), "{accepted}");
+}

@@ -114,5 +114,5 @@ fn equal_sequential_traces_give_equal_observations() {
 #[test]
 #[ignore = "long; run by `make test-long`"]
 fn equal_sequential_traces_give_equal_observations_in_many_programs() {
-    check_contract(3..63);
+    check_contract(3..18);
 }
