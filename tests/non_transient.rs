@@ -88,7 +88,9 @@ fn a_static_program_is_protected_by_its_record_alone() {
 fn registers_keep_their_taint_which_the_light_variant_lacks() {
     let scratch = built("non-transient/registers", "");
     scratch.succeed(&format!("WAY=read {HARDEN} -- ./sample a.key"));
-    for way in ["address", "branch", "forwarded", "call", "signal", "read"].map(|way| format!("WAY={way}")) {
+    for way in
+        ["address", "branch", "forwarded", "call", "signal", "timer", "read"].map(|way| format!("WAY={way}"))
+    {
         assert!(leaks(&scratch, &way, UNPROTECTED), "{way}");
         assert!(!leaks(&scratch, &way, ""), "{way}");
     }

@@ -5,9 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
+
+static volatile sig_atomic_t was_interrupted;
 
 static void ignore(int signal) {
-    (void)signal;
+    was_interrupted = signal;
     __asm__ volatile("xor %%r8d, %%r8d" : : : "r8");
 }
 
@@ -15,6 +18,17 @@ static void ignore(int signal) {
 static inline size_t across_call(size_t value, long number, long first, long second) {
     register size_t held __asm__("r8") = value;
     __asm__ volatile("syscall" : "+a"(number), "+r"(held) : "D"(first), "S"(second) : "rcx", "r11", "memory");
+    return held;
+}
+
+/* Holds `value` in r8 until a timer has interrupted the program. */
+static inline size_t across_timer(size_t value) {
+    static const struct itimerval soon = {.it_value = {.tv_usec = 1}};
+    signal(SIGALRM, ignore);
+    was_interrupted = 0;
+    setitimer(ITIMER_REAL, &soon, NULL);
+    register size_t held __asm__("r8") = value;
+    __asm__ volatile("1: cmpl $0, %1; je 1b" : "+r"(held) : "m"(was_interrupted));
     return held;
 }
 
@@ -49,9 +63,11 @@ static void run_round(size_t round) {
     signal(SIGUSR1, ignore);
     if (!strcmp(way, "branch")) use = as_condition;
     if (!strcmp(way, "forwarded")) use = through_public_memory;
+    int is_timer = !strcmp(way, "timer");
     int is_call = !strcmp(way, "call"), is_signal = !strcmp(way, "signal");
     size_t value = !strcmp(way, "read") ? read_over_public_words(bytes) : *(const volatile uint8_t *)bytes;
     if (is_call || is_signal) value = across_call(value, SYS_kill, process, is_signal * SIGUSR1);
+    if (is_timer) value = across_timer(value);
     __builtin_ia32_lfence();
     use(choose(round, 1, 0), value);
 }

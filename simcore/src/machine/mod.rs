@@ -141,13 +141,25 @@ impl Machine {
                 self.pc = next;
                 Ok(Some(id))
             }
-            Err(trap) => {
-                self.state.memory.notices = self.is_watched.then(Vec::new);
-                let handled = self.handle(trap);
-                self.notices.extend(self.state.memory.notices.take().into_iter().flatten());
-                handled
-            }
+            Err(trap) => self.in_kernel(|machine| machine.handle(trap)),
         }
+    }
+
+    /// Collects notices of what `work` does, if the machine is watched.
+    #[cold]
+    fn in_kernel<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        if !self.is_watched || self.state.memory.notices.is_some() {
+            return work(self);
+        }
+        self.state.memory.notices = Some(Vec::new());
+        let result = work(self);
+        self.notices.extend(self.state.memory.notices.take().into_iter().flatten());
+        result
+    }
+
+    #[inline]
+    pub fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
     }
 
     #[inline]

@@ -15,6 +15,7 @@ use crate::uops::{Kind, MicroOp};
 
 /// Handlers that leave by `longjmp` never take their entry back.
 const MOST_NESTED_HANDLERS: usize = 64;
+const ALL: Registers = (1 << registers::COUNT) - 1;
 
 #[derive(Default)]
 pub struct Counts {
@@ -152,7 +153,6 @@ impl Tracker {
     }
 
     pub fn follow_kernel(&mut self, core: &mut Core) {
-        const ALL: Registers = (1 << registers::COUNT) - 1;
         for notice in core.machine.take_notices() {
             self.pages.follow(core, &notice);
             match notice {
@@ -177,6 +177,8 @@ impl Tracker {
     /// Applies the same rules to an instruction that ran without timing, as if no line were ever evicted.
     pub fn skip(&mut self, core: &mut Core, code: CodeId) {
         let count = core.template(code).ops.len();
+        // A handler was entered just before this instruction, which must not untaint what is saved.
+        let at_entry = core.machine.has_notices().then(|| tainted_among(core, ALL));
         let (load, store) = (core.machine.state.load, core.machine.state.store);
         for index in 0..count {
             let op = core.template(code).ops[index];
@@ -196,6 +198,9 @@ impl Tracker {
         }
         if count == 0 {
             self.finish_system_instruction(core, code);
+        } else if let Some(tainted) = at_entry {
+            taint_registers(core, tainted, true);
+            self.follow_kernel(core);
         }
     }
 }

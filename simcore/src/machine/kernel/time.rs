@@ -145,6 +145,10 @@ impl Machine {
 
     /// Raises the signals of timers that are due, delivers all that can be, and sets `interrupt_at`.
     pub fn interrupt(&mut self) {
+        self.in_kernel(Self::run_timers);
+    }
+
+    fn run_timers(&mut self) {
         self.interrupt_at = u64::MAX;
         for (which, (clock, signal)) in TIMERS.into_iter().enumerate() {
             if let Some(Timer { interval, .. }) =
