@@ -99,6 +99,49 @@ fn every_shape_of_branch_is_protected_in_a_folder_that_can_move() {
 }
 
 #[test]
+fn a_changed_library_is_found_behind_another_ones_run_path() {
+    let scratch = scratch();
+    scratch.write("middle.c", "void branch_in_library(long *, char *); long middle(char *key) { long total = 1; branch_in_library(&total, key); return total; }");
+    scratch.write("main.c", "#include <dual-path/key.h>\nlong middle(char *); int main(int argc, char **argv) { char key[32]; read_key(argv[argc - 1], key, 32); show(middle(key)); }");
+    scratch.succeed(&format!(
+        "{LIBRARY} && mkdir deep && mv libshapes.so deep &&
+         cc -shared -fPIC middle.c -Ldeep -lshapes -Wl,-rpath,'$ORIGIN/deep' -o libmiddle.so &&
+         cc -I\"$SAMPLES\" main.c ./libmiddle.so -o program"
+    ));
+    harden(&scratch, "--strict", "a", "");
+    assert!(!hides_keys(&scratch, "--region main -- ./program", &KEYS[2..]));
+    assert!(hides_keys(&scratch, "--region main -- out/program", &KEYS[2..]));
+    let expected = scratch.succeed("./program b.key");
+    assert_eq!(scratch.succeed("rm -r deep libmiddle.so && mv out moved && moved/program b.key"), expected);
+}
+
+#[test]
+fn what_a_region_wrote_is_secret_until_it_is_declassified() {
+    for compiler in ["gcc -O2", "clang -O2"] {
+        let scratch = scratch();
+        build(&scratch, compiler, "big_number.c", "");
+        let summary = harden(&scratch, "--strict", "a", "");
+        let derived =
+            list(&summary["dual-path"]["protected"]).iter().filter(|it| it["evidence"] == "derived");
+        assert_eq!(derived.map(|it| it["line"].as_u64().unwrap()).collect::<BTreeSet<_>>(), [33].into());
+        assert!(!hides_keys(&scratch, "--region main -- ./program", &KEYS[..2]), "{compiler}");
+        assert!(hides_keys(&scratch, "--region main -- out/program", &KEYS), "{compiler}");
+    }
+}
+
+#[test]
+#[ignore = "long; run by `make test-long`"]
+fn openssl_signs_as_before() {
+    let scratch = scratch();
+    scratch.succeed(
+        "openssl genrsa -out a.pem 1024 && openssl genrsa -out b.pem 1024 &&
+         $TACIT harden --defense dual-path --secret-file a.pem --summary summary.json -o out -- openssl dgst -sign a.pem a.key &&
+         openssl dgst -sign b.pem b.key > expected && out/openssl dgst -sign b.pem b.key | cmp - expected",
+    );
+    assert!(!list(&scratch.json("summary.json")["dual-path"]["protected"]).is_empty());
+}
+
+#[test]
 fn only_the_bytes_at_a_branch_change_and_other_prefixes_are_no_hints() {
     let scratch = scratch();
     // The assembler pads with `2e`, and the header adds both hints' bytes to the program's own code.
@@ -209,10 +252,6 @@ fn check_generated(seed: u64) -> bool {
     let (scratch, compiler) = (scratch(), COMPILERS[seed as usize % COMPILERS.len()]);
     eprintln!("seed {seed}, {compiler}");
     scratch.write("program.c", generator::program(seed));
-    if let Some(folder) = std::env::var_os("TACIT_KEEP") {
-        std::fs::copy(scratch.path("program.c"), std::path::Path::new(&folder).join(format!("{seed}.c")))
-            .unwrap();
-    }
     scratch.succeed(&format!("{compiler} -g -w -I\"$SAMPLES\" program.c -o program"));
     let summary = harden(&scratch, "", "a", "");
     let is_hidden = hides_keys(&scratch, "--region main -- out/program", &KEYS);

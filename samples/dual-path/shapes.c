@@ -127,6 +127,20 @@ NOINLINE void tail_call_to_library(uint64_t *value) {
     mix_in_library(value, 23);
 }
 
+/* The branch has two bytes between a call and a jump's target. The flags come from the callee, pass
+ * a store, and are used after the join. */
+uint64_t cramped(const uint8_t *byte, uint64_t *out);
+__asm__(".text\n"
+        "cramped_test: xor %eax, %eax; testb $1, (%rdi); ret\n"
+        ".type cramped, @function\n"
+        "cramped: push %rbx; movabs $0x1111111111111111, %rbx; mov $1, %ecx\n"
+        "    call cramped_test\n"
+        "    jz 2f\n"
+        "1:  sub $1, %ecx; jnz 1b\n"
+        "    stc; mov %rbx, (%rsi); adc %rbx, %rbx; stc\n"
+        "2:  adc %rbx, %rax; pop %rbx; ret\n"
+        ".size cramped, . - cramped\n");
+
 int main(int argc, char **argv) {
     uint64_t value = 1;
     read_key(argv[argc - 1], key, sizeof key);
@@ -140,6 +154,7 @@ int main(int argc, char **argv) {
     ladder();
     tail_call_to_library(&value);
     branch_in_library(&value, key);
+    add(cramped(&key[11], &value));
     show(total + value);
     return 0;
 }

@@ -10,6 +10,8 @@ mod procedure;
 mod program;
 mod refusal;
 mod region;
+mod scope;
+mod tails;
 
 use std::collections::BTreeMap;
 
@@ -18,6 +20,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tacit_profile::Module as Trained;
 
+use crate::elf::Image;
 use crate::error::{Error, Problem};
 use crate::folder::Draft;
 use emit::Emitter;
@@ -72,7 +75,9 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
             () if lacks_header => Refusal::ThreadHeader,
             () => Refusal::Form,
         };
-        for &address in trained.secret_branches.keys() {
+        let is_real =
+            |address: &&u64| !(is_system(module) && tests_for_end_of_file(&sources[module].data, **address));
+        for &address in trained.secret_branches.keys().filter(is_real) {
             verdicts.entry(Site { module, address }).or_insert((Evidence::Observed, Some(refusal.clone())));
         }
     }
@@ -96,6 +101,12 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
         draft.outputs[module].hints.set(&hints);
     }
     locator.summarise(&verdicts, &mut draft.summary);
+    if plan.is_partial {
+        draft.summary.notes.push(
+            "The program is large, so what a region wrote is followed only through the functions near it."
+                .into(),
+        );
+    }
     draft.summary.unprotected.extend(profile.gaps());
     if profile.threaded || draft.sources.starts_threads {
         draft.summary.notes.push(
@@ -104,6 +115,13 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
         );
     }
     Ok(())
+}
+
+/// `fread` compares the first byte of a new buffer with `EOF`. Training cannot know that no byte equals it.
+fn tests_for_end_of_file(file: &[u8], branch: u64) -> bool {
+    let before = Image::parse_headers(file).map_or(&[][..], |image| image.bytes(branch.wrapping_sub(8), 8));
+    // call; cmp eax, -1
+    matches!(before, [0xe8, _, _, _, _, 0x83, 0xf8, 0xff])
 }
 
 /// Copies what the regions call, and what that calls, in whichever module it is.

@@ -13,6 +13,7 @@ use super::procedure::{NodeId, Procedure};
 use super::program::{Program, Site};
 use super::refusal::{MOST_DEPTH, Refusal};
 use super::region::Region;
+use super::scope::CallGraph;
 
 /// Code that both paths of a nested branch reach is copied for each, which can multiply.
 const MOST_COPIED: usize = 50_000;
@@ -51,13 +52,23 @@ pub struct Protected {
 pub struct Plan {
     pub evidence: BTreeMap<Branch, Evidence>,
     pub verdicts: FxHashMap<Branch, Result<Protected, Refusal>>,
+    /// Whether data was followed through only a part of what ran.
+    pub is_partial: bool,
     regions: FxHashMap<Branch, Result<Rc<Region>, Refusal>>,
 }
 
 impl Plan {
     pub fn new(program: &Program) -> Self {
         let mut plan = Self::default();
-        let mut procedures = plan.observe(program);
+        let calls = CallGraph::new(program);
+        plan.observe(program, &calls);
+        let has_region = |&&(entry, id): &&Branch| {
+            Region::find(program, &Places::default(), &program.procedure(entry), id).is_ok()
+        };
+        let seeds: Vec<_> = plan.evidence.keys().filter(has_region).map(|branch| branch.0).collect();
+        let (near, is_all) = calls.around(&seeds);
+        plan.is_partial = !is_all;
+        let mut procedures: Vec<_> = near.into_iter().map(|entry| program.procedure(entry)).collect();
         let mut places = Places::find(program, &procedures);
         let (mut writers, mut marked) = (Vec::new(), FxHashSet::default());
         loop {
@@ -91,14 +102,17 @@ impl Plan {
         self.verdicts.get(&branch)?.as_ref().ok().map(|protected| &protected.region)
     }
 
-    /// Takes the branches from the profile, and returns the procedures that training ran.
-    fn observe(&mut self, program: &Program) -> Vec<Rc<Procedure>> {
-        let mut procedures = Vec::new();
+    /// Takes the branches from the profile.
+    fn observe(&mut self, program: &Program, calls: &CallGraph) {
         for (module, code) in program.modules() {
             let secret = &code.trained.secret_branches;
             let mut missing: BTreeSet<_> =
                 secret.keys().filter(|&&it| code.graph.index_of(it).is_some()).collect();
-            let mut entries = code.entered.iter().copied();
+            let mut entries = code
+                .entered
+                .iter()
+                .copied()
+                .filter(|&address| calls.has_secret_branch(Site { module, address }));
             // A branch that no entry leads to, as in an exception handler, starts a procedure itself.
             while let Some(address) = entries.next().or_else(|| missing.pop_first().copied()) {
                 let procedure = program.procedure(Site { module, address });
@@ -108,10 +122,8 @@ impl Plan {
                         self.evidence.insert((procedure.entry, id), Evidence::Observed);
                     }
                 }
-                procedures.push(procedure);
             }
         }
-        procedures
     }
 
     fn infer(&mut self, program: &Program, secrecy: &Secrecy, regions: &[Rc<Region>]) {
@@ -144,6 +156,9 @@ impl Plan {
         let verdict = self.regions[&branch].clone().and_then(|region| {
             if let Some(exit) = self.suspected_loop_around(&region) {
                 return Err(Refusal::InLoop(region.procedure.site_of(exit)));
+            }
+            if !self.evidence[&branch].is_sure() && region.guards_pointer() {
+                return Err(Refusal::Guard);
             }
             let mut depth = 1;
             for (procedure, id) in region.contents() {

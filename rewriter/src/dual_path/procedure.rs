@@ -4,16 +4,15 @@
 //! jumped to becomes a part of its caller, and equal instructions with equal successors become one.
 //! So there is one return, and a loop test that the compiler copied into both paths is one test again.
 
-use std::hash::{Hash, Hasher};
-
 use iced_x86::{
     Code as Opcode, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory,
 };
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHashMap;
 use tacit_profile::SiteCounts;
 
-use super::flow::{Value, Values};
+use super::flow::{Location, Value, ValueId, Values};
 use super::program::{Callee, Code, Program, Site};
+use super::tails::merge_tails;
 use crate::code::{Block, Effects, Exit, Registers, falls_through};
 
 pub type NodeId = usize;
@@ -67,7 +66,7 @@ impl Node {
             && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
     }
 
-    fn exit() -> Self {
+    pub fn exit() -> Self {
         Self {
             instruction: Instruction::with(Opcode::Retnq),
             step: Step::Return,
@@ -143,6 +142,24 @@ impl Procedure {
             }
         }
         leads
+    }
+
+    /// The values that meet in `value`, if it is such a one.
+    pub fn merged_in(&self, value: ValueId) -> impl Iterator<Item = ValueId> {
+        let merge = if let Value::Merged(id, location) = self.values.all[value as usize] {
+            Some((id, location))
+        } else {
+            None
+        };
+        merge.into_iter().flat_map(move |(id, location)| {
+            let arriving =
+                self.predecessors[id].iter().filter_map(move |&from| self.values.after[from].get(location));
+            // The values at entry have their registers' numbers.
+            arriving.chain(match location {
+                Location::Register(register) if id == 0 => Some(register as ValueId),
+                _ => None,
+            })
+        })
     }
 
     pub fn site_of(&self, id: NodeId) -> Site {
@@ -271,89 +288,4 @@ impl Builder<'_> {
             .filter(|address| !self.code.starts.contains(address))
             .collect()
     }
-}
-
-/// Nodes with the same likeness do the same from here on.
-fn likeness(code: &Code, node: &Node, mut successors: Vec<NodeId>) -> (Instruction, Vec<NodeId>, u64) {
-    let mut instruction = node.instruction;
-    let address = instruction.ip();
-    if instruction.is_jcc_short_or_near() {
-        // Conditions come in pairs that differ in the opcode's lowest bit.
-        if instruction.code().op_code().op_code() & 1 != 0 {
-            instruction.negate_condition_code();
-            successors.reverse();
-        }
-        instruction.as_near_branch();
-        instruction.set_near_branch64(0);
-    }
-    let mut distinction = FxHasher::default();
-    match &node.step {
-        Step::Return => instruction = Node::exit().instruction,
-        Step::Switch(cases) => cases.hash(&mut distinction),
-        // Where a call stands decides which handler catches what it throws.
-        Step::Call { .. } if code.handling.iter().any(|range| range.contains(&address)) => {
-            address.hash(&mut distinction)
-        }
-        _ if instruction.is_invalid() => address.hash(&mut distinction),
-        _ => {}
-    }
-    (instruction, successors, distinction.finish())
-}
-
-/// Merges nodes that are alike, and returns those that `first` leads to, in reverse postorder.
-fn merge_tails(code: &Code, mut nodes: Vec<Node>, first: NodeId) -> Vec<Node> {
-    let mut merged_into: Vec<_> = (0..nodes.len()).collect();
-    let survivor = |merged_into: &[NodeId], mut id: NodeId| {
-        while merged_into[id] != id {
-            id = merged_into[id];
-        }
-        id
-    };
-    let (mut order, mut changed) = (postorder(&nodes, first), true);
-    while std::mem::take(&mut changed) {
-        let mut seen = FxHashMap::default();
-        order.retain(|&id| {
-            let successors = nodes[id].successors.iter().map(|&next| survivor(&merged_into, next)).collect();
-            let twin = *seen.entry(likeness(code, &nodes[id], successors)).or_insert(id);
-            if twin != id {
-                let Node { addresses, live, ran, .. } = nodes[id].clone();
-                nodes[twin].addresses.extend(addresses);
-                nodes[twin].live |= live;
-                nodes[twin].ran |= ran;
-                (merged_into[id], changed) = (twin, true);
-            }
-            twin == id
-        });
-    }
-    nodes
-        .iter_mut()
-        .flat_map(|node| &mut node.successors)
-        .for_each(|next| *next = survivor(&merged_into, *next));
-    let mut order = postorder(&nodes, survivor(&merged_into, first));
-    order.reverse();
-    let position: FxHashMap<_, _> = order.iter().enumerate().map(|(new, &old)| (old, new)).collect();
-    let renumber = |&old: &NodeId| Node {
-        successors: nodes[old].successors.iter().map(|next| position[next]).collect(),
-        ..nodes[old].clone()
-    };
-    order.iter().map(renumber).collect()
-}
-
-fn postorder(nodes: &[Node], first: NodeId) -> Vec<NodeId> {
-    let (mut order, mut seen) = (Vec::new(), vec![false; nodes.len()]);
-    let mut path = vec![(first, nodes[first].successors.iter())];
-    seen[first] = true;
-    while let Some((id, successors)) = path.last_mut() {
-        match successors.next_back() {
-            Some(&next) if !std::mem::replace(&mut seen[next], true) => {
-                path.push((next, nodes[next].successors.iter()))
-            }
-            Some(_) => {}
-            None => {
-                order.push(*id);
-                path.pop();
-            }
-        }
-    }
-    order
 }

@@ -22,6 +22,8 @@ pub enum Refusal {
     Nested(Box<Refusal>, Site),
     /// It is only suspected, and lies in a loop whose count is suspected too.
     InLoop(Site),
+    /// It is only suspected, and its false path would use a null pointer.
+    Guard,
     TooDeep,
     TooLarge,
     NoRoom,
@@ -96,6 +98,7 @@ impl Refusal {
             Self::Holds(Obstacle::SystemCall, _) => "system-call",
             Self::Holds(Obstacle::Foreign(_) | Obstacle::Pointer, _) => "call",
             Self::Holds(..) | Self::Form | Self::Stack => "instruction",
+            Self::Guard => "guard",
             Self::Nested(..) => "nested",
             Self::TooDeep | Self::TooLarge | Self::NoRoom => "limit",
             Self::SystemLibrary | Self::ThreadHeader => "c-library",
@@ -137,6 +140,7 @@ impl Refusal {
             Self::InLoop(site) => {
                 format!("it is in a loop whose count may be secret too, at {}", locate(*site))
             }
+            Self::Guard => "it guards the use of a pointer, so its false path could fault".into(),
             Self::TooDeep => format!("secret branches are nested more than {MOST_DEPTH} deep in it"),
             Self::TooLarge => "its nested paths are too many to copy".into(),
             Self::NoRoom => "there is no room beside it for a jump".into(),

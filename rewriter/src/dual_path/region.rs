@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
+use iced_x86::{Mnemonic, RflagsBits};
 use rustc_hash::FxHashSet;
 
-use super::flow::{Difference, Places, Slot};
+use super::flow::{Difference, Places, Slot, Value, ValueId};
 use super::procedure::{Node, NodeId, Procedure, Step};
 use super::program::{Callee, Program};
 use super::refusal::{Obstacle, Refusal};
@@ -12,6 +13,9 @@ use crate::code::{Gpr, Registers};
 
 /// The bytes below the stack pointer that a function may use.
 pub const RED_ZONE: i64 = 128;
+
+const ZERO_FLAG: usize =
+    Registers::FLAGS.0.trailing_zeros() as usize + RflagsBits::ZF.trailing_zeros() as usize;
 
 pub struct Region {
     pub procedure: Rc<Procedure>,
@@ -197,6 +201,30 @@ impl Region {
             nodes,
             callees: Vec::new(),
             difference,
+        })
+    }
+
+    /// Whether the branch tests a value that a path then uses as an address, or passes to a callee that does.
+    pub fn guards_pointer(&self) -> bool {
+        let values = &self.procedure.values;
+        let Value::Calculated { mnemonic: Mnemonic::Test | Mnemonic::Cmp, inputs, .. } =
+            &values.all[values.before[self.branch].registers[ZERO_FLAG] as usize]
+        else {
+            return false;
+        };
+        let tested: Vec<_> =
+            inputs.iter().filter(|&&input| values.all[input as usize] != Value::Constant(0)).collect();
+        let [&tested] = tested[..] else { return false };
+        self.nodes.iter().any(|&id| {
+            let callee = self.procedure.nodes[id].callee().and_then(Callee::site);
+            let callee = self.callees.iter().find(|it| Some(it.entry) == callee);
+            let passes = |register: usize| {
+                values.before[id].registers[register] == tested
+                    && callee.is_some_and(|it| {
+                        (0..it.nodes.len()).any(|id| it.values.accesses_through(id, register as ValueId))
+                    })
+            };
+            values.accesses_through(id, tested) || (0..16).any(passes)
         })
     }
 

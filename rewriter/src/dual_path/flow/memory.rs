@@ -7,6 +7,7 @@ use iced_x86::Register;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::places::{Object, Place, Places};
+use super::uses::lengths_and_pointers;
 use super::{ARGUMENTS, RDI};
 use crate::dual_path::procedure::{Node, NodeId, Procedure, is_marker};
 use crate::dual_path::program::{Callee, Program};
@@ -28,11 +29,16 @@ impl Parts {
         places.iter().filter(|place| add(place)).count() > 0
     }
 
-    pub fn overlap(&self, places: &[Place], size: u32, counts: impl Fn(&Range<i64>, bool) -> bool) -> bool {
+    pub fn overlap(
+        &self,
+        places: &[Place],
+        size: u32,
+        counts: impl Fn(&Place, &Range<i64>, bool) -> bool,
+    ) -> bool {
         places.iter().any(|place| {
             let (extent, mut parts) = (place.extent(size), self.0.get(&place.object).into_iter().flatten());
             parts.any(|(part, is_slot)| {
-                part.start < extent.end && extent.start < part.end && counts(part, *is_slot)
+                part.start < extent.end && extent.start < part.end && counts(place, part, *is_slot)
             })
         })
     }
@@ -42,6 +48,7 @@ impl Parts {
 #[derive(Default)]
 pub struct Survey<'a> {
     pub declassified: Parts,
+    pub lengths_and_pointers: FxHashSet<&'a Place>,
     /// What training saw loaded as public.
     seen: FxHashSet<&'a [Place]>,
     /// What has held a secret, or is written where training did not look.
@@ -51,7 +58,8 @@ pub struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub fn new(program: &Program, procedures: &[Rc<Procedure>], places: &'a Places) -> Self {
-        let mut survey = Self::default();
+        let mut survey =
+            Self { lengths_and_pointers: lengths_and_pointers(procedures, places), ..Self::default() };
         for procedure in procedures {
             let (values, trained) = (&procedure.values, program.code(procedure.entry.module).trained);
             for (id, node) in procedure.nodes.iter().enumerate() {

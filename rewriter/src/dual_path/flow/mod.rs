@@ -4,16 +4,18 @@
 //! changes which branches are protected, never what the program computes: the emitter relies only on
 //! the stack pointer's values.
 
+mod evaluation;
 mod memory;
 mod places;
 mod secrecy;
 mod taint;
+mod uses;
 mod values;
 
 pub use places::Places;
 pub use secrecy::Secrecy;
 pub use taint::Taint;
-pub use values::{Difference, Slot, Value, Values};
+pub use values::{Difference, Location, Slot, Value, ValueId, Values};
 
 use crate::code::Registers;
 

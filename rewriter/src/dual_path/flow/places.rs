@@ -120,6 +120,9 @@ impl Places {
             places.invents = invents;
             while procedures.iter().filter(|procedure| places.update(program, procedure)).count() > 0 {}
         }
+        // A pointer that can lead to so much is a general one, which says nothing about the heap.
+        let full = places.sets.values_mut().flatten().filter(|set| set.len() == MOST_PLACES);
+        full.for_each(|set| set.retain(Place::is_variable));
         places
     }
 
@@ -242,15 +245,7 @@ impl Places {
                 };
                 returned.iter().map(rename).collect()
             }
-            Value::Merged(node, location) => {
-                let arriving =
-                    procedure.predecessors[node].iter().filter_map(|&from| values.after[from].get(location));
-                let initial = match location {
-                    super::values::Location::Register(register) if node == 0 => Some(register as ValueId),
-                    _ => None,
-                };
-                arriving.chain(initial).flat_map(of).cloned().collect()
-            }
+            Value::Merged(..) => procedure.merged_in(id).flat_map(of).cloned().collect(),
             _ => Vec::new(),
         }
     }

@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::memory::{Parts, Survey, declassifies};
 use super::places::{Object, Place, Places};
 use super::taint::{State, Taint};
+use super::uses::shown_public;
 use super::values::{Access, Difference, Value, ValueId};
 use super::{RAX, RCX, RDI, RDX, REGISTERS, RSI, RSP, inputs, members};
 use crate::code::Registers;
@@ -26,6 +27,7 @@ pub struct Secrecy<'a> {
     joins: FxHashMap<(Site, NodeId), Vec<&'a Difference>>,
     derived: Parts,
     survey: Survey<'a>,
+    public: FxHashMap<Site, FxHashSet<ValueId>>,
     entries: FxHashMap<Site, Option<State>>,
     exits: FxHashMap<Site, Option<State>>,
     /// The taint of what steers each branch, `switch` and copy of variable length.
@@ -46,6 +48,10 @@ impl<'a> Secrecy<'a> {
             joins: FxHashMap::default(),
             derived: Parts::default(),
             survey: Survey::new(program, procedures, places),
+            public: procedures
+                .iter()
+                .map(|it| (it.entry, shown_public(it, program.code(it.entry.module).trained)))
+                .collect(),
             entries: entries(procedures),
             exits: FxHashMap::default(),
             steering: FxHashMap::default(),
@@ -103,6 +109,13 @@ impl<'a> Secrecy<'a> {
 
     fn execute(&mut self, procedure: &Procedure, id: NodeId, state: &mut State) {
         let (node, values) = (&procedure.nodes[id], &procedure.values);
+        let public = &self.public[&procedure.entry];
+        let used = inputs(node) | if node.callee().is_some() { Registers::AT_CALL } else { Registers::NONE };
+        for register in
+            members(used).filter(|&register| public.contains(&values.before[id].registers[register]))
+        {
+            state.registers[register] = state.registers[register].replace(Taint::UNKNOWN, Taint::NONE);
+        }
         let loaded = values.loads[id].map_or(Taint::NONE, |load| self.load(procedure, id, load, state));
         let result = state.of(inputs(node)).or(loaded);
         let steering = match &node.step {
@@ -148,10 +161,11 @@ impl<'a> Secrecy<'a> {
         address: ValueId,
         size: u32,
         state: &State,
-        counts: impl Fn(&Range<i64>, bool) -> bool,
+        counts: impl Fn(&Place, &Range<i64>, bool) -> bool,
     ) -> Taint {
         let places = self.places.of(procedure, address);
-        let is_cleared = state.is_declassified && self.survey.declassified.overlap(places, size, |_, _| true);
+        let is_cleared =
+            state.is_declassified && self.survey.declassified.overlap(places, size, |_, _, _| true);
         if !is_cleared && self.derived.overlap(places, size, counts) { Taint::WRITTEN } else { Taint::NONE }
     }
 
@@ -163,8 +177,9 @@ impl<'a> Secrecy<'a> {
         let is_scalar = is_followed
             && !matches!(value, Value::Constant(_))
             && places.iter().all(|place| place.offset != 0);
-        let derived = self.is_derived(procedure, load.address, load.size, state, |part, is_slot| {
-            !(is_slot && load.slot.is_some() || is_scalar && part.end == i64::MAX)
+        let derived = self.is_derived(procedure, load.address, load.size, state, |place, part, is_slot| {
+            let is_field = place.offset > 0 && self.survey.lengths_and_pointers.contains(place);
+            !(is_slot && load.slot.is_some() || (is_scalar || is_field) && part.end == i64::MAX)
         });
         let held = load.slot.into_iter().flat_map(|slot| state.overlapping(slot, load.size));
         let taint = held.fold(derived, |all, (_, held)| all.or(held.1));
@@ -210,7 +225,8 @@ impl<'a> Secrecy<'a> {
             return;
         }
         let arguments = &procedure.values.before[id].registers;
-        let behind = |register: usize| self.is_derived(procedure, arguments[register], 0, state, |_, _| true);
+        let behind =
+            |register: usize| self.is_derived(procedure, arguments[register], 0, state, |_, _, _| true);
         let (written, result) = match callee {
             Callee::Bulk { kind: Bulk::Move, .. } => (behind(RSI), state.registers[RDI]),
             Callee::Bulk { kind: Bulk::Fill, .. } => (state.registers[RSI], state.registers[RDI]),
