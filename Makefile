@@ -94,3 +94,8 @@ bench-sim-accuracy:
 bench-sim-speed:
 	@$(INSTALL) $(WORKLOAD_PACKAGES) openssl llvm
 	cargo run --release --locked -p tacit-simcore --example speed
+
+.PHONY: bench-secure-memory
+bench-secure-memory:
+	@$(INSTALL) xz-utils
+	cargo run --release --locked -p tacit-simcore --example secure-memory -- docs/secure-memory

@@ -100,6 +100,17 @@ fn poison_follows_stores_cache_lines_prefetchers_and_the_clock() {
 }
 
 #[test]
+fn a_load_waits_for_the_verification_of_its_page_table_entry_under_poison() {
+    let scratch = with_sample("walk");
+    for (policy, expected) in [("unsafe", [false, false]), ("poison", [true, false]), ("wait", [true, true])]
+    {
+        let times = scratch.succeed(&format!("$TACIT sim -q --memory {policy} {SLOW_HASH} -- ./walk"));
+        let waited: Vec<_> = times.split_whitespace().map(|it| it.parse::<u64>().unwrap() > 1000).collect();
+        assert_eq!(waited, expected, "{policy}: {times}");
+    }
+}
+
+#[test]
 fn only_strict_poison_hides_whether_a_poisoned_load_hits() {
     let scratch = with_sample("victim");
     let options = format!("--core poisonivy --memory poison {SLOW_HASH} {ALTERED_POINTER}");
