@@ -1,15 +1,12 @@
-//! Divides a module's instructions into blocks and functions.
+//! A module's blocks and functions, and questions about them.
 
 use std::ops::Range;
 
-use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
-use rayon::prelude::*;
+use iced_x86::{Code, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashMap;
 
-use super::discovery::{Discovered, direct_target, falls_through};
-use super::{Effects, jump_tables};
-use crate::elf::Image;
-use crate::unwind::Frames;
+use super::Effects;
+use super::discovery::direct_target;
 
 pub type BlockId = usize;
 
@@ -73,7 +70,7 @@ pub struct Graph {
     /// In order of address.
     pub blocks: Vec<Block>,
     pub functions: Vec<Function>,
-    imports: FxHashMap<u64, Option<u64>>,
+    pub(super) imports: FxHashMap<u64, Option<u64>>,
 }
 
 /// What a PLT stub leads to.
@@ -85,87 +82,11 @@ pub struct Import {
     pub own: Option<(BlockId, u64)>,
 }
 
-/// What is known of one instruction before the blocks exist.
-#[derive(Clone, Copy, Default)]
-struct Marks {
-    starts_block: bool,
-    has_predecessor: bool,
-    is_open: bool,
-    is_entry: bool,
-    is_pointed_to: bool,
-    function: usize,
-}
-
-struct Builder<'a> {
-    instructions: &'a [Instruction],
-    marks: Vec<Marks>,
-}
-
-fn index_of(instructions: &[Instruction], address: u64) -> Option<usize> {
+pub(super) fn index_of(instructions: &[Instruction], address: u64) -> Option<usize> {
     instructions.binary_search_by_key(&address, Instruction::ip).ok()
 }
 
-fn is_call(instruction: &Instruction) -> bool {
-    matches!(instruction.code(), Code::Call_rel32_64 | Code::Call_rm64)
-}
-
-fn ends_block(instruction: &Instruction) -> bool {
-    is_call(instruction) || direct_target(instruction).is_some() || !falls_through(instruction)
-}
-
 impl Graph {
-    pub fn build(
-        image: &Image,
-        frames: &Frames,
-        found: Discovered,
-        executed: impl Iterator<Item = u64>,
-    ) -> Self {
-        let mut builder = Builder {
-            instructions: &found.instructions,
-            marks: vec![Marks::default(); found.instructions.len()],
-        };
-        builder.mark_flow();
-        found
-            .function_starts
-            .iter()
-            .for_each(|&address| builder.mark(address, |marks| marks.is_entry = true));
-        found.pointers.iter().for_each(|&address| {
-            builder.mark(address, |marks| (marks.is_entry, marks.is_pointed_to) = (true, true))
-        });
-        frames
-            .frames
-            .iter()
-            .flat_map(|frame| frame.landing_pads())
-            .for_each(|pad| builder.mark(pad, |marks| marks.is_open = true));
-        let members = builder.group_functions(frames, &found);
-        let executed: Vec<_> =
-            executed.filter_map(|address| index_of(builder.instructions, address)).collect();
-        let table_targets = builder.open_jump_targets(image, &members, &executed);
-        let (blocks, block_of) = builder.blocks();
-
-        let mut functions: Vec<Function> = members.iter().map(|_| Function::default()).collect();
-        for (id, block) in blocks.iter().enumerate() {
-            functions[block.function].blocks.push(id);
-            functions[block.function].jump_targets.extend(block.is_open.then_some(id));
-        }
-        for (function, targets) in functions.iter_mut().zip(table_targets) {
-            function.jump_targets.extend(targets.into_iter().map(|index| block_of[index]));
-            function.jump_targets.sort_unstable();
-            function.jump_targets.dedup();
-        }
-        let effects = found
-            .instructions
-            .par_iter()
-            .map_init(InstructionInfoFactory::new, |factory, instruction| Effects::of(instruction, factory));
-        Self {
-            effects: effects.collect(),
-            instructions: found.instructions,
-            blocks,
-            functions,
-            imports: found.imports,
-        }
-    }
-
     pub fn index_of(&self, address: u64) -> Option<usize> {
         index_of(&self.instructions, address)
     }
@@ -229,7 +150,7 @@ impl Graph {
     }
 }
 
-fn pops_return_address(instructions: &[Instruction], call: &Instruction) -> bool {
+pub(super) fn pops_return_address(instructions: &[Instruction], call: &Instruction) -> bool {
     let Some(callee) = direct_target(call).and_then(|target| index_of(instructions, target)) else {
         return false;
     };
@@ -245,196 +166,4 @@ fn pops_return_address(instructions: &[Instruction], call: &Instruction) -> bool
         || body.next().is_some_and(|first| {
             first.mnemonic() == Mnemonic::Pop || body.next().is_some_and(|second| returns_it(first, second))
         })
-}
-
-/// Whether the last use of the stack in `code` puts a word on top of it.
-fn sets_return_address(code: &[Instruction]) -> bool {
-    let stores_on_top = |instruction: &Instruction| {
-        instruction.mnemonic() == Mnemonic::Push
-            || (instruction.op0_kind() == OpKind::Memory
-                && instruction.memory_base() == Register::RSP
-                && instruction.memory_displacement64() == 0)
-    };
-    let moves_stack = |instruction: &Instruction| {
-        instruction.is_stack_instruction() || instruction.op0_register() == Register::RSP
-    };
-    let mut recent = code.iter().rev().take(32).take_while(|instruction| falls_through(instruction));
-    recent
-        .find(|instruction| stores_on_top(instruction) || moves_stack(instruction))
-        .is_some_and(stores_on_top)
-}
-
-impl Builder<'_> {
-    fn mark(&mut self, address: u64, change: impl Fn(&mut Marks)) {
-        if let Some(index) = index_of(self.instructions, address) {
-            self.marks[index].starts_block = true;
-            change(&mut self.marks[index]);
-        }
-    }
-
-    fn mark_flow(&mut self) {
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            if let Some(target) = direct_target(instruction) {
-                self.mark(target, |marks| marks.has_predecessor = true);
-            }
-            let is_adjacent =
-                self.instructions.get(index + 1).is_some_and(|next| next.ip() == instruction.next_ip());
-            if is_adjacent && !ends_block(instruction) {
-                self.marks[index + 1].has_predecessor = true;
-                continue;
-            }
-            self.marks.get_mut(index + 1).into_iter().for_each(|marks| marks.starts_block = true);
-            if is_call(instruction) {
-                let returns_to_original = pops_return_address(self.instructions, instruction);
-                self.mark(instruction.next_ip(), |marks| {
-                    marks.has_predecessor = true;
-                    marks.is_entry |= returns_to_original;
-                });
-            } else if falls_through(instruction) {
-                self.mark(instruction.next_ip(), |marks| marks.has_predecessor = true);
-            }
-        }
-    }
-
-    /// Numbers the functions, and returns the runs of instructions in each.
-    fn group_functions(&mut self, frames: &Frames, found: &Discovered) -> Vec<Vec<Range<usize>>> {
-        let described: Vec<_> = frames.frames.iter().map(|frame| frame.range()).collect();
-        let is_inside_frame = |address: u64| {
-            let after = described.partition_point(|range| range.start < address);
-            after > 0 && address < described[after - 1].end
-        };
-        let called =
-            self.instructions.iter().filter(|instruction| is_call(instruction)).filter_map(direct_target);
-        let bounds =
-            found.function_starts.iter().copied().chain(called).filter(|&address| !is_inside_frame(address));
-        let bounds = bounds.chain(described.iter().map(|range| range.end));
-        let mut starts: Vec<_> =
-            bounds.map(|address| self.instructions.partition_point(|other| other.ip() < address)).collect();
-        starts.extend([0, self.instructions.len()]);
-        starts.sort_unstable();
-        starts.dedup();
-        let part_of = |index: usize| starts.partition_point(|&start| start <= index) - 1;
-
-        // A plain jump to the start of a part is a tail call. Any other joins the two parts, unless it
-        // leads into a described function from outside all of them, as data taken for code does.
-        let is_described = |index: usize| {
-            is_inside_frame(self.instructions[index].ip() + 1)
-                || is_inside_frame(self.instructions[index].ip())
-        };
-        let mut parents: Vec<_> = (0..starts.len() - 1).collect();
-        for (index, jump) in
-            self.instructions.iter().enumerate().filter(|(_, instruction)| !is_call(instruction))
-        {
-            let Some(target) = direct_target(jump).and_then(|target| index_of(self.instructions, target))
-            else {
-                continue;
-            };
-            if starts[part_of(target)] != target && (is_described(index) || !is_described(target)) {
-                let (from, to) = (root(&mut parents, part_of(index)), root(&mut parents, part_of(target)));
-                parents[from.max(to)] = from.min(to);
-            }
-        }
-        let mut members = vec![Vec::new(); parents.len()];
-        for (part, bounds) in starts.windows(2).enumerate() {
-            let function = root(&mut parents, part);
-            self.marks[bounds[0]].starts_block = true;
-            self.marks[bounds[0]..bounds[1]].iter_mut().for_each(|marks| marks.function = function);
-            members[function].push(bounds[0]..bounds[1]);
-        }
-        members
-    }
-
-    /// Opens every place that an indirect jump may reach. Returns each function's table targets.
-    fn open_jump_targets(
-        &mut self,
-        image: &Image,
-        members: &[Vec<Range<usize>>],
-        executed: &[usize],
-    ) -> Vec<Vec<usize>> {
-        let instructions = self.instructions;
-        let mut all_targets = Vec::new();
-        let mut jumps_indirectly = vec![false; members.len()];
-        for (function, runs) in members.iter().enumerate() {
-            let indices = || runs.iter().cloned().flatten();
-            let is_local_jump = |&index: &usize| {
-                instructions[index].flow_control() == FlowControl::IndirectBranch
-                    && !instructions[index].is_ip_rel_memory_operand()
-            };
-            let jumps: Vec<_> = indices().filter(is_local_jump).collect();
-            let mut targets = Vec::new();
-            if !jumps.is_empty() {
-                jumps_indirectly[function] = true;
-                let addresses = jump_tables::targets(
-                    image,
-                    indices().map(|index| &instructions[index]),
-                    |address| index_of(instructions, address).is_some(),
-                    |address| {
-                        index_of(instructions, address)
-                            .is_some_and(|index| self.marks[index].function == function)
-                    },
-                );
-                targets.extend(addresses.into_iter().filter_map(|address| index_of(instructions, address)));
-                if targets.len() < 2
-                    && jumps.iter().any(|&jump| jump_tables::is_calculated(&instructions[..=jump]))
-                {
-                    targets.extend(indices());
-                }
-            }
-            all_targets.push(targets);
-        }
-        // Training cannot say how it came to a block, but an unforeseen target is among them.
-        let seen = executed
-            .iter()
-            .copied()
-            .filter(|&index| jumps_indirectly[self.marks[index].function] && !self.marks[index].starts_block);
-        for index in all_targets.iter().flatten().copied().chain(seen.collect::<Vec<_>>()) {
-            (self.marks[index].starts_block, self.marks[index].is_open) = (true, true);
-        }
-        all_targets
-    }
-
-    /// The blocks, and the block of each instruction.
-    fn blocks(&self) -> (Vec<Block>, Vec<BlockId>) {
-        let mut starts: Vec<_> =
-            (0..self.marks.len()).filter(|&index| self.marks[index].starts_block).collect();
-        starts.push(self.marks.len());
-        let block_of: Vec<_> = starts
-            .windows(2)
-            .enumerate()
-            .flat_map(|(id, bounds)| (bounds[0]..bounds[1]).map(move |_| id))
-            .collect();
-        let block_at = |address: u64| index_of(self.instructions, address).map(|index| block_of[index]);
-        let blocks = starts.par_windows(2).map(|bounds| {
-            let (marks, last) = (self.marks[bounds[0]], &self.instructions[bounds[1] - 1]);
-            let exit = match (last.code(), direct_target(last)) {
-                (Code::Call_rel32_64, Some(target)) => Exit::Call(block_at(target)),
-                (Code::Call_rm64, _) => Exit::IndirectCall,
-                (Code::Jmp_rm64, _) => Exit::IndirectJump,
-                (Code::Retnq, _) if sets_return_address(&self.instructions[..bounds[1] - 1]) => {
-                    Exit::ReturnAsJump
-                }
-                (Code::Retnq | Code::Retnq_imm16, _) => Exit::Return,
-                (_, Some(target)) if last.mnemonic() != Mnemonic::Xbegin => Exit::Jump(block_at(target)),
-                _ => Exit::Plain,
-            };
-            Block {
-                instructions: bounds[0]..bounds[1],
-                exit,
-                next: falls_through(last).then(|| block_at(last.next_ip())).flatten(),
-                function: marks.function,
-                is_open: marks.is_open || marks.is_entry || !marks.has_predecessor,
-                is_entry: marks.is_entry,
-                is_pointed_to: marks.is_pointed_to,
-            }
-        });
-        (blocks.collect(), block_of)
-    }
-}
-
-fn root(parents: &mut [usize], mut part: usize) -> usize {
-    while parents[part] != part {
-        parents[part] = parents[parents[part]];
-        part = parents[part];
-    }
-    part
 }

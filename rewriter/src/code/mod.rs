@@ -5,6 +5,7 @@ mod graph;
 mod jump_tables;
 mod liveness;
 mod loops;
+mod partition;
 mod registers;
 
 pub use discovery::{addresses_taken, discover, falls_through};
