@@ -164,6 +164,7 @@ fn bad_input_is_refused_and_nothing_is_written() {
         patch narrow 4 '\1'; patch arm 18 '\267'; chmod +x text script truncated
         cp fine set-user-id; chmod u+s set-user-id; objcopy --add-section .go.buildinfo=text fine go
         echo 'int main(void) { __builtin_trap(); }' | cc -xc - -o crashes
+        echo 'int main(void) {}' | cc -pg -xc - -o profiled
         mkdir theirs; echo precious >theirs/file"#,
     );
     let cases = [
@@ -176,6 +177,7 @@ fn bad_input_is_refused_and_nothing_is_written() {
         ("-o out -- ./set-user-id", "set-user-ID"),
         ("-o out -- ./go", "written in Go"),
         ("-o out -- ./crashes", "SIGILL"),
+        ("-o out -- ./profiled", "-pg"),
         ("--secret-file a.key -o out -- ./fine", "a.key"),
         ("--mask-all -o /proc/out -- ./fine", "cannot write"),
         ("--mask-all -o text/out -- ./fine", "cannot write"),

@@ -35,6 +35,12 @@ pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> 
             "it is written in Go, whose runtime inspects its own code and stacks",
         ));
     }
+    // Their callers keep values in registers that the calling convention gives away.
+    let is_profiler =
+        |symbol: &Symbol| !symbol.is_defined && matches!(symbol.name, b"mcount" | b"__fentry__");
+    if linkage.symbols.iter().any(is_profiler) {
+        return Err(Problem::unsupported("it was built for gprof; rebuild it without -pg"));
+    }
     if linkage.relocates_text() {
         return Err(Problem::unsupported("it has text relocations; rebuild it with -fPIC"));
     }

@@ -62,18 +62,17 @@ impl Masker<'_> {
     /// Starts a stream in `register`. The other generators keep no state in registers.
     pub fn seed(&mut self, register: Vector) {
         if self.options.generator == Generator::Aes {
-            let (state, home) = (register.xmm(), Memory::thread(tls::HOME).data());
-            emit!(self.asm, vector_load(16), state, home);
-            emit!(
-                self.asm,
-                Code::VEX_Vaesenc_xmm_xmm_xmmm128,
-                state,
-                state,
-                Memory::thread(tls::HOME_KEY).data()
-            );
+            emit!(self.asm, vector_load(16), register.xmm(), Memory::thread(tls::HOME).data());
             // The home is used as a mask by spills, so the stream must never show it.
-            emit!(self.asm, vector_store(16), home, state);
+            self.advance_home(register, 0);
         }
+    }
+
+    /// Advances the 16 bytes at this offset of the thread's generator, which `state` holds.
+    pub(super) fn advance_home(&mut self, state: Vector, offset: u32) {
+        let (state, key) = (state.xmm(), Memory::thread(tls::HOME_KEY).data());
+        emit!(self.asm, Code::VEX_Vaesenc_xmm_xmm_xmmm128, state, state, key);
+        emit!(self.asm, vector_store(16), Memory::thread(tls::HOME + offset).data(), state);
     }
 
     pub(super) fn seeded_generator(&mut self) -> Vector {

@@ -256,14 +256,7 @@ impl<'a> Masker<'a> {
                 let (state, home) = (victim.xmm(), Memory::thread(tls::HOME + half).data());
                 emit!(self.asm, vector_load(16), state, home);
                 emit!(self.asm, vector_store(16), Memory::thread(tls::SPILL_MASK + half).data(), state);
-                emit!(
-                    self.asm,
-                    Code::VEX_Vaesenc_xmm_xmm_xmmm128,
-                    state,
-                    state,
-                    Memory::thread(tls::HOME_KEY).data()
-                );
-                emit!(self.asm, vector_store(16), home, state);
+                self.advance_home(victim, half);
             }
         }
         self.borrowed.spilled[usize::from(victim.0)] = Some(Spill { slot, bytes });
