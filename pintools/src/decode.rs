@@ -43,10 +43,19 @@ const FAULT_HEADER: u64 = RECORD_FLAG | 2 << 8 | kind::FAULT as u64;
 /// The words in a run of each block, its id included. Zero for an id that is not defined.
 type RunLengths = Vec<u16>;
 
+/// A fork whose child has yet to report.
+struct Fork {
+    lengths: RunLengths,
+    /// The thread that is in the call, until it returns.
+    caller: Option<Origin>,
+    /// What other threads defined meanwhile, which the child may have inherited.
+    late_blocks: Vec<Block>,
+}
+
 #[derive(Default)]
 pub struct Decoder {
     processes: HashMap<u32, RunLengths>,
-    forks: HashMap<u64, RunLengths>,
+    forks: HashMap<u64, Fork>,
     calls_in_progress: HashMap<Origin, Syscall>,
     /// Processes whose first event has arrived since the owner last emptied this.
     pub new_processes: Vec<u32>,
@@ -143,7 +152,14 @@ impl Decoder {
                 Event::Variable { name: text(tail, name_length)?, value: span(address, length) }
             }
             (kind::BLOCK, _) => {
-                block = self.define_block(origin, body)?;
+                block = parse_block(body)?;
+                self.define(origin, &block)?;
+                let is_under_way =
+                    |fork: &&mut Fork| fork.caller.is_some_and(|it| it.process == origin.process);
+                self.forks
+                    .values_mut()
+                    .filter(is_under_way)
+                    .for_each(|fork| fork.late_blocks.push(block.clone()));
                 Event::Block(&block)
             }
             // A fault outside every run, such as a jump to unmapped memory, cuts nothing short.
@@ -156,18 +172,25 @@ impl Decoder {
                 Event::ThreadExit
             }
             (kind::FORKING, &[fork]) => {
-                self.forks.insert(fork, self.processes.get(&origin.process)?.clone());
+                let lengths = self.processes.get(&origin.process)?.clone();
+                self.forks.insert(fork, Fork { lengths, caller: Some(origin), late_blocks: Vec::new() });
                 Event::Forking { fork }
             }
             (kind::FORKED, &[fork]) => {
-                let inherited = self.forks.remove(&fork)?;
-                self.start_process(origin, inherited);
-                Event::Forked { fork }
+                let Fork { lengths, late_blocks, .. } = self.forks.remove(&fork)?;
+                self.start_process(origin, lengths);
+                observer.event(origin, Event::Forked { fork });
+                for block in &late_blocks {
+                    self.define(origin, block)?;
+                    observer.event(origin, Event::Block(block));
+                }
+                return Some(());
             }
             (kind::SYSCALL_ENTRY, _) => Event::SyscallEntry(
                 self.calls_in_progress.entry(origin).insert_entry(syscall(body)?).into_mut(),
             ),
             (kind::SYSCALL_EXIT, &[result]) => {
+                self.forks.values_mut().for_each(|fork| _ = fork.caller.take_if(|caller| *caller == origin));
                 // The child of a fork leaves a call that its parent entered.
                 let Some(entered) = self.calls_in_progress.remove(&origin) else { return Some(()) };
                 call = entered;
@@ -197,32 +220,37 @@ impl Decoder {
         self.new_processes.push(origin.process);
     }
 
-    fn define_block(&mut self, origin: Origin, body: &[u64]) -> Option<Block> {
-        let (&[id, address, capture_count, code_bytes], tail) = body.split_first_chunk()?;
-        let (capture_words, code) = tail.split_at_checked(capture_count as usize)?;
-        let mut captures = Vec::new();
-        let mut word = 0u16;
-        for &entry in capture_words {
-            let mut registers = entry >> 16;
-            while registers != 0 {
-                let (register, words) = match registers.trailing_zeros() as u8 {
-                    number @ 0..16 => (Captured::General(number), 1),
-                    16 => (Captured::FsBase, 1),
-                    17 => (Captured::GsBase, 1),
-                    bit @ 32..48 => (Captured::Vector(bit - 32), 4),
-                    _ => return None,
-                };
-                captures.push(Capture { offset: entry as u16, register, word });
-                word = word.checked_add(words)?;
-                registers &= registers - 1;
-            }
-        }
+    fn define(&mut self, origin: Origin, block: &Block) -> Option<()> {
         let lengths = self.processes.get_mut(&origin.process)?;
-        let index = Some(id as usize).filter(|&index| index < lengths.len() + MAX_ID_GAP)?;
+        let index = Some(block.id as usize).filter(|&index| index < lengths.len() + MAX_ID_GAP)?;
         lengths.resize(lengths.len().max(index + 1), 0);
-        lengths[index] = word.checked_add(1)?;
-        Some(Block { id: id as u32, address, code: text(code, code_bytes)?.as_bytes().to_vec(), captures })
+        let words = |capture: &Capture| if let Captured::Vector(_) = capture.register { 4 } else { 1 };
+        lengths[index] = block.captures.last().map_or(0, |last| last.word + words(last)).checked_add(1)?;
+        Some(())
     }
+}
+
+fn parse_block(body: &[u64]) -> Option<Block> {
+    let (&[id, address, capture_count, code_bytes], tail) = body.split_first_chunk()?;
+    let (capture_words, code) = tail.split_at_checked(capture_count as usize)?;
+    let mut captures = Vec::new();
+    let mut word = 0u16;
+    for &entry in capture_words {
+        let mut registers = entry >> 16;
+        while registers != 0 {
+            let (register, words) = match registers.trailing_zeros() as u8 {
+                number @ 0..16 => (Captured::General(number), 1),
+                16 => (Captured::FsBase, 1),
+                17 => (Captured::GsBase, 1),
+                bit @ 32..48 => (Captured::Vector(bit - 32), 4),
+                _ => return None,
+            };
+            captures.push(Capture { offset: entry as u16, register, word });
+            word = word.checked_add(words)?;
+            registers &= registers - 1;
+        }
+    }
+    Some(Block { id: id as u32, address, code: text(code, code_bytes)?.as_bytes().to_vec(), captures })
 }
 
 fn syscall(body: &[u64]) -> Option<Syscall> {
@@ -256,4 +284,38 @@ pub fn as_bytes(words: &[u64]) -> &[u8] {
 
 fn text(words: &[u64], length: u64) -> Option<&OsStr> {
     as_bytes(words).get(..length as usize).map(OsStr::from_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    struct Seen(Vec<(u32, u32)>);
+
+    impl Observer for Seen {
+        fn event(&mut self, _: Origin, _: Event<'_>) {}
+
+        fn runs(&mut self, origin: Origin, runs: &mut Runs) {
+            self.0.extend(runs.map(|run| (origin.process, run.block)));
+        }
+    }
+
+    #[test]
+    fn a_child_inherits_what_another_thread_defined_during_the_fork() {
+        let (forker, other, child) = (1 << 32 | 1, 2 << 32 | 1, 3 << 32 | 3);
+        let (mut decoder, mut seen) = (Decoder::default(), Seen::default());
+        let records: [(u64, u8, &[u64]); 4] = [
+            (forker, kind::PROGRAM, &[STREAM_VERSION, 0]),
+            (forker, kind::FORKING, &[7]),
+            (other, kind::BLOCK, &[5, 0x1000, 0, 1, 0xc3]),
+            (child, kind::FORKED, &[7]),
+        ];
+        for (origin, kind, body) in records {
+            let header = RECORD_FLAG | (body.len() as u64 + 1) << 8 | u64::from(kind);
+            decoder.message(&[&[origin, header], body].concat(), &mut seen).unwrap();
+        }
+        decoder.message(&[child, 5], &mut seen).unwrap();
+        assert_eq!(seen.0, [(3, 5)]);
+    }
 }
