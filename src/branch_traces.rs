@@ -42,7 +42,7 @@ pub struct BranchTraceArgs {
     /// Another secret like the one in --secret-file, where tacit cannot make one up; one for each
     #[arg(long, value_name = "FILE")]
     other_secret: Vec<PathBuf>,
-    /// What taint calls secret but all secrets agree on, as a key's length [default: public for DER and PEM]
+    /// What taint calls secret but all secrets agree on, as a key's length [default: secret]
     #[arg(long, value_name = "public|secret", hide_possible_values = true)]
     key_sizes: Option<KeySizes>,
 }
@@ -150,7 +150,7 @@ impl Plan<'_> {
             let request = Request {
                 inputs: self.inputs,
                 crypto: self.options.crypto.clone(),
-                sizes_are_public: self.options.key_sizes.map(|sizes| sizes == KeySizes::Public),
+                sizes_are_public: self.options.key_sizes == Some(KeySizes::Public),
                 other_secrets: self.other_secrets,
                 has_stored_profile: !self.trains,
                 is_server: self.training.drives_a_server(),

@@ -24,8 +24,8 @@ const fn workload(name: &'static str, primitive: &'static str, rounds: u32, pape
 
 /// The first is not in the means, as the second is the paper's RSA.
 const WORKLOADS: [Workload; 8] = [
-    Workload { options: "--key-sizes secret", ..workload("RSA-2048, sizes secret", "rsa", 1, 37.0) },
-    workload("RSA-2048", "rsa", 1, 37.0),
+    workload("RSA-2048, sizes secret", "rsa", 1, 37.0),
+    Workload { options: "--key-sizes public", ..workload("RSA-2048", "rsa", 1, 37.0) },
     workload("EC_c25519", "c25519", 2, 7.9),
     workload("DES", "des-ct", 4, 7.1),
     workload("AES-128", "aes-ct", 50, 6.5),

@@ -52,8 +52,8 @@ pub struct Request<'a> {
     /// Secret files, each with a file that holds another secret of its kind.
     pub other_secrets: Vec<(PathBuf, PathBuf)>,
     /// Whether a branch that taint calls secret gets a trace if all secrets agree on it.
-    /// By default that is so for keys in DER or PEM.
-    pub sizes_are_public: Option<bool>,
+    /// They can agree by chance, and the trace then holds a bit of the training secret.
+    pub sizes_are_public: bool,
     /// Whether the profile was made earlier, perhaps with secrets that the inputs do not name.
     pub has_stored_profile: bool,
     /// The simulator has no network, so a server gets crypto ranges and no traces.

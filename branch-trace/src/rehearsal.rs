@@ -19,7 +19,7 @@ use tempfile::TempDir;
 use crate::catalog::Catalog;
 use crate::recorder::{Recorder, Recording};
 use crate::streams::in_memory;
-use crate::variants::{Variation, is_framed_key};
+use crate::variants::Variation;
 use crate::{Error, Input, Request};
 
 const MOST_SECRET_BYTES: u64 = 256 << 20;
@@ -61,20 +61,6 @@ fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
         metadata if metadata.size() > MOST_SECRET_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
         _ => fs::read(path),
     }
-}
-
-/// Whether the named secrets are all whole keys in DER or PEM. Taint cannot tell such a key from its
-/// frame, and so calls every loop over its length secret.
-pub fn has_only_framed_keys(Input { secrets, streams, .. }: &Input) -> bool {
-    let files = (secrets.files.iter())
-        .map(|file| file.bytes.is_none() && read_secret(&file.path).is_ok_and(|bytes| is_framed_key(&bytes)));
-    let streams =
-        streams.iter().filter(|it| secrets.descriptors.contains(&it.0)).map(|it| is_framed_key(&it.1));
-    let framed: Vec<_> = files.chain(streams).collect();
-    !framed.is_empty()
-        && !framed.contains(&false)
-        && secrets.variables.is_empty()
-        && secrets.arguments.is_empty()
 }
 
 impl<'a> Stage<'a> {

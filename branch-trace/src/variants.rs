@@ -113,13 +113,6 @@ impl Variation {
     }
 }
 
-/// Whether this is a private key in DER or PEM, whose variants keep its frame and sizes.
-pub fn is_framed_key(secret: &[u8]) -> bool {
-    let any = Variation { round: 0, keeps_classes: false };
-    secret_fields(secret, 0).is_some_and(|fields| !fields.is_empty())
-        || any.vary_pem(&mut secret.to_vec(), &mut any.random()).is_some()
-}
-
 struct Field {
     bytes: Range<usize>,
     is_number: bool,
@@ -190,7 +183,7 @@ mod tests {
         (flipped[0], flipped[15]) = (0xfe, 0x7f);
         assert_eq!(FLIP.apply(&key([0x81; 16]), 0..usize::MAX), key(flipped));
         assert_eq!(FLIP.apply(&pem(&key([0x81; 16])), 0..usize::MAX), pem(&key(flipped)));
-        assert!(is_framed_key(&pem(&key(flipped))) && !is_framed_key(&flipped));
+
         assert_eq!(FLIP.apply(&[1, 2, 3, 4], 1..3), [1, !2, !3, 4]);
     }
 

@@ -8,7 +8,7 @@ use tacit_simcore::Exit;
 
 use crate::compress::Outcomes;
 use crate::recorder::Recording;
-use crate::rehearsal::{Change, Run, Stage, has_only_framed_keys};
+use crate::rehearsal::{Change, Run, Stage};
 use crate::variants::Variation;
 use crate::{Error, Input, Request};
 pub use verdicts::Verdict;
@@ -65,7 +65,7 @@ impl Evidence {
         let mut evidence = Self {
             elsewhere: (elsewhere.end == real.end).then_some(elsewhere.recording),
             needs_other_secrets: facts.has_secrets || real.classifies,
-            sizes_are_public: request.sizes_are_public.unwrap_or_else(|| has_only_framed_keys(input)),
+            sizes_are_public: request.sizes_are_public,
             instructions: real.instructions,
             ..Self::default()
         };
