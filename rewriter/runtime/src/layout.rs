@@ -46,9 +46,9 @@ pub fn covers(start: u64, len: u64) -> bool {
 pub fn data_of(fault: u64) -> Option<u64> {
     let candidates = || shadows_of(0).map(|distance| fault.wrapping_sub(distance));
     // A low wild pointer has no shadows, but its mask, among the kernel's addresses, may be tried first.
-    let wild = candidates().next().filter(|_| fault >= TOP);
+    let wild = candidates().find(|&address| fault >= TOP && address < END.load(Relaxed));
     let address = candidates().find(|&address| covers(address, 1)).or(wild)?;
-    (!covers(fault, 1) && address < END.load(Relaxed)).then_some(address)
+    (!covers(fault, 1)).then_some(address)
 }
 
 /// Reserves the masks for a program loaded at `image`, and points `gs` at them.
