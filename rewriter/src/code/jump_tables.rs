@@ -11,12 +11,16 @@ const MOST_BASES: usize = 16;
 /// The targets in the tables of 32-bit offsets that these instructions refer to. Offsets count from
 /// the table, or from a label in the function, as with GNU C's `&&label - &&base`.
 ///
+/// Nothing says where a table ends. Once it has led into its own function, an entry that leads into the
+/// middle of another is taken for the data behind it, and would make all of that one's registers live.
+///
 /// Tables of whole addresses need no guessing, as their entries are pointers like any other.
 pub fn targets<'a>(
     image: &Image,
     function: impl Iterator<Item = &'a Instruction>,
     is_instruction: impl Fn(u64) -> bool,
     is_in_function: impl Fn(u64) -> bool,
+    is_inside_other_function: impl Fn(u64) -> bool,
 ) -> Vec<u64> {
     let mut taken: Vec<_> = function.filter_map(|instruction| addresses_taken(instruction, image)).collect();
     taken.sort_unstable();
@@ -35,7 +39,11 @@ pub fn targets<'a>(
             .map(|bytes| i32::from_le_bytes(*bytes));
         let from = |base: u64| offsets.clone().map(move |offset| base.wrapping_add_signed(offset.into()));
         for &base in labels.iter().chain([&table]) {
-            found.extend(from(base).take_while(|&target| is_instruction(target)));
+            let mut has_led_home = false;
+            found.extend(from(base).take_while(|&target| {
+                has_led_home |= is_in_function(target);
+                is_instruction(target) && !(has_led_home && is_inside_other_function(target))
+            }));
         }
     }
     found

@@ -195,6 +195,14 @@ impl Builder<'_> {
     ) -> Vec<Vec<usize>> {
         let instructions = self.instructions;
         let mut all_targets = Vec::new();
+        // A part that was split off a function is neither called nor pointed to.
+        let mut is_whole = vec![false; members.len()];
+        let callees = instructions
+            .iter()
+            .filter(|it| is_call(it))
+            .filter_map(|call| index_of(instructions, direct_target(call)?));
+        let pointed_to = (0..self.marks.len()).filter(|&index| self.marks[index].is_pointed_to);
+        callees.chain(pointed_to).for_each(|index| is_whole[self.marks[index].function] = true);
         let mut jumps_indirectly = vec![false; members.len()];
         for (function, runs) in members.iter().enumerate() {
             let indices = || runs.iter().cloned().flatten();
@@ -206,13 +214,16 @@ impl Builder<'_> {
             let mut targets = Vec::new();
             if !jumps.is_empty() {
                 jumps_indirectly[function] = true;
+                let marks_at = |address: u64| index_of(instructions, address).map(|index| self.marks[index]);
                 let addresses = jump_tables::targets(
                     image,
                     indices().map(|index| &instructions[index]),
-                    |address| index_of(instructions, address).is_some(),
+                    |address| marks_at(address).is_some(),
+                    |address| marks_at(address).is_some_and(|marks| marks.function == function),
                     |address| {
-                        index_of(instructions, address)
-                            .is_some_and(|index| self.marks[index].function == function)
+                        marks_at(address).is_some_and(|marks| {
+                            marks.function != function && is_whole[marks.function] && !marks.is_entry
+                        })
                     },
                 );
                 targets.extend(addresses.into_iter().filter_map(|address| index_of(instructions, address)));
