@@ -31,6 +31,12 @@ fn is_call(instruction: &Instruction) -> bool {
     matches!(instruction.code(), Code::Call_rel32_64 | Code::Call_rm64)
 }
 
+/// Whether `code` starts with a jump through a fixed slot, as each entry of a PLT does.
+fn is_stub(code: &[Instruction]) -> bool {
+    let first = code.iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
+    first.is_some_and(|jump| jump.code() == Code::Jmp_rm64 && jump.is_ip_rel_memory_operand())
+}
+
 fn ends_block(instruction: &Instruction) -> bool {
     is_call(instruction) || direct_target(instruction).is_some() || !falls_through(instruction)
 }
@@ -157,8 +163,8 @@ impl Builder<'_> {
         starts.dedup();
         let part_of = |index: usize| starts.partition_point(|&start| start <= index) - 1;
 
-        // A plain jump to the start of a part is a tail call. Any other joins the two parts, unless it
-        // leads into a described function from outside all of them, as data taken for code does.
+        // A jump to the start of a part or to a PLT stub is a tail call. Any other joins the two parts,
+        // unless it enters a described function from outside all of them, as data taken for code does.
         let is_described = |index: usize| {
             is_inside_frame(self.instructions[index].ip() + 1)
                 || is_inside_frame(self.instructions[index].ip())
@@ -171,7 +177,8 @@ impl Builder<'_> {
             else {
                 continue;
             };
-            if starts[part_of(target)] != target && (is_described(index) || !is_described(target)) {
+            let is_tail_call = starts[part_of(target)] == target || is_stub(&self.instructions[target..]);
+            if !is_tail_call && (is_described(index) || !is_described(target)) {
                 let (from, to) = (root(&mut parents, part_of(index)), root(&mut parents, part_of(target)));
                 parents[from.max(to)] = from.min(to);
             }
