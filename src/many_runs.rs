@@ -24,14 +24,18 @@ pub struct Jobs {
 impl Jobs {
     /// The first run that `work` starts must go alone. It reads stdin as it comes, and the rest get a copy.
     pub fn run<T>(&self, work: impl FnOnce(&Runner) -> Result<T, Error>) -> Result<T> {
-        let stdin =
-            Mutex::new(Stream::keep(0, true).context("cannot keep standard input; give it as a file")?);
-        let is_first = AtomicBool::new(true);
-        let input = || match &*stdin.lock().unwrap_or_else(PoisonError::into_inner) {
-            _ if is_first.swap(false, Ordering::Relaxed) => Ok(Stdio::inherit()),
-            // Opened again, so that each run has its own position.
-            Some(stream) => stream.rewind().and_then(|()| File::open("/proc/self/fd/0")).map(Stdio::from),
-            None => Ok(Stdio::null()),
+        let stream = Stream::keep(0, true).context("cannot keep standard input; give it as a file")?;
+        let is_kept = stream.is_some();
+        let (to_rewind, is_first) = (Mutex::new(stream), AtomicBool::new(true));
+        let input = || {
+            if is_first.swap(false, Ordering::Relaxed) {
+                return Ok(Stdio::inherit());
+            }
+            let mut to_rewind = to_rewind.lock().unwrap_or_else(PoisonError::into_inner);
+            to_rewind.iter().try_for_each(Stream::rewind)?;
+            *to_rewind = None;
+            // The one copy is opened again, so that each run has its own position.
+            if is_kept { File::open("/proc/self/fd/0").map(Stdio::from) } else { Ok(Stdio::null()) }
         };
         self.run_with(&input, work)
     }
