@@ -9,13 +9,14 @@ use std::process::Command;
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
 const CACHE_NAME: &str = "dynamorio-11.90.1";
 const LIBRARY: &str = "libdynamorio.so";
-const CLIENT_SOURCES: [&str; 10] = [
+const CLIENT_SOURCES: [&str; 11] = [
     "blocks.c",
     "client.c",
     "entries.c",
     "machine.c",
     "repeatable.c",
     "shelf.c",
+    "stepping.c",
     "stream.c",
     "syscalls.c",
     "values.c",
@@ -27,7 +28,24 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let dynamorio = cached_dynamorio(&out);
     fs::copy(dynamorio.join(LIBRARY), out.join(LIBRARY)).expect("copy DynamoRIO");
-    build_client(&dynamorio, &out.join("libtacit-client.so"));
+    fs::write(out.join("generated.h"), generated_header()).expect("write the generated header");
+    build_client(&dynamorio, &out);
+}
+
+/// What the client must agree on with hardened programs.
+fn generated_header() -> String {
+    let rows = tacit_abi::cpuid::ALLOWED.iter().map(|row| {
+        let (subleaf, [eax, ebx, ecx, edx]) = (row.subleaf.map_or(-1, i64::from), row.bits);
+        format!(
+            "{{{}u, {}u, {subleaf}, {{{eax}u, {ebx}u, {ecx}u, {edx}u}}}}, ",
+            row.first_leaf, row.last_leaf
+        )
+    });
+    format!(
+        "#define ALLOWED_CPUID {}\n#define TRACER_STEP ({})\n",
+        rows.collect::<String>(),
+        tacit_abi::TRACER_STEP
+    )
 }
 
 /// Returns a folder that holds DynamoRIO's library and headers.
@@ -86,18 +104,20 @@ fn dynamorio_source() -> PathBuf {
     Path::new(manifest).with_file_name("dynamorio")
 }
 
-fn build_client(dynamorio: &Path, output: &Path) {
+fn build_client(dynamorio: &Path, out: &Path) {
     run(Command::new(cc::Build::new().get_compiler().path())
         .args(["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-DLINUX", "-DX86_64"])
         // The client runs without a C library, and must leave the program's vector registers alone.
         .args(["-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-mgeneral-regs-only"])
         .args(["-s", "-shared", "-fPIC", "-Wl,-Bsymbolic,--hash-style=both,--no-undefined"])
+        .arg("-I")
+        .arg(out)
         .arg("-isystem")
         .arg(dynamorio.join("include"))
         .args(CLIENT_SOURCES.map(|name| Path::new("client").join(name)))
         .arg(dynamorio.join(LIBRARY))
         .arg("-o")
-        .arg(output));
+        .arg(out.join("libtacit-client.so")));
 }
 
 fn run(command: &mut Command) -> Vec<u8> {

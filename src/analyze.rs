@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use tacit_profile::{Module, Profile};
+use tacit_analyzer::ExecutableMemory;
+use tacit_profile::{Module, Profile, Record};
 
 use crate::say;
 use crate::training::{TrainingArgs, resolve_program};
@@ -34,16 +35,17 @@ pub struct AnalyzeArgs {
 pub fn run(arguments: &AnalyzeArgs) -> Result<()> {
     let output = &arguments.output;
     Profile::check_can_save(output)?;
-    let mut profile = Profile { program: resolve_program(&arguments.command[0])?, ..Profile::default() };
+    let mut record = Record::untrained(resolve_program(&arguments.command[0])?);
     if arguments.append && output.metadata().is_ok_and(|metadata| metadata.len() > 0) {
-        profile.merge(Profile::load(output)?)?;
-        profile.check_modules_unchanged()?;
+        record.merge(Record::load(output)?)?;
+        record.profile.check_modules_unchanged()?;
     }
-    profile.merge(arguments.training.train(&arguments.command, arguments.train_as_harden)?)?;
-    profile.save(output)?;
+    let (training, secrets) = (&arguments.training, arguments.training.secrets(arguments.train_as_harden)?);
+    record.merge(training.train(&arguments.command, secrets, None, ExecutableMemory::Allowed)?)?;
+    record.save(output)?;
 
-    print_sites(&profile);
-    print_notes(&profile, arguments.training.names_a_secret());
+    print_sites(&record.profile);
+    print_notes(&record.profile, training.names_a_secret());
     say(&format!("Wrote {}. It can reveal the secret that it was trained with.", output.display()));
     Ok(())
 }

@@ -5,8 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use tacit_analyzer::ExecutableMemory;
 use tacit_branch_trace::{DEFAULT_MODE, Input, Request, Stream};
-use tacit_profile::Profile;
+use tacit_profile::Record;
 use tacit_rewriter::Draft;
 
 use crate::training::{TrainingArgs, interruptibly};
@@ -132,14 +133,16 @@ pub struct Plan<'a> {
 
 impl Plan<'_> {
     /// Every input is analysed, as each may have secret branches of its own.
-    pub fn train(&self) -> Result<Profile> {
-        let train = |input: &Input| self.training.train_with(&input.arguments, input.secrets.clone(), None);
-        let mut profile = train(&self.inputs[0])?;
+    pub fn train(&self, executable_memory: ExecutableMemory) -> Result<Record> {
+        let train = |input: &Input| {
+            self.training.train(&input.arguments, input.secrets.clone(), None, executable_memory)
+        };
+        let mut record = train(&self.inputs[0])?;
         for input in &self.inputs[1..] {
             self.streams.iter().try_for_each(Stream::rewind).context(UNREADABLE_STREAM)?;
-            profile.merge(train(input)?)?;
+            record.merge(train(input)?)?;
         }
-        Ok(profile)
+        Ok(record)
     }
 
     pub fn apply(mut self, draft: &mut Draft) -> Result<()> {

@@ -6,15 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use tacit_profile::Profile;
+use tacit_analyzer::ExecutableMemory;
+use tacit_profile::Record;
 use tacit_rewriter::{
     Defense, Defenses, Destination, Generator, Invocation, Job, Level, Options, Summary, check_can_harden,
-    harden,
+    harden_knowing,
 };
 use tempfile::NamedTempFile;
 
 use crate::branch_traces::{BranchTraceArgs, OPTIONS_WITH_ARGUMENTS};
-use crate::training::{TrainingArgs, resolve_program};
+use crate::training::{TrainingArgs, resolve_program, uninterruptibly};
 use crate::{Verdict, say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -103,8 +104,8 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
             "secrets are named for training, which --profile and --mask-all skip; leave out one or the other"
         );
     }
-    let mut profile = arguments.stored_profile()?;
-    check_can_harden(&profile.program)?;
+    let mut record = arguments.stored_record()?;
+    check_can_harden(&record.profile.program)?;
     let destination = Destination::check(&arguments.output)?;
     let summary_file =
         arguments.summary.as_deref().map(|path| SummaryFile::create(path, &arguments.output)).transpose()?;
@@ -112,10 +113,16 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
         .then(|| arguments.traces.plan(&arguments.training, &arguments.command, trains))
         .transpose()?;
     if trains {
-        profile = plan
-            .as_ref()
-            .map_or_else(|| arguments.training.train(&arguments.command, true), |plan| plan.train())?;
+        let training = &arguments.training;
+        // Training should take the paths that the hardened program will.
+        let memory =
+            if defenses.has(Defense::Mask) { ExecutableMemory::Denied } else { ExecutableMemory::Allowed };
+        record = match &plan {
+            Some(plan) => plan.train(memory)?,
+            None => training.train(&arguments.command, training.secrets(true)?, None, memory)?,
+        };
     }
+    let Record { profile, conduct, .. } = record;
 
     // A program may act on the name that it is started by, so a link's name is kept.
     let name = arguments
@@ -134,9 +141,9 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
         invocation: arguments.invocation(words, trains || records),
         profile,
     };
-    let mut draft = harden(&job)?;
+    let mut draft = harden_knowing(&job, &conduct)?;
     plan.map(|plan| plan.apply(&mut draft)).transpose()?;
-    let summary = draft.install(&destination)?;
+    let summary = uninterruptibly(|| draft.install(&destination))?;
     summary_file.map(|file| file.write(&summary)).transpose()?;
     print_summary(&summary, &arguments.output.join(&job.name));
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
@@ -144,15 +151,15 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
 
 impl HardenArgs {
     /// The merged profiles. Without any, the result only names the program.
-    fn stored_profile(&self) -> Result<Profile> {
-        let named = self.command.first().map(|name| resolve_program(name)).transpose()?;
-        let mut merged = named.map(|program| Profile { program, ..Profile::default() });
+    fn stored_record(&self) -> Result<Record> {
+        let mut merged =
+            self.command.first().map(|name| resolve_program(name)).transpose()?.map(Record::untrained);
         for path in &self.profile {
-            let profile = Profile::load(path)?;
-            profile.check_modules_unchanged()?;
+            let record = Record::load(path)?;
+            record.profile.check_modules_unchanged()?;
             match &mut merged {
-                Some(merged) => merged.merge(profile)?,
-                None => merged = Some(profile),
+                Some(merged) => merged.merge(record)?,
+                None => merged = Some(record),
             }
         }
         merged.context("no program was given; name it after --")

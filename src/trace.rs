@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use tacit_analyzer::ExecutableMemory;
 use tacit_writes::{Recording, is_hardened};
 
 use crate::say;
@@ -36,7 +37,8 @@ pub fn run(arguments: TraceArgs) -> Result<()> {
         training.forget_secret_values();
     }
     let recording = Recording::start(&output, !real_clock && !training.drives_a_server())?;
-    let profile = training.train_watched(&command, false, Some(recording.watch()))?;
+    let (secrets, watch) = (training.secrets(false)?, Some(recording.watch()));
+    let profile = training.train(&command, secrets, watch, ExecutableMemory::Allowed)?.profile;
     let (index, bytes) = recording.finish(&profile)?;
     say(&format!(
         "Wrote {}: {} block writes in {} instructions, {} KiB. It can reveal the secret of a program that leaks.",

@@ -3,14 +3,16 @@
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Result, anyhow, bail};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use tacit_analyzer::{Randomness, SecretFile, SecretValue, Secrets, Training, WriteWatch, check_program};
-use tacit_profile::Profile;
+use tacit_analyzer::{
+    ExecutableMemory, Randomness, SecretFile, SecretValue, Secrets, Training, WriteWatch, check_program,
+};
+use tacit_profile::Record;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
@@ -92,25 +94,13 @@ impl TrainingArgs {
     }
 
     /// Runs `command`, which is the program and its arguments, under the analysis.
-    pub fn train(&self, command: &[OsString], random_by_default: bool) -> Result<Profile> {
-        self.train_watched(command, random_by_default, None)
-    }
-
-    pub fn train_watched(
-        &self,
-        command: &[OsString],
-        random_by_default: bool,
-        watch: Option<WriteWatch>,
-    ) -> Result<Profile> {
-        self.train_with(command, self.secrets(random_by_default)?, watch)
-    }
-
-    pub fn train_with(
+    pub fn train(
         &self,
         command: &[OsString],
         secrets: Secrets,
         watch: Option<WriteWatch>,
-    ) -> Result<Profile> {
+        executable_memory: ExecutableMemory,
+    ) -> Result<Record> {
         let name = command.first().ok_or(anyhow!("no program was given; name it after --"))?;
         if let Some(index) =
             self.secret_arg.iter().find(|&&it| command.get(it as usize).is_none_or(|it| it.is_empty()))
@@ -130,7 +120,7 @@ impl TrainingArgs {
             watch,
             interrupted: &INTERRUPTED,
         };
-        Ok(interruptibly(|_| training.run())?)
+        Ok(interruptibly(|_| training.record(executable_memory))?)
     }
 
     pub fn secrets(&self, random_by_default: bool) -> Result<Secrets> {
@@ -202,6 +192,7 @@ fn is_executable(path: &Path) -> bool {
 }
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+static LAST_SIGNAL: AtomicI32 = AtomicI32::new(0);
 
 /// Runs `work`, which watches a flag for Ctrl-C.
 pub fn interruptibly<T>(work: impl FnOnce(&AtomicBool) -> T) -> T {
@@ -209,16 +200,27 @@ pub fn interruptibly<T>(work: impl FnOnce(&AtomicBool) -> T) -> T {
     work(&INTERRUPTED)
 }
 
+/// Runs `work`, which must not be cut short, and only then obeys Ctrl-C.
+pub fn uninterruptibly<T>(work: impl FnOnce() -> T) -> T {
+    let result = interruptibly(|_| work());
+    if INTERRUPTED.load(Ordering::Relaxed) {
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::raise(LAST_SIGNAL.load(Ordering::Relaxed)) };
+    }
+    result
+}
+
 /// While it lives, Ctrl-C and its kin end training in good order, so that nothing is left behind.
 struct CatchInterrupts([(libc::c_int, libc::sighandler_t); 3]);
 
 impl CatchInterrupts {
     fn start() -> Self {
-        extern "C" fn note(_: libc::c_int) {
+        extern "C" fn note(signal: libc::c_int) {
+            LAST_SIGNAL.store(signal, Ordering::Relaxed);
             INTERRUPTED.store(true, Ordering::Relaxed);
         }
         Self([libc::SIGINT, libc::SIGTERM, libc::SIGHUP].map(|signal| {
-            // SAFETY: the handler only stores to an atomic.
+            // SAFETY: the handler only stores to atomics.
             let previous = unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
             if previous == libc::SIG_IGN {
                 // SAFETY: ignoring a signal runs no code. `nohup` asked for it.

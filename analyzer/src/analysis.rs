@@ -11,6 +11,7 @@ use tacit_profile::{Module, Profile};
 use crate::Error;
 use crate::blocks::AnalysedBlock;
 use crate::channels::Channels;
+use crate::conduct::Witness;
 use crate::execution::Engine;
 use crate::export::add_evidence;
 use crate::modules::Modules;
@@ -31,6 +32,7 @@ pub struct Analysis {
     kernel: Kernel,
     executed_programs: BTreeSet<PathBuf>,
     residents: Residents,
+    pub witness: Witness,
     threaded: bool,
     failure: Option<Error>,
 }
@@ -53,6 +55,7 @@ impl Analysis {
             },
             executed_programs: BTreeSet::new(),
             residents: Residents::default(),
+            witness: Witness::default(),
             threaded: false,
             failure: None,
         })
@@ -186,6 +189,7 @@ impl Analysis {
 
     fn process_event(&mut self, origin: Origin, event: Event) {
         let Some(process) = self.processes.get_mut(&origin.process) else { return };
+        self.witness.observe(origin, &event, &process.layout, &self.modules);
         match event {
             Event::ThreadStart { is_vfork } => {
                 self.threaded |= !is_vfork;
@@ -224,6 +228,12 @@ impl Observer for Analysis {
             Event::Variable { name, value } => self.classify(origin, value, |it| it.read_variable(name)),
             Event::Value { index, bytes } => self.classify(origin, bytes, |it| it.read_value(index)),
             other => self.process_event(origin, other),
+        }
+    }
+
+    fn redirection(&mut self, origin: Origin, from: u64, to: u64) {
+        if let Some(process) = self.processes.get(&origin.process) {
+            self.witness.observe_redirection(from, to, &process.layout, &self.modules);
         }
     }
 

@@ -6,6 +6,7 @@ mod analysis;
 mod blocks;
 mod calls;
 mod channels;
+mod conduct;
 mod evidence;
 mod execution;
 mod export;
@@ -26,8 +27,8 @@ use std::process::ExitStatus;
 
 pub use program::check_program;
 pub use sources::{Randomness, SecretFile, SecretValue, Secrets};
-pub use tacit_pintools::WriteWatch;
-pub use training::Training;
+pub use tacit_pintools::{ExecutableMemory, WriteWatch};
+pub use training::{Failure, Training};
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -24,6 +24,7 @@ pub type ModuleId = usize;
 struct Segment {
     addresses: Range<u64>,
     file_offset: u64,
+    is_writable: bool,
 }
 
 /// Addresses are the ELF file's own.
@@ -37,6 +38,15 @@ pub struct ModuleFile {
     segments: Vec<Segment>,
     read_only: Vec<Range<u64>>,
     roles: Vec<(u64, Role)>,
+}
+
+impl ModuleFile {
+    /// Whether some of these addresses belong to a segment that is never writable.
+    pub fn has_constants_in(&self, range: Range<u64>) -> bool {
+        let overlaps =
+            |segment: &Segment| range.start < segment.addresses.end && segment.addresses.start < range.end;
+        self.segments.iter().any(|segment| !segment.is_writable && overlaps(segment))
+    }
 }
 
 pub struct Modules {
@@ -83,11 +93,12 @@ impl Modules {
         for segment in header.program_headers(LE, data).ok()? {
             let addresses = segment.p_vaddr(LE)..segment.p_vaddr(LE).checked_add(segment.p_memsz(LE))?;
             let is_loaded = segment.p_type(LE) == elf::PT_LOAD;
-            if is_loaded && segment.p_flags(LE) & elf::PF_W == 0 || segment.p_type(LE) == elf::PT_GNU_RELRO {
+            let is_writable = segment.p_flags(LE) & elf::PF_W != 0;
+            if is_loaded && !is_writable || segment.p_type(LE) == elf::PT_GNU_RELRO {
                 file.read_only.push(addresses.clone());
             }
             if is_loaded {
-                file.segments.push(Segment { addresses, file_offset: segment.p_offset(LE) });
+                file.segments.push(Segment { addresses, file_offset: segment.p_offset(LE), is_writable });
             }
             if let Ok(Some(interpreter)) = segment.interpreter(LE, data) {
                 file.interpreter = Some(OsStr::from_bytes(interpreter).into());

@@ -7,8 +7,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tacit_pintools::{Event, Launch, Observer, Origin, Progress, Runs, Tracer, WriteWatch};
-use tacit_profile::Profile;
+use tacit_pintools::{Event, ExecutableMemory, Launch, Observer, Origin, Progress, Runs, Tracer, WriteWatch};
+use tacit_profile::{Profile, Record};
 
 use crate::analysis::Analysis;
 use crate::workers::Workers;
@@ -41,6 +41,18 @@ pub struct Training<'a> {
     pub interrupted: &'a AtomicBool,
 }
 
+/// Why a run gave no record.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Failure {
+    #[error(transparent)]
+    Run(#[from] Error),
+    #[error(
+        "the training run failed after it was denied executable memory: code that it generates cannot be masked; turn its JIT off"
+    )]
+    NeedsExecutableMemory(Error),
+}
+
 /// The analysis, how forked processes end, and when the program first listened for connections.
 struct Watcher {
     analysis: Analysis,
@@ -55,6 +67,10 @@ impl Observer for Watcher {
         }
         self.workers.observe(origin, &event);
         self.analysis.event(origin, event);
+    }
+
+    fn redirection(&mut self, origin: Origin, from: u64, to: u64) {
+        self.analysis.redirection(origin, from, to);
     }
 
     fn runs(&mut self, origin: Origin, runs: &mut Runs) {
@@ -107,29 +123,50 @@ struct Outcome {
 
 impl Training<'_> {
     pub fn run(&self) -> Result<Profile, Error> {
+        match self.record(ExecutableMemory::Allowed) {
+            Ok(record) => Ok(record.profile),
+            Err(Failure::Run(error) | Failure::NeedsExecutableMemory(error)) => Err(error),
+        }
+    }
+
+    /// As `run`, and also returns what the program asked of the kernel.
+    pub fn record(&self, executable_memory: ExecutableMemory) -> Result<Record, Failure> {
         let analysis = Analysis::new(&self.program, &self.secrets)?;
         let mut watcher = Watcher { analysis, workers: Workers::default(), listening_since: None };
-        let outcome = self.supervise(&mut watcher)?;
+        let outcome = self.supervise(&mut watcher, executable_memory)?;
         if !watcher.analysis.has_seen_code() {
-            return Err(if outcome.timed_out { Error::TimedOut } else { Error::NotStarted });
+            return Err(if outcome.timed_out { Error::TimedOut } else { Error::NotStarted }.into());
         }
-        self.judge(&outcome)?;
-        Ok(Profile { crashed_workers: watcher.workers.crashed(), ..watcher.analysis.into_profile()? })
+        let witness = std::mem::take(&mut watcher.analysis.witness);
+        self.judge(&outcome).map_err(|error| match error {
+            Error::Crashed(_) | Error::Failed(_) if witness.was_denied_execution => {
+                Failure::NeedsExecutableMemory(error)
+            }
+            _ => error.into(),
+        })?;
+        let profile =
+            Profile { crashed_workers: watcher.workers.crashed(), ..watcher.analysis.into_profile()? };
+        Ok(Record::new(profile, witness.conduct))
     }
 
     fn stdout(&self) -> Stdio {
         if self.show_output { Stdio::inherit() } else { Stdio::null() }
     }
 
-    fn supervise(&self, watcher: &mut Watcher) -> Result<Outcome, Error> {
-        let mut tracer = Tracer::start(Launch {
+    fn supervise(
+        &self,
+        watcher: &mut Watcher,
+        executable_memory: ExecutableMemory,
+    ) -> Result<Outcome, Error> {
+        let launch = Launch {
             program: self.program.clone(),
             arguments: self.arguments.clone(),
             stdin: Stdio::inherit(),
             stdout: self.stdout(),
             values: self.secrets.values.iter().map(|value| value.bytes.clone()).collect(),
             watch: self.watch.clone(),
-        })?;
+        };
+        let mut tracer = Tracer::start_with(launch, executable_memory)?;
         let (started, mut last_event) = (Instant::now(), Instant::now());
         let (mut driver, mut outcome) = (None::<Driver>, Outcome::default());
         loop {

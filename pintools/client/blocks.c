@@ -146,12 +146,13 @@ static int insert_capture(void *context, instrlist_t *block, const struct captur
 }
 
 /* Restarts the block, because a signal that lands in a clean call waits for the next cache exit. */
-static void make_room_and_restart(app_pc start) {
+static void make_room_and_restart(app_pc start, int run_bytes) {
     void *context = dr_get_current_drcontext();
     dr_mcontext_t state = {.size = sizeof state, .flags = DR_MC_ALL};
     dr_get_mcontext(context, &state);
     announce_stack_once(thread_of(context), state.xsp);
     stream_make_room(context, thread_of(context));
+    stepping_enter_block(thread_of(context), run_bytes);
     state.pc = start;
     dr_redirect_execution(&state);
 }
@@ -172,7 +173,8 @@ static void insert_claim(void *context, instrlist_t *block, app_pc start, uint i
     INSERT(INSTR_CREATE_jmp(context, opnd_create_instr(claim)));
     INSERT(full);
     INSERT(INSTR_CREATE_mov_ld(context, rcx, SLOT(spill)));
-    dr_insert_clean_call(context, block, where, make_room_and_restart, false, 1, OPND_CREATE_INTPTR(start));
+    dr_insert_clean_call(context, block, where, make_room_and_restart, false, 2, OPND_CREATE_INTPTR(start),
+                         OPND_CREATE_INT32(bytes));
     INSERT(claim);
     INSERT(INSTR_CREATE_mov_ld(context, rcx, SLOT(cursor)));
     INSERT(INSTR_CREATE_mov_st(context, OPND_CREATE_MEM64(DR_REG_RCX, 0), OPND_CREATE_INT32(id)));

@@ -1,6 +1,6 @@
 /* The client's entry point, and the events of processes, threads and signals.
- * Its arguments are the descriptor of the socket to the reader, a sum of `enum option`, where the
- * shelf is, and any file of values to look for. */
+ * Its arguments are the descriptor of the socket to the reader, a sum of `enum option`, the inode of
+ * any program that is denied executable memory, where the shelf is, and any file of values to look for. */
 #include "client.h"
 #include <signal.h>
 #include <sys/syscall.h>
@@ -128,26 +128,37 @@ static dr_signal_action_t on_signal(void *context, dr_siginfo_t *info) {
 }
 
 static void on_kernel_transfer(void *context, const dr_kernel_xfer_info_t *info) {
-    if (info->type == DR_XFER_SIGNAL_DELIVERY)
-        EMIT(thread_of(context), RECORD_SIGNAL, NULL, 0, info->sig, info->target_xsp);
-    else if (info->type == DR_XFER_SIGNAL_RETURN)
-        EMIT(thread_of(context), RECORD_SIGNAL_RETURN, NULL, 0, info->source_mcontext->xsp);
+    struct thread *thread = thread_of(context);
+    if (info->type == DR_XFER_SIGNAL_DELIVERY) {
+        thread->stepping = NOT_STEPPING;
+        thread->interrupted_at = (uint64)info->source_mcontext->pc;
+        thread->signal_frame = info->target_xsp;
+        EMIT(thread, RECORD_SIGNAL, NULL, 0, info->sig, info->target_xsp);
+    } else if (info->type == DR_XFER_SIGNAL_RETURN) {
+        bool ends_last = info->source_mcontext->xsp == thread->signal_frame + 8;
+        if (ends_last && (uint64)info->target_pc != thread->interrupted_at)
+            EMIT(thread, RECORD_REDIRECTION, NULL, 0, thread->interrupted_at, (uint64)info->target_pc);
+        EMIT(thread, RECORD_SIGNAL_RETURN, NULL, 0, info->source_mcontext->xsp);
+        stepping_resume(context, info);
+    }
 }
 
 DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     (void)id;
     dr_set_client_name("tacit", "");
     int options;
-    if (argc < 4 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 || dr_sscanf(argv[2], "%d", &options) != 1 ||
+    uint64 denied_inode;
+    if (argc < 5 || dr_sscanf(argv[1], "%d", &stream_fd) != 1 || dr_sscanf(argv[2], "%d", &options) != 1 ||
+        dr_sscanf(argv[3], "%llu", &denied_inode) != 1 ||
         !dr_raw_tls_calloc(&tls_segment, &tls_offset, sizeof(struct slots) / sizeof(void *), 0))
         dr_abort();
     stream_start_process();
     reports_writes = options & REPORT_WRITES;
     is_repeatable = options & REPEATABLE;
-    shelf_init(argv[3]);
-    if (argc > 4) values_init(argv[4]);
+    shelf_init(argv[4]);
+    if (argc > 5) values_init(argv[5]);
     machine_init();
-    syscalls_init();
+    syscalls_init(denied_inode);
     dr_register_thread_init_event(on_thread_start);
     dr_register_thread_exit_event(on_thread_exit);
     dr_register_fork_init_event(on_forked);

@@ -32,6 +32,7 @@ enum record_kind {
     RECORD_SIGNAL_RETURN,
     RECORD_VALUE,
     RECORD_WRITES,
+    RECORD_REDIRECTION,
 };
 
 /* Per-thread words that instrumented code reaches through DynamoRIO's segment register. */
@@ -52,6 +53,10 @@ struct thread {
     bool has_turn;
     uint64 syscall_number, syscall_arguments[6];
     uint64 fork_id;
+    bool has_just_mapped_stack;
+    /* Of the last signal: where it struck, and its handler's frame. */
+    uint64 interrupted_at, signal_frame;
+    enum { NOT_STEPPING, BEFORE_STEP, AFTER_STEP } stepping;
     uint cpuid_leaf, cpuid_subleaf;
     /* Of the current block, while there are values to look for. */
     struct store {
@@ -91,6 +96,7 @@ void stream_close(void *context, struct thread *thread);
 void emit(struct thread *thread, enum record_kind kind, const uint64 *words, size_t count, const void *tail,
           size_t tail_bytes);
 void stream_send(const uint64 *message, long bytes);
+void stream_update_room(struct thread *thread);
 void stream_publish(struct thread *thread);
 void stream_yield(struct thread *thread);
 void stream_make_room(void *context, struct thread *thread);
@@ -122,8 +128,12 @@ void repeatable_adjust_auxiliary(Elf64_auxv_t *entry);
 bool repeatable_emulate(uint64 number, const uint64 *arguments, long *result);
 void repeatable_adjust(void *context, instrlist_t *block, instr_t *instruction);
 
+/* stepping.c */
+void stepping_resume(void *context, const dr_kernel_xfer_info_t *info);
+void stepping_enter_block(struct thread *thread, int run_bytes);
+
 /* syscalls.c */
-void syscalls_init(void);
+void syscalls_init(uint64 denied_inode);
 
 /* values.c */
 void values_init(const char *path);

@@ -1,16 +1,16 @@
-/* Where the traced program's CPU differs from the one that DynamoRIO would give it: CPUID hides
- * what hardened programs hide, and the fs and gs bases can be set. */
+/* Where the traced program's CPU differs from the one that DynamoRIO would give it: CPUID shows
+ * only what hardened programs are shown, and the fs and gs bases can be set. */
 #include "client.h"
+#include "generated.h"
 
 #define USER_ADDRESS_LIMIT ((1ull << 47) - 4096)
 
-/* AVX-512, AMX, AVX10, APX and transactional memory, all in leaf 7. */
-static const struct {
-    uint eax, ebx, ecx, edx;
-} hidden_in_subleaf[] = {
-    {.ebx = 0xDC230810, .ecx = 0x00005842, .edx = 0x03C0010C},
-    {.eax = 0x00200020, .edx = 0x00280100},
-};
+/* The first row that matches applies. A leaf without one reads as zero. */
+static const struct allowance {
+    uint first_leaf, last_leaf;
+    int64 subleaf; /* negative for any */
+    uint bits[4];
+} allowed[] = {ALLOWED_CPUID};
 
 static int fs_base_offset, gs_base_offset; /* where DynamoRIO keeps the program's bases */
 static uint64 inherited_gs_base;
@@ -49,16 +49,23 @@ static void before_cpuid(uint leaf, uint subleaf) {
     thread->cpuid_subleaf = subleaf;
 }
 
+static const uint *allowed_bits(uint leaf, uint subleaf) {
+    static const uint none[4];
+    for (const struct allowance *row = allowed; row < allowed + COUNT(allowed); row++)
+        if (row->first_leaf <= leaf && leaf <= row->last_leaf && (row->subleaf < 0 || row->subleaf == subleaf))
+            return row->bits;
+    return none;
+}
+
 static void after_cpuid(void) {
     void *context = dr_get_current_drcontext();
-    struct thread *thread = thread_of(context);
-    if (thread->cpuid_leaf != 7 || thread->cpuid_subleaf >= COUNT(hidden_in_subleaf)) return;
+    const uint *bits = allowed_bits(thread_of(context)->cpuid_leaf, thread_of(context)->cpuid_subleaf);
     dr_mcontext_t state = {.size = sizeof state, .flags = DR_MC_INTEGER};
     dr_get_mcontext(context, &state);
-    state.xax &= ~hidden_in_subleaf[thread->cpuid_subleaf].eax;
-    state.xbx &= ~hidden_in_subleaf[thread->cpuid_subleaf].ebx;
-    state.xcx &= ~hidden_in_subleaf[thread->cpuid_subleaf].ecx;
-    state.xdx &= ~hidden_in_subleaf[thread->cpuid_subleaf].edx;
+    state.xax &= bits[0];
+    state.xbx &= bits[1];
+    state.xcx &= bits[2];
+    state.xdx &= bits[3];
     dr_set_mcontext(context, &state);
 }
 

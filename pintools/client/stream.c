@@ -31,9 +31,9 @@ static long free_words(const struct thread *thread) {
     return thread->buffer + MESSAGE_WORDS - FAULT_WORDS - thread->slots->cursor;
 }
 
-/* Without the turn there is no room, which sends the next block to stream_make_room. */
-static void update_room(struct thread *thread) {
-    thread->slots->room = ROOM_BIAS + (thread->has_turn ? free_words(thread) * 8 : 0);
+/* Without the turn, and between steps, there is no room, which sends the next block to stream_make_room. */
+void stream_update_room(struct thread *thread) {
+    thread->slots->room = ROOM_BIAS + (thread->has_turn && !thread->stepping ? free_words(thread) * 8 : 0);
 }
 
 void stream_send(const uint64 *words, long bytes) {
@@ -54,7 +54,7 @@ static void send_buffer(struct thread *thread) {
     if (bytes == 8) return;
     stream_send(thread->buffer, bytes);
     thread->slots->cursor = thread->buffer + 1;
-    update_room(thread);
+    stream_update_room(thread);
 }
 
 static void pass_turn(uint ticket) {
@@ -77,7 +77,7 @@ static void take_turn(void *context, struct thread *thread) {
         if (result == -ETIMEDOUT) pass_turn(serving);
     }
     thread->has_turn = true;
-    update_room(thread);
+    stream_update_room(thread);
 }
 
 /* Sends what the thread has recorded, and lets another one run. */
@@ -85,7 +85,7 @@ void stream_yield(struct thread *thread) {
     send_buffer(thread);
     if (thread->has_turn) pass_turn(thread->ticket);
     thread->has_turn = false;
-    update_room(thread);
+    stream_update_room(thread);
 }
 
 void stream_make_room(void *context, struct thread *thread) {
@@ -108,7 +108,7 @@ void emit(struct thread *thread, enum record_kind kind, const uint64 *words, siz
     memcpy(record + 1, words, count * 8);
     memcpy(record + 1 + count, tail, tail_bytes);
     thread->slots->cursor += total;
-    update_room(thread);
+    stream_update_room(thread);
 }
 
 void stream_open(void *context, struct thread *thread) {
@@ -117,7 +117,7 @@ void stream_open(void *context, struct thread *thread) {
     thread->buffer = dr_thread_alloc(context, MESSAGE_WORDS * 8);
     stream_name_thread(thread);
     thread->slots->cursor = thread->buffer + 1;
-    update_room(thread);
+    stream_update_room(thread);
 }
 
 /* A message starts with the ids of its process and its thread. */

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <linux/sched.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -37,6 +38,7 @@ struct entry {
 };
 
 static uint forks;
+static bool denies_execution;
 
 static void describe_file(int fd, struct entry *entry) {
     struct stat status = {0};
@@ -87,12 +89,24 @@ static bool copies_memory(const struct thread *thread) {
     return thread->syscall_number == SYS_fork || (thread->syscall_number != SYS_vfork && !(flags & CLONE_VM));
 }
 
+/* Whether the masking runtime would deny the call. Masked files never ask for executable stacks. */
+static bool asks_for_executable_memory(const struct thread *thread) {
+    uint64 number = thread->syscall_number, protection = thread->syscall_arguments[2];
+    if (number == SYS_shmat) return protection & SHM_EXEC;
+    if (!(protection & PROT_EXEC)) return false;
+    if (number == SYS_mmap) return protection & PROT_WRITE && !(thread->syscall_arguments[3] & MAP_STACK);
+    bool is_for_stack = protection & PROT_GROWSDOWN || thread->has_just_mapped_stack;
+    return (number == SYS_mprotect || number == SYS_pkey_mprotect) && !is_for_stack;
+}
+
 /* Answers the calls that must not reach the kernel. */
-static bool emulate(uint64 number, const uint64 *arguments, long *result) {
+static bool emulate(const struct thread *thread, long *result) {
+    const uint64 number = thread->syscall_number, *arguments = thread->syscall_arguments;
     bool targets_stream = ((number == SYS_close || number == SYS_fcntl || number == SYS_ioctl) &&
                            (int)arguments[0] == stream_fd) ||
                           ((number == SYS_dup2 || number == SYS_dup3) && (int)arguments[1] == stream_fd);
     if (targets_stream) *result = -EBADF;
+    else if (denies_execution && asks_for_executable_memory(thread)) *result = -EPERM;
     /* DynamoRIO would walk the range one descriptor at a time, up to 2^31. Callers have a fallback. */
     else if (number == SYS_close_range) *result = -ENOSYS;
     /* DynamoRIO would let this one replace its own gs base. */
@@ -110,7 +124,7 @@ static bool before_syscall(void *context, int number) {
 
     long result;
     writes_settle(thread, NULL);
-    if (emulate(thread->syscall_number, thread->syscall_arguments, &result)) {
+    if (emulate(thread, &result)) {
         dr_syscall_set_result(context, result);
         EMIT(thread, RECORD_SYSCALL_EXIT, NULL, 0, result);
         return false;
@@ -154,6 +168,7 @@ static void after_syscall(void *context, int number) {
     struct thread *thread = thread_of(context);
     const uint64 *arguments = thread->syscall_arguments;
     long result = dr_syscall_get_result(context);
+    thread->has_just_mapped_stack = number == SYS_mmap && arguments[3] & MAP_STACK;
     if (result >= 0 && number == (int)thread->syscall_number) {
         if (number == SYS_open) report_opening(thread, result, (char *)arguments[0]);
         if (number == SYS_openat) report_opening(thread, result, (char *)arguments[1]);
@@ -171,7 +186,12 @@ static bool every_syscall(void *context, int number) {
     return true;
 }
 
-void syscalls_init(void) {
+void syscalls_init(uint64 denied_inode) {
+    module_data_t *program = dr_get_main_module();
+    struct stat status = {0};
+    raw_syscall(SYS_stat, (long)program->full_path, (long)&status, 0, 0);
+    denies_execution = denied_inode != 0 && status.st_ino == denied_inode;
+    dr_free_module_data(program);
     dr_register_filter_syscall_event(every_syscall);
     dr_register_pre_syscall_event(before_syscall);
     dr_register_post_syscall_event(after_syscall);

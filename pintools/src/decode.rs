@@ -36,6 +36,7 @@ mod kind {
     pub const SIGNAL_RETURN: u8 = 16;
     pub const VALUE: u8 = 17;
     pub const WRITES: u8 = 18;
+    pub const REDIRECTION: u8 = 19;
 }
 
 const FAULT_HEADER: u64 = RECORD_FLAG | 2 << 8 | kind::FAULT as u64;
@@ -205,6 +206,10 @@ impl Decoder {
             (kind::SIGNAL, &[number, frame]) => Event::Signal { number: number as i32, frame },
             // By now the handler has popped its return address.
             (kind::SIGNAL_RETURN, &[stack]) => Event::SignalReturn { frame: stack.wrapping_sub(8) },
+            (kind::REDIRECTION, &[from, to]) => {
+                observer.redirection(origin, from, to);
+                return Some(());
+            }
             (kind::VALUE, &[index, address, length]) => {
                 Event::Value { index: index as usize, bytes: span(address, length) }
             }

@@ -12,6 +12,9 @@ pub trait Observer {
 
     /// Consecutive executions of whole blocks by one thread.
     fn runs(&mut self, origin: Origin, runs: &mut Runs);
+
+    /// A signal interrupted the instruction at `from`, and its handler has the thread go on at `to` instead.
+    fn redirection(&mut self, _origin: Origin, _from: u64, _to: u64) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

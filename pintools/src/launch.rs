@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -45,6 +45,15 @@ pub struct Launch {
     pub watch: Option<WriteWatch>,
 }
 
+/// What the program gets when it asks for memory that could hold code of its own making.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExecutableMemory {
+    Allowed,
+    /// As a masked copy of it would be. Other programs that it starts are not affected.
+    Denied,
+}
+
 pub struct Launched {
     pub child: Child,
     pub stream: OwnedFd,
@@ -53,7 +62,7 @@ pub struct Launched {
     _folder: TempDir,
 }
 
-pub fn launch(launch: Launch) -> Result<Launched, Error> {
+pub fn launch(launch: Launch, executable_memory: ExecutableMemory) -> Result<Launched, Error> {
     let watch = launch.watch.as_ref();
     // Readable by all, because a server may drop its privileges and then execute a program.
     let folder = tempfile::Builder::new().prefix("tacit-tracer-").tempdir().map_err(Error::Unpack)?;
@@ -70,6 +79,10 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
     let shelf_place = shelf.description().map_err(Error::Channel)?;
     let program_fd = program_end.as_raw_fd();
     let options = watch.map_or(0, |watch| REPORT_WRITES | if watch.is_repeatable { REPEATABLE } else { 0 });
+    let denied_inode = match executable_memory {
+        ExecutableMemory::Allowed => 0,
+        ExecutableMemory::Denied => fs::metadata(&launch.program).map_err(Error::Start)?.ino(),
+    };
     let layout = if watch.is_some() { FIXED_LAYOUT_OPTIONS } else { "" };
     let mut command = Command::new(dynamorio);
     command
@@ -81,7 +94,7 @@ pub fn launch(launch: Launch) -> Result<Launched, Error> {
         .env(
             "DYNAMORIO_OPTIONS",
             format!(
-                "{OPTIONS} {layout} -client_lib '{client};0;{program_fd} {options} {shelf_place}{values}'"
+                "{OPTIONS} {layout} -client_lib '{client};0;{program_fd} {options} {denied_inode} {shelf_place}{values}'"
             ),
         )
         .env("DYNAMORIO_CONFIGDIR", folder.path())

@@ -13,7 +13,7 @@ use std::io;
 
 pub use decode::Runs;
 pub use event::{Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall};
-pub use launch::Launch;
+pub use launch::{ExecutableMemory, Launch};
 pub use tracer::{Progress, Tracer};
 pub use writes::{BLOCK_BYTES, Write, WriteObserver, WriteWatch};
 

@@ -10,7 +10,7 @@ use crate::decode::Decoder;
 use crate::launch::{Launched, checked, launch};
 use crate::shelf::MAX_MESSAGE_WORDS;
 use crate::writes::WriteReader;
-use crate::{Error, Launch, Observer};
+use crate::{Error, ExecutableMemory, Launch, Observer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
@@ -33,9 +33,13 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn start(program: Launch) -> Result<Self, Error> {
+        Self::start_with(program, ExecutableMemory::Allowed)
+    }
+
+    pub fn start_with(program: Launch, executable_memory: ExecutableMemory) -> Result<Self, Error> {
         Ok(Self {
             writes: program.watch.clone().map(WriteReader::new),
-            launched: launch(program)?,
+            launched: launch(program, executable_memory)?,
             decoder: Decoder::default(),
             message: vec![0; MAX_MESSAGE_WORDS],
             processes: HashMap::new(),

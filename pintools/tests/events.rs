@@ -150,10 +150,11 @@ fn signals_and_faults() {
 }
 
 #[test]
-fn cpuid_hides_avx512_and_nothing_else() {
+fn cpuid_shows_only_the_allowed_features() {
     #[allow(unused_unsafe, reason = "older compilers require the block")]
     // SAFETY: every x86-64 CPU has the instruction.
     let real = unsafe { std::arch::x86_64::__cpuid_count(7, 0) };
-    let visible = Seen::Mark((real.ebx & !0xdc23_0810).into(), (real.ecx & !0x5842).into());
+    let [_, ebx, ecx, _] = tacit_abi::cpuid::allowed(7, 0);
+    let visible = Seen::Mark((real.ebx & ebx).into(), (real.ecx & ecx).into());
     assert_eq!(trace("cpuid", 0).kinds()[1], &visible);
 }

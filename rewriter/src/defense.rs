@@ -55,6 +55,15 @@ impl Defenses {
         self.0.contains(&defense)
     }
 
+    pub(crate) fn without(mut self, defense: Defense) -> Self {
+        self.0.remove(&defense);
+        self
+    }
+
+    pub(crate) fn insert(&mut self, defense: Defense) {
+        self.0.insert(defense);
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Defense> {
         self.0.iter().copied()
     }

@@ -22,7 +22,9 @@ mod unwind;
 pub use defense::{Defense, Defenses};
 pub use elf::Editor;
 pub use error::{Error, Problem};
-pub use folder::{Destination, Draft, Drift, Invocation, Job, Manifest, Output, check_can_harden, harden};
+pub use folder::{
+    Destination, Draft, Drift, Invocation, Job, Manifest, Output, check_can_harden, harden, harden_knowing,
+};
 pub use mask::{Generator, Level, Options};
 pub use module::rewrite_library;
 pub use origins::Origins;

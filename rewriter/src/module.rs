@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashSet;
 use tacit_profile::Module as Trained;
 
 use crate::code::{Graph, Liveness, discover};
@@ -26,6 +27,15 @@ pub struct Files<'a> {
     pub original: &'a [u8],
     /// What is rewritten: the original, or an edited copy with the same code.
     pub input: &'a [u8],
+    /// Whether every function that it calls is defined as soon as it is loaded, so that all can be bound then.
+    pub has_all_imports: bool,
+}
+
+pub struct Rewritten {
+    pub bytes: Vec<u8>,
+    pub summary: ModuleSummary,
+    /// As `Policy::racing_stores`.
+    pub racing_stores: usize,
 }
 
 /// Refuses what can be seen, before any analysis, not to work.
@@ -50,7 +60,7 @@ pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> 
 /// Rewrites a library on its own, without training.
 pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem> {
     rewrite(
-        Files { original: data, input: data },
+        Files { original: data, input: data, has_all_imports: true },
         "library",
         Role::Library,
         Knowledge {
@@ -61,7 +71,7 @@ pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem
         },
         options,
     )
-    .map(|(bytes, _)| bytes)
+    .map(|rewritten| rewritten.bytes)
 }
 
 pub fn rewrite(
@@ -70,7 +80,7 @@ pub fn rewrite(
     role: Role,
     knowledge: Knowledge,
     options: Options,
-) -> Result<(Vec<u8>, ModuleSummary), Problem> {
+) -> Result<Rewritten, Problem> {
     let image = Image::parse(files.input)?;
     let linkage = Linkage::read(&image);
     check_supported(&image, &linkage)?;
@@ -80,7 +90,16 @@ pub fn rewrite(
     let graph = Graph::build(&image, &frames, discover(&image, &linkage, &frames, executed()), executed());
     let (liveness, policy) = rayon::join(
         || Liveness::analyse(&graph, matches!(role, Role::Loader)),
-        || Policy::decide(&image, &graph, &linkage, knowledge, options.mask_all),
+        || {
+            Policy::decide(
+                &image,
+                &graph,
+                &linkage,
+                knowledge,
+                options.mask_all,
+                matches!(role, Role::Program(_)),
+            )
+        },
     );
     let described: Vec<_> = frames.frames.iter().map(|frame| frame.range()).collect();
     let copy = Copy::emit(&image, &graph, &liveness, &policy, options, &described);
@@ -98,11 +117,12 @@ pub fn rewrite(
     let layout = Layout::new(&image, &linkage, program.is_some(), copy.len as u64)?;
     let map = copy.map(&graph, layout.code);
     let (code, safe_points) = copy.link(&map, &layout);
-    let open = || (0..graph.blocks.len()).filter(|&block| graph.blocks[block].is_open);
     let entrances: Vec<_> =
-        open().map(|block| (graph.address_of(block), map.entrance_offset(block))).collect();
-    let entries = open().filter(|&block| graph.blocks[block].is_entry);
-    let entries: Vec<_> = entries
+        graph.entrances().map(|(address, block)| (address, map.entrance_offset(block))).collect();
+    // The unwinder goes to an original landing pad when it starts from the address that a signal handler is shown.
+    let pads: FxHashSet<_> = frames.frames.iter().flat_map(|frame| frame.landing_pads()).collect();
+    let entries: Vec<_> = (0..graph.blocks.len())
+        .filter(|&block| graph.blocks[block].is_entry || pads.contains(&graph.address_of(block)))
         .map(|block| (graph.address_of(block), layout.code + u64::from(map.entrance_offset(block))))
         .collect();
     let functions = functions(&image, &linkage);
@@ -116,16 +136,21 @@ pub fn rewrite(
             .collect::<Vec<_>>(),
         entrances: &entrances,
         safe_points: &safe_points,
-        origins: &origins::encode(&tacit_profile::sha256_hex(files.original), copy.origins(&graph)),
+        origins: &origins::encode(
+            &tacit_profile::sha256_hex(files.original),
+            copy.origins(&graph),
+            copy.len as u64,
+        ),
+        borrowing: &copy.borrowing().collect::<Vec<_>>(),
         unwind: &frames.translate(&map, layout.unwind)?,
         symbols: &moved_symbols(&functions, &map),
         program,
-        bind_now: !matches!(role, Role::Loader),
+        bind_now: files.has_all_imports && !matches!(role, Role::Loader),
     };
     let (bytes, binds_now) = elf::write(&image, &linkage, &layout, &additions);
     let mut summary = ModuleSummary::new(name, &graph, &policy, trained, copy.unsupported(), &functions);
-    summary.binds_lazily = !binds_now && additions.bind_now;
-    Ok((bytes, summary))
+    summary.binds_lazily = !binds_now && !matches!(role, Role::Loader);
+    Ok(Rewritten { bytes, summary, racing_stores: policy.racing_stores() })
 }
 
 /// One symbol for each function that has any, by address. Of aliases, the plainest name wins.

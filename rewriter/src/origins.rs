@@ -5,7 +5,7 @@
 
 use gimli::leb128::{read, write};
 use gimli::{EndianSlice, LittleEndian};
-use tacit_abi::{ModuleHeader, Span};
+use tacit_abi::{ModuleHeader, OriginMark, Span};
 
 use crate::elf::Image;
 
@@ -18,16 +18,29 @@ pub struct Origins {
     pieces: Vec<(u64, u64)>,
 }
 
-/// `pieces` is as in `Origins`.
-pub fn encode(source_sha256: &str, pieces: impl Iterator<Item = (u64, u64)>) -> Vec<u8> {
-    let (mut bytes, mut last) = (source_sha256.as_bytes().to_vec(), (0, 0));
+pub struct Table {
+    pub bytes: Vec<u8>,
+    /// They let the runtime look an address up without reading from the start.
+    pub marks: Vec<OriginMark>,
+}
+
+/// `pieces` is as in `Origins`, for code of this length.
+pub fn encode(source_sha256: &str, pieces: impl Iterator<Item = (u64, u64)>, code_len: u64) -> Table {
+    let (mut table, mut last) =
+        (Table { bytes: source_sha256.as_bytes().to_vec(), marks: Vec::new() }, (0, 0));
+    let mark_up_to = |table: &mut Table, offset: u64, last: (u64, u64)| {
+        let mark = OriginMark::new(table.bytes.len() as u32, last.0 as u32, last.1 as u32);
+        table.marks.resize(offset.div_ceil(OriginMark::SPACING) as usize, mark);
+    };
     for piece in pieces {
-        let written = write::unsigned(&mut bytes, piece.0 - last.0)
-            .and(write::signed(&mut bytes, piece.1.wrapping_sub(last.1) as i64));
+        mark_up_to(&mut table, piece.0, last);
+        let written = write::unsigned(&mut table.bytes, piece.0 - last.0)
+            .and(write::signed(&mut table.bytes, piece.1.wrapping_sub(last.1) as i64));
         written.expect("a vector takes any write");
         last = piece;
     }
-    bytes
+    mark_up_to(&mut table, code_len.max(last.0), last);
+    table
 }
 
 impl Origins {

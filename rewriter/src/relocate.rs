@@ -36,6 +36,8 @@ struct Chunk {
     /// Where each instruction's cold code starts, counted from the end of the hot code.
     cold_starts: Vec<usize>,
     unsupported: Vec<u64>,
+    /// The instructions whose templates have some of the program's state out of place.
+    borrowing: Vec<u64>,
     /// Its offset in the module's code.
     start: usize,
 }
@@ -82,6 +84,11 @@ impl Copy {
     /// The original addresses of the instructions that stop the program.
     pub fn unsupported(&self) -> impl Iterator<Item = u64> {
         self.chunks.iter().flat_map(|chunk| chunk.unsupported.iter().copied())
+    }
+
+    /// The original addresses of the instructions whose templates park or spill registers.
+    pub fn borrowing(&self) -> impl Iterator<Item = u64> {
+        self.chunks.iter().flat_map(|chunk| chunk.borrowing.iter().copied())
     }
 
     /// The offset at which each piece of code starts, in order, with its original's address.
@@ -186,7 +193,7 @@ impl<'a> Plan<'a> {
 
     fn chunk(&self, blocks: Range<BlockId>, mut masker: Masker<'a>) -> Chunk {
         let (mut labels, mut extents, mut unsupported) = (Vec::new(), Vec::new(), Vec::new());
-        let mut cold_starts = Vec::new();
+        let (mut cold_starts, mut borrowing) = (Vec::new(), Vec::new());
         for id in blocks.clone() {
             labels.push(self.enter(id, id != blocks.start, &mut masker));
             let (block, live) = (&self.graph.blocks[id], self.liveness.through(self.graph, id));
@@ -200,6 +207,7 @@ impl<'a> Plan<'a> {
                 };
                 let (start, is_last) = (masker.asm.position(), index + 1 == block.instructions.end);
                 cold_starts.push(masker.asm.len() - start);
+                step.site.prelude.into_iter().for_each(|prelude| masker.prelude(prelude));
                 match block.exit {
                     Exit::Jump(target) | Exit::Call(target) if is_last => {
                         self.direct_transfer(id, step, target, &mut masker)
@@ -213,6 +221,7 @@ impl<'a> Plan<'a> {
                     self.leave(id, id + 1 < blocks.end, step.instruction, &mut masker);
                 }
                 extents.push(start..masker.asm.position());
+                borrowing.extend(std::mem::take(&mut masker.has_borrowed).then(|| step.instruction.ip()));
             }
         }
         let moves = masker.asm.shorten_jumps(|target| match target {
@@ -221,7 +230,7 @@ impl<'a> Plan<'a> {
             _ => None,
         });
         extents.iter_mut().for_each(|extent| *extent = moves.of(extent.start)..moves.of(extent.end));
-        Chunk { asm: masker.asm, labels, extents, cold_starts, unsupported, start: 0 }
+        Chunk { asm: masker.asm, labels, extents, cold_starts, unsupported, borrowing, start: 0 }
     }
 
     /// Binds the block's entrance and body.

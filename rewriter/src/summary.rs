@@ -33,11 +33,11 @@ pub struct ModuleSummary {
     pub presumed_stores: usize,
     pub secret_branches: Vec<Place>,
     pub secret_addresses: Vec<Place>,
-    /// Instructions that leave a secret in memory without a mask: atomics, x87 and MMX.
+    /// Instructions that leave a secret in memory without a fresh mask: atomics, x87 and MMX.
     pub unmasked_accesses: Vec<Place>,
     /// Secret stores of one or two bytes that are widened only while there is one thread.
     pub short_stores: usize,
-    /// Secret stores to words that are also used atomically, and so are public once there are threads.
+    /// Secret stores to words that are also used atomically, and so keep their masks once there are threads.
     pub atomic_stores: usize,
     pub binds_lazily: bool,
 }
@@ -136,7 +136,8 @@ impl Summary {
     pub(crate) fn new(job: &Job) -> Self {
         Self {
             version: 1,
-            defenses: job.defenses.clone(),
+            // It is listed once its traces have been added.
+            defenses: job.defenses.clone().without(Defense::BranchTrace),
             options: job.options,
             modules: Vec::new(),
             details: BTreeMap::new(),
@@ -148,6 +149,7 @@ impl Summary {
 
     /// Says what a defence other than masking did.
     pub fn add(&mut self, defense: Defense, details: &impl Serialize, lines: Vec<String>) {
+        self.defenses.insert(defense);
         self.details.insert(defense, serde_json::to_value(details).expect("details are plain data"));
         self.lines.extend(lines);
     }
@@ -155,6 +157,7 @@ impl Summary {
     pub(crate) fn add_masking(
         &mut self,
         modules: Vec<ModuleSummary>,
+        racing_stores: usize,
         profile: &Profile,
         may_start_threads: bool,
     ) {
@@ -192,7 +195,7 @@ impl Summary {
         }
         if atomic > 0 && profile.threaded {
             unprotected.push(format!(
-                "Secret stores to atomic words, unmasked once a second thread starts: {atomic}."
+                "Secret stores to atomic words, without fresh masks once a second thread starts: {atomic}."
             ));
         }
         unprotected.extend(
@@ -209,24 +212,31 @@ impl Summary {
         );
         let lazy = modules.iter().filter(|module| module.binds_lazily);
         unprotected.extend(lazy.map(|module| {
-            format!("{} binds lazily, which saves vector registers unmasked; set LD_BIND_NOW=1.", module.name)
+            format!("{} binds lazily, which saves vector registers unmasked; set LD_BIND_NOW=1 if it has all its symbols.", module.name)
         }));
 
-        let mut notes = Vec::new();
         if !options.mask_all {
-            notes.push("Code that training ran on public data alone stays unmasked, whatever another input sends through it.");
+            self.note("Code that training ran on public data alone stays unmasked, whatever another input sends through it.");
         }
         if may_start_threads {
-            notes.push("With threads, a lock-free plain access to a masked word can read a torn value.");
-            notes.push(if options.mask_all {
-                "Once a second thread starts, stores are masked only within their own stack frame."
+            self.note(if options.mask_all {
+                "Once a second thread starts, only stores to a stack frame whose address is never taken draw fresh masks."
             } else {
                 "With threads, paths that training missed, such as another processor's, are only partly masked."
             });
         }
+        if may_start_threads && racing_stores > 0 {
+            self.notes.push(format!(
+                "Stores that change masks where another thread could look: {racing_stores}. A lock-free access that races with one can see a torn value."
+            ));
+        }
+        self.note("Executable memory is denied, as by systemd's MemoryDenyWriteExecute, so an optional JIT stays off.");
         self.modules = modules;
         self.unprotected.extend(unprotected);
-        self.notes.extend(notes.into_iter().map(String::from));
+    }
+
+    fn note(&mut self, note: &str) {
+        self.notes.push(note.into());
     }
 }
 

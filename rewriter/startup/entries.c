@@ -45,6 +45,7 @@ __attribute__((constructor)) static void start(void) {
     int saved = errno;
     REPLACED(FIND)
     if (settings.flags & MARKS_STACKS) mark_first_stack();
+    if (settings.shadows) mark_runtime_area();
     /* Masking spills registers to the thread's header. */
     if (settings.shadows) mark(pthread_self(), THREAD_HEADER_BYTES);
     follow_modules();
@@ -167,6 +168,7 @@ static void *run_thread(void *handed) {
     struct routine routine = *(struct routine *)handed;
     next.free(handed);
     if ((settings.flags & (MARKS_STACKS | MARKS_THREAD_STORAGE)) || settings.shadows) mark_own_stack();
+    if (settings.shadows) mark_runtime_area();
     return routine.run(routine.argument);
 }
 

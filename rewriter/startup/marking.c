@@ -62,6 +62,15 @@ void mark(uintptr_t start, size_t bytes) {
     errno = saved;
 }
 
+/* The masking runtime saves this thread's registers there, and decodes the buffers of its system calls. */
+void mark_runtime_area(void) {
+    int saved = errno;
+    uintptr_t middle;
+    __asm__ volatile("mov %%fs:%c1, %0" : "=r"(middle) : "i"(RUNTIME_STACK_AT));
+    mark_pages(middle - AREA_BYTES_BELOW, AREA_BYTES_BELOW + AREA_BYTES_ABOVE);
+    errno = saved;
+}
+
 /* The program's path is the last thing on the stack. */
 void mark_first_stack(void) {
     const char *path = (const char *)getauxval(AT_EXECFN);

@@ -45,6 +45,7 @@ void warn_once(const char *line);
 void mark(uintptr_t start, size_t bytes);
 void mark_first_stack(void);
 void mark_own_stack(void);
+void mark_runtime_area(void);
 
 /* modules.c */
 void follow_modules(void);

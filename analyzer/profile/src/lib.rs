@@ -4,6 +4,7 @@
 
 mod findings;
 mod merge;
+mod record;
 mod storage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub use findings::{Finding, Kind, Onset, Place, Quantity, StackId, consolidate};
+pub use record::{Conduct, Record};
 
 /// How often each instruction did something, by its address.
 pub type SiteCounts = BTreeMap<u64, u64>;

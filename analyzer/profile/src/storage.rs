@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::{Error, Profile};
+use crate::{Conduct, Error, Profile, Record};
 
 const FORMAT: &str = "tacit-profile";
 /// Raised only when an older tacit would misread the file. Added fields need no new version.
@@ -30,6 +30,36 @@ struct Stored<'a> {
     version: u64,
     #[serde(flatten)]
     profile: &'a Profile,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    conduct: Option<&'a Conduct>,
+}
+
+#[derive(Deserialize)]
+struct BesideProfile {
+    #[serde(default = "Conduct::unknown")]
+    conduct: Conduct,
+}
+
+/// The parser's own message may quote the file, which could be a key given by mistake.
+fn damaged(path: &Path, error: &serde_json::Error) -> Error {
+    Error::Damaged {
+        path: path.to_owned(),
+        detail: format!("line {}, column {}", error.line(), error.column()),
+    }
+}
+
+impl Record {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let bytes = read_bounded(path)?;
+        let profile = Profile::from_bytes(&bytes, path)?;
+        let beside: BesideProfile = serde_json::from_slice(&bytes).map_err(|error| damaged(path, &error))?;
+        Ok(Self::new(profile, beside.conduct))
+    }
+
+    /// As `Profile::save`.
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        self.profile.save_with(Some(&self.conduct), path)
+    }
 }
 
 impl Profile {
@@ -39,11 +69,7 @@ impl Profile {
 
     /// Reads a profile's contents. `path` only names it in errors.
     pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Profile, Error> {
-        // The parser's own message may quote the file, which could be a key given by mistake.
-        let damaged = |error: serde_json::Error| Error::Damaged {
-            path: path.to_owned(),
-            detail: format!("line {}, column {}", error.line(), error.column()),
-        };
+        let damaged = |error: serde_json::Error| damaged(path, &error);
         match serde_json::from_slice::<Header>(bytes) {
             Ok(Header { format, version: VERSION }) if format == FORMAT => {}
             Ok(Header { format, version }) if format == FORMAT => {
@@ -66,10 +92,17 @@ impl Profile {
 
     /// Replaces `path` in one step, unless it holds something other than a profile.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
+        self.save_with(None, path)
+    }
+
+    fn save_with(&self, conduct: Option<&Conduct>, path: &Path) -> Result<(), Error> {
         let file = prepare(path)?;
         let write = || {
             let mut writer = BufWriter::new(file.as_file());
-            serde_json::to_writer(&mut writer, &Stored { format: FORMAT, version: VERSION, profile: self })?;
+            serde_json::to_writer(
+                &mut writer,
+                &Stored { format: FORMAT, version: VERSION, profile: self, conduct },
+            )?;
             writer.write_all(b"\n")?;
             writer.flush()?;
             file.as_file().sync_all()

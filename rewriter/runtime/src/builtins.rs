@@ -5,7 +5,10 @@ core::arch::global_asm!(
     ".hidden memcpy, memmove, memset, memcmp, bcmp, strlen, rust_eh_personality",
     "memmove:",
     "    mov rax, rdi; sub rax, rsi; cmp rax, rdx; jae memcpy",
-    "    mov rax, rdi; mov rcx, rdx; lea rsi, [rsi + rdx - 1]; lea rdi, [rdi + rdx - 1]",
+    // A backward `rep` moves one byte a cycle, so whole vectors go first.
+    "    mov rax, rdi",
+    "2:  cmp rdx, 16; jb 3f; sub rdx, 16; movups xmm0, [rsi + rdx]; movups [rdi + rdx], xmm0; jmp 2b",
+    "3:  mov rcx, rdx; lea rsi, [rsi + rdx - 1]; lea rdi, [rdi + rdx - 1]",
     "    std; rep movsb; cld; ret",
     "memcpy:",
     "    mov rax, rdi; mov rcx, rdx; rep movsb; ret",

@@ -29,22 +29,10 @@ pub fn check_features(hwcap2: u64) {
     }
 }
 
-/// CPUID without AVX-512, AMX, AVX10, APX and transactions, which have no templates.
-pub fn visible_cpuid(leaf: u32, subleaf: u32) -> CpuidResult {
-    let mut result = cpuid(leaf, subleaf);
-    match (leaf, subleaf) {
-        (7, 0) => {
-            result.ebx &= !0xdc23_0810;
-            result.ecx &= !0x0000_5842;
-            result.edx &= !0x03c0_010c;
-        }
-        (7, 1) => {
-            result.eax &= !0x0020_0020;
-            result.edx &= !0x0028_0100;
-        }
-        _ => {}
-    }
-    result
+/// What the program is told: eax, ebx, ecx and edx.
+pub fn visible_cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+    let (result, allowed) = (cpuid(leaf, subleaf), tacit_abi::cpuid::allowed(leaf, subleaf));
+    [result.eax & allowed[0], result.ebx & allowed[1], result.ecx & allowed[2], result.edx & allowed[3]]
 }
 
 /// The most bytes that `xsave` uses for the requested components.

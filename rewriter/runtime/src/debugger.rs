@@ -5,8 +5,8 @@
 
 use core::arch::{asm, global_asm};
 
+use crate::layout;
 use crate::sys::{peek, symbol};
-use crate::{layout, signals};
 
 global_asm!(
     ".section .text.debugger, \"ax\"; .globl tacit_debugger_hook; .hidden tacit_debugger_hook",
@@ -21,8 +21,8 @@ pub fn note_libraries_changed() {
     }
     // At a breakpoint gdb writes back every register, and the kernel refuses a negative `gs` base.
     // SAFETY: no rewritten code runs before the base is restored, and the hook only returns.
-    signals::without_handlers(|| unsafe {
+    unsafe {
         asm!("wrgsbase {none}", "call tacit_debugger_hook", "wrgsbase {masks}",
              none = in(reg) 0u64, masks = in(reg) layout::mask_of(0));
-    });
+    }
 }

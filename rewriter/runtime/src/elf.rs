@@ -1,9 +1,12 @@
 //! Reads the headers of rewritten files, and maps the loader.
 
-use tacit_abi::{MAGIC, ModuleHeader};
+use core::ops::Range;
 
+use tacit_abi::{MAGIC, ModuleHeader, SignalTables};
+
+use crate::regions::{Kind, Regions};
 use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, nr, page_down, page_up, poke};
-use crate::{layout, modules};
+use crate::{layout, limits, modules};
 
 pub const PT_LOAD: u32 = 1;
 
@@ -35,10 +38,9 @@ impl Segment {
         u64::from(self.flags >> 2 & 1 | self.flags & 2 | (self.flags & 1) << 2)
     }
 
-    /// The start and length of its pages in a module loaded at `base`.
-    pub fn pages(&self, base: u64) -> (u64, u64) {
-        let start = page_down(self.address);
-        (base + start, page_up(self.address + self.len) - start)
+    /// Its pages in a module loaded at `base`.
+    pub fn pages(&self, base: u64) -> Range<u64> {
+        base + page_down(self.address)..base + page_up(self.address + self.len)
     }
 }
 
@@ -64,50 +66,46 @@ impl RewrittenFile {
         let header_offset = loadable(fd, file).next_back()?.offset;
         let header =
             sys::read_at::<ModuleHeader>(fd, header_offset).filter(|header| header.magic == MAGIC)?;
+        // A file from before these tables would not agree with this runtime on anything else either.
+        sys::read_at::<SignalTables>(fd, header_offset + SignalTables::OFFSET)
+            .filter(|it| it.borrowing != 0)?;
         Some(Self { fd, file, header, header_offset })
     }
 
-    /// The file offset of the first page of original code.
-    pub fn text_offset(&self) -> Option<u64> {
-        let text = loadable(self.fd, self.file).find(|segment| segment.protection() & sys::PROT_EXEC != 0)?;
-        Some(page_down(text.offset))
-    }
-
-    /// Maps the masks of the original code, and makes the module known.
-    pub fn activate(&self, base: u64) -> Option<()> {
+    /// Maps the masks of the original code, and makes the module known. Its writable segments come later,
+    /// as one may lie between two of code.
+    pub fn activate(&self, base: u64) {
         let ModuleHeader { text, text_masks, address, .. } = self.header;
         let offset = self.header_offset + (text_masks - address);
         let masks = layout::mask_of(base + text.start);
-        sys::checked(sys::call(
-            nr::MMAP,
-            [masks, text.len, sys::PROT_READ, MAP_PRIVATE | MAP_FIXED, self.fd, offset],
-        ))?;
+        let flags = MAP_PRIVATE | MAP_FIXED;
+        if sys::failed(sys::call(nr::MMAP, [masks, text.len, sys::PROT_READ, flags, self.fd, offset])) {
+            limits::stop_at_shortage();
+        }
         layout::expect_reads(base + self.header.start, base + text.start);
         modules::add(base, &self.header);
-        Some(())
     }
 
     /// Maps the file as the kernel maps an interpreter. Returns its base and entry point.
-    pub fn load(&self) -> Option<(u64, u64)> {
-        let (last_start, last_len) = loadable(self.fd, self.file).next_back()?.pages(0);
-        let base = sys::map_zeros(0, last_start + last_len, sys::PROT_NONE, MAP_PRIVATE)?;
+    pub fn load(&self, regions: &mut Regions) -> Option<(u64, u64)> {
+        let len = loadable(self.fd, self.file).next_back()?.pages(0).end;
+        let base = sys::map_zeros(0, len, sys::PROT_NONE, MAP_PRIVATE)?;
+        regions.add(&(base..base + len), Kind::segment(sys::PROT_NONE));
+        self.activate(base);
         for segment in loadable(self.fd, self.file) {
-            let ((start, len), protection) = (segment.pages(base), segment.protection());
+            let (pages, protection) = (segment.pages(base), segment.protection());
             let file_end = base + segment.address + segment.file_len;
             let flags = MAP_PRIVATE | MAP_FIXED;
             if segment.len > segment.file_len {
-                sys::map_zeros(start, len, protection, flags)?;
+                sys::map_zeros(pages.start, pages.end - pages.start, protection, flags)?;
             }
-            let offset = page_down(segment.offset);
-            sys::checked(sys::call(nr::MMAP, [start, file_end - start, protection, flags, self.fd, offset]))?;
+            let (len, offset) = (file_end - pages.start, page_down(segment.offset));
+            sys::checked(sys::call(nr::MMAP, [pages.start, len, protection, flags, self.fd, offset]))?;
             if segment.len > segment.file_len {
                 (file_end..page_up(file_end)).for_each(|at| poke(at, 0u8));
             }
-            if protection & sys::PROT_WRITE != 0 {
-                layout::protect(start, len, protection);
-            }
+            regions.add_segment(&pages, protection);
         }
-        self.activate(base)?;
         Some((base, base + self.file.entry))
     }
 }

@@ -1,15 +1,17 @@
 //! The way from rewritten code into the runtime. It preserves every register, and masks those it saves.
+//!
+//! The caller has changed to the thread's runtime stack, so the program's own stack needs no more room
+//! than the original's did. The frame ends where the thread's state begins.
 
-use tacit_abi::{RED_ZONE, request, tls};
+use tacit_abi::{request, tls};
 
 use crate::modules::{self, Place};
 use crate::stop::stop;
-use crate::sys::{address_of, symbol};
 use crate::{cpu, masks, syscalls, thread};
 
 core::arch::global_asm!(
-    ".globl tacit_gate, tacit_gate_leave, tacit_gate_end",
-    ".hidden tacit_gate, tacit_gate_leave, tacit_gate_end",
+    ".globl tacit_gate, tacit_gate_leave, tacit_gate_return, tacit_gate_trap",
+    ".hidden tacit_gate, tacit_gate_leave, tacit_gate_return, tacit_gate_trap",
     "tacit_gate:",
     "    pushfq; cld",
     "    .irp r, r15, r14, r13, r12, r11, r10, r9, r8, rdi, rsi, rbp, rbx, rdx, rcx, rax",
@@ -21,7 +23,7 @@ core::arch::global_asm!(
     "    .endr",
     "    movdqa xmm0, fs:[{home}]; movdqu [rsp], xmm0",
     "    aesenc xmm0, fs:[{home_key}]; movdqa fs:[{home}], xmm0",
-    "    mov rbx, rsp; mov fs:[{frame}], rsp; mov rdi, rsp; and rsp, -16",
+    "    mov rbx, rsp; mov rdi, rsp; and rsp, -16",
     "    call {serve}",
     "tacit_gate_leave:",
     // Legacy SSE keeps the upper halves, but wants its memory operand aligned.
@@ -33,17 +35,19 @@ core::arch::global_asm!(
     "    .irp r, rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14",
     r"   pop \r; xor \r, r15",
     "    .endr",
-    "    xor r15, [rsp]; add rsp, 8; popfq; ret {red_zone}",
-    "tacit_gate_end:",
+    "    xor r15, [rsp]; add rsp, 8; popfq",
+    // `Thread::exit` leads to the trap while a signal is held.
+    "    jmp [rsp + 8]",
+    "tacit_gate_return: ret",
+    "tacit_gate_trap: int3",
     home = const tls::HOME,
     home_key = const tls::HOME_KEY,
-    frame = const tls::FRAME,
-    red_zone = const RED_ZONE,
     serve = sym serve,
 );
 
 /// The general registers, in the order that the gate saves them.
 #[derive(Clone, Copy)]
+#[allow(dead_code, reason = "the others give the used ones their positions")]
 pub enum Saved {
     Rax,
     Rcx,
@@ -55,11 +59,6 @@ pub enum Saved {
     R8,
     R9,
     R10,
-    R11,
-    R12,
-    R13,
-    R14,
-    R15,
 }
 
 #[repr(C)]
@@ -81,21 +80,16 @@ impl Frame {
         self.registers[register as usize] = value ^ self.mask[0];
     }
 
-    /// The program's stack pointer.
-    pub fn stack_pointer(&self) -> u64 {
-        address_of(self) + size_of::<Self>() as u64 + u64::from(RED_ZONE)
-    }
-
     /// Returns `result` from the system call, whose instruction is then skipped.
     pub fn complete_syscall(&mut self, result: u64) {
         self.set(Saved::Rax, result);
-        self.return_address += 2;
+        self.set(Saved::Rcx, 0);
     }
-}
 
-/// Whether `address` is in the gate's assembly, where the frame is half saved.
-pub fn contains(address: u64) -> bool {
-    (symbol!("tacit_gate")..symbol!("tacit_gate_end")).contains(&address)
+    /// Lets the program's own `syscall` instruction run.
+    pub fn proceed_with_syscall(&mut self) {
+        self.set(Saved::Rcx, 1);
+    }
 }
 
 extern "C" fn serve(frame: &mut Frame) {
@@ -106,17 +100,29 @@ extern "C" fn serve(frame: &mut Frame) {
         request::SYSCALL => syscalls::serve(frame),
         request::CPUID => {
             let result = cpu::visible_cpuid(frame.get(Saved::Rax) as u32, frame.get(Saved::Rcx) as u32);
-            frame.set(Saved::Rax, result.eax.into());
-            frame.set(Saved::Rbx, result.ebx.into());
-            frame.set(Saved::Rcx, result.ecx.into());
-            frame.set(Saved::Rdx, result.edx.into());
+            for (register, value) in [Saved::Rax, Saved::Rbx, Saved::Rcx, Saved::Rdx].into_iter().zip(result)
+            {
+                frame.set(register, value.into());
+            }
         }
         request::UNMASK => masks::unmask(argument, u64::from(asked >> 8)),
         request::UNMASK_XSAVE => masks::unmask(argument, cpu::xsave_bytes(frame.get(Saved::Rax) as u32)),
+        request::ORIGINAL_ADDRESS => frame.set(Saved::Rdi, modules::original_of(frame.get(Saved::Rdi))),
+        request::ORIGINAL_ADDRESSES => restore_addresses(frame.get(Saved::Rdi), frame.get(Saved::Rsi) as i32),
         request::UNSUPPORTED => stop!(
             "the instruction at {} cannot run under masking (AVX-512, a use of gs, a far or 32-bit call, or the like)",
             Place(in_caller(argument))
         ),
         _ => modules::stop_at_undiscovered(in_caller(argument)),
+    }
+}
+
+/// Gives each return address in an array its original's value. The function that was asked to name
+/// them will meet any fault itself.
+fn restore_addresses(array: u64, count: i32) {
+    for at in (0..count.max(0) as u64).map(|index| array + 8 * index) {
+        if let Ok(address) = masks::read::<u64>(at) {
+            let _ = masks::write(at, modules::original_of(address));
+        }
     }
 }

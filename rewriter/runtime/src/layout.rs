@@ -4,13 +4,15 @@
 //! a store that is going to fault does so before it has changed anything.
 
 use core::arch::asm;
+use core::ops::Range;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use crate::limits;
 use crate::stop::stop;
 use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, PROT_WRITE, nr};
 
 const TIB: u64 = 1 << 40;
-const TOP: u64 = 128 * TIB;
+pub const TOP: u64 = 128 * TIB;
 /// The kernel starts the heap of a position-independent program no lower than this.
 const LOWEST_BREAK: u64 = 0x5555_5555_4000;
 /// Keeps a byte and its mask apart in the caches and the store buffer. Zero is four times slower.
@@ -21,6 +23,7 @@ const MARGIN: u64 = 1 << 30;
 static OFFSET: AtomicU64 = AtomicU64::new(0);
 static START: AtomicU64 = AtomicU64::new(0);
 static END: AtomicU64 = AtomicU64::new(0);
+static NEXT_OWN: AtomicU64 = AtomicU64::new(0);
 static KEEPS_SECRECY: AtomicBool = AtomicBool::new(false);
 
 pub fn mask_of(address: u64) -> u64 {
@@ -42,6 +45,12 @@ pub fn covers(start: u64, len: u64) -> bool {
     start >= START.load(Relaxed) && start.checked_add(len).is_some_and(|end| end <= END.load(Relaxed))
 }
 
+/// The part of a range that has masks.
+pub fn covered_part(start: u64, len: u64) -> Range<u64> {
+    let clamp = |address: u64| address.clamp(START.load(Relaxed), END.load(Relaxed));
+    clamp(start)..clamp(start.saturating_add(len))
+}
+
 /// The address that a faulting instruction meant, if it faulted on one of that address's shadows.
 pub fn data_of(fault: u64) -> Option<u64> {
     let candidates = || shadows_of(0).map(|distance| fault.wrapping_sub(distance));
@@ -61,21 +70,19 @@ pub fn reserve(image: u64, keeps_secrecy: bool) {
         // Three buffers just fit in thirds, without the top, where the kernel puts only the stack.
         (LOWEST_BREAK, TOP - (127 << 20), SKEW.wrapping_sub(0x2aaa_a400_0000))
     } else {
-        stop!(
-            "no room for the masks in this address-space layout; try `ulimit -s 8192`, without `setarch -L`"
-        );
+        stop_at_layout();
     };
     START.store(start, Relaxed);
     END.store(end, Relaxed);
+    NEXT_OWN.store(sys::page_down(start + (end - start) / 8 * 5), Relaxed);
     OFFSET.store(offset, Relaxed);
     KEEPS_SECRECY.store(keeps_secrecy, Relaxed);
     for shadow in shadows_of(start) {
         if sys::map_zeros(shadow, end - start, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE)
             != Some(shadow)
         {
-            stop!(
-                "cannot reserve address space for the masks; lift `ulimit -v`, and keep the default memory layout"
-            );
+            limits::stop_if_inherited();
+            stop_at_layout();
         }
         advise(shadow, end - start);
     }
@@ -84,6 +91,24 @@ pub fn reserve(image: u64, keeps_secrecy: bool) {
     }
     // SAFETY: the processor and kernel were checked, and nothing uses `gs` yet.
     unsafe { asm!("wrgsbase {}", in(reg) offset, options(nostack)) };
+}
+
+fn stop_at_layout() -> ! {
+    stop!(
+        "no room for the masks in this address-space layout; give the stack a limit (RLIMIT_STACK, `ulimit -s 8192`), without `setarch -L`"
+    )
+}
+
+/// Maps memory that the runtime keeps, far from where the kernel puts the program's mappings. So a
+/// program that unmaps a range and then maps it again at a fixed address overwrites none of it.
+pub fn map_own(len: u64) -> u64 {
+    let hint = NEXT_OWN.fetch_add(len, Relaxed);
+    sys::map_zeros(hint, len, sys::READ_WRITE, MAP_PRIVATE).unwrap_or_else(|| limits::stop_at_shortage())
+}
+
+/// An address with masks, below which the kernel puts nothing unasked for a long way.
+pub fn top_of_moved_stack() -> u64 {
+    END.load(Relaxed) / 2
 }
 
 /// The kernel maps from the top down, so this makes it choose addresses that have masks.
@@ -101,6 +126,7 @@ fn fill_holes_above(limit: u64) {
     }
 }
 
+/// Both pieces of advice only save memory or disk, so a kernel may refuse them.
 fn advise(masks: u64, len: u64) {
     const MADV_NOHUGEPAGE: u64 = 15;
     const MADV_DONTDUMP: u64 = 16;
@@ -109,49 +135,39 @@ fn advise(masks: u64, len: u64) {
 }
 
 /// Maps in one call the masks that the loader is about to read page by page, which is slow.
+/// A kernel before 5.14 refuses, which costs only that time.
 pub fn expect_reads(start: u64, end: u64) {
     const MADV_POPULATE_READ: u64 = 22;
     const MOST_BYTES: u64 = 2 << 20;
     sys::call(nr::MADVISE, [mask_of(start), end.saturating_sub(start).min(MOST_BYTES), MADV_POPULATE_READ]);
 }
 
-fn out_of_mappings() -> ! {
-    stop!("cannot map masks; raise vm.max_map_count or the memory limit")
-}
-
 /// Gives the masks of some pages the write permission in `protection`.
-pub fn protect(start: u64, len: u64, protection: u64) {
-    note(start, len, protection);
-    for shadow in shadows_of(start) {
-        if sys::failed(sys::call(nr::MPROTECT, [shadow, len, PROT_READ | protection & PROT_WRITE])) {
-            out_of_mappings();
+pub fn protect(pages: &Range<u64>, protection: u64) {
+    for shadow in shadows_of(pages.start) {
+        let arguments = [shadow, pages.end - pages.start, PROT_READ | protection & PROT_WRITE];
+        if sys::failed(sys::call(nr::MPROTECT, arguments)) {
+            limits::stop_at_shortage();
         }
     }
 }
 
 /// Replaces the masks of some pages by zeros. `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
-pub fn renew(start: u64, len: u64, protection: u64, sharing: u64) {
-    if len == 0 {
-        return;
+pub fn renew(pages: &Range<u64>, protection: u64, sharing: u64) {
+    if !pages.is_empty() {
+        shadows_of(pages.start)
+            .for_each(|shadow| map_shadow(shadow, pages.end - pages.start, protection, sharing));
     }
-    shadows_of(start).for_each(|shadow| map_shadow(shadow, len, protection, sharing));
-    note(start, len, protection);
 }
 
 pub fn map_shadow(shadow: u64, len: u64, protection: u64, sharing: u64) {
     if sys::map_zeros(shadow, len, PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED).is_none() {
-        out_of_mappings();
+        limits::stop_at_shortage();
     }
     advise(shadow, len);
 }
 
-fn note(start: u64, len: u64, protection: u64) {
-    if protection & PROT_WRITE != 0 {
-        crate::sweep::note_writable(start, len);
-    }
-}
-
 /// Returns the masks of some pages to the state of unmapped memory.
-pub fn release(start: u64, len: u64) {
-    renew(start, len, PROT_READ, MAP_PRIVATE);
+pub fn release(pages: &Range<u64>) {
+    renew(pages, PROT_READ, MAP_PRIVATE);
 }

@@ -1,58 +1,43 @@
-//! The runtime's two locks. Signal handlers wait while either is held.
+//! The runtime's one lock, over the address space and the signal handlers. It belongs to one process,
+//! so a relative that is killed cannot leave it held.
 
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU32, Ordering};
 
-use crate::signals::without_handlers;
-use crate::stop::stop;
-use crate::sys::{self, nr};
+use crate::sys::{self, address_of, nr};
+use crate::thread::{self, Thread};
 
-static MAPPINGS: AtomicU32 = AtomicU32::new(0);
-/// The address of the unmasking lock, which forked processes share as they may share masks.
-static UNMASKING: AtomicU64 = AtomicU64::new(0);
+const FUTEX_WAIT_PRIVATE: u64 = 128;
+const FUTEX_WAKE_PRIVATE: u64 = 129;
+/// Set beside the holder's id while another thread may be waiting.
+const CONTENDED: u32 = 1 << 31;
 
-pub fn init() {
-    let Some(page) = sys::map_zeros(0, sys::PAGE, sys::READ_WRITE, sys::MAP_SHARED) else {
-        stop!("out of memory at start-up");
-    };
-    UNMASKING.store(page, Ordering::Relaxed);
-}
+/// The holder's id, or zero.
+static LOCK: AtomicU32 = AtomicU32::new(0);
 
-/// Runs `work` while no other thread changes the address space.
-pub fn mappings<T>(work: impl FnOnce() -> T) -> T {
-    holding(&MAPPINGS, work)
-}
-
-/// Runs `work` while no other thread or process clears a mask in place.
-pub fn unmasking<T>(work: impl FnOnce() -> T) -> T {
-    holding(unmasking_lock(), work)
-}
-
-/// As `unmasking`, for a call that returns twice. The parent alone releases the shared lock.
-pub fn across_fork(fork: impl FnOnce() -> u64) -> u64 {
-    acquire(unmasking_lock());
-    let child = fork();
-    if child != 0 {
-        unmasking_lock().store(0, Ordering::Release);
+pub fn holding<T>(work: impl FnOnce() -> T) -> T {
+    let mut claim = thread::current().id;
+    while LOCK.compare_exchange(0, claim, Ordering::Acquire, Ordering::Relaxed).is_err() {
+        claim |= CONTENDED;
+        let contend = |held: u32| (held != 0).then_some(held | CONTENDED);
+        if let Ok(held) = LOCK.fetch_update(Ordering::Relaxed, Ordering::Relaxed, contend) {
+            // Whatever the result, the loop tries again.
+            sys::call(nr::FUTEX, [address_of(&LOCK), FUTEX_WAIT_PRIVATE, (held | CONTENDED).into()]);
+        }
     }
-    child
+    let result = work();
+    release();
+    result
 }
 
-fn unmasking_lock() -> &'static AtomicU32 {
-    // SAFETY: `init` mapped the page for good, and it holds nothing but this word.
-    unsafe { AtomicU32::from_ptr(UNMASKING.load(Ordering::Relaxed) as *mut u32) }
-}
-
-fn acquire(lock: &AtomicU32) {
-    while lock.swap(1, Ordering::Acquire) != 0 {
-        sys::call(nr::SCHED_YIELD, []);
+fn release() {
+    if LOCK.swap(0, Ordering::Release) & CONTENDED != 0 {
+        sys::insist("futex", nr::FUTEX, [address_of(&LOCK), FUTEX_WAKE_PRIVATE, 1]);
     }
 }
 
-fn holding<T>(lock: &AtomicU32, work: impl FnOnce() -> T) -> T {
-    without_handlers(|| {
-        acquire(lock);
-        let result = work();
-        lock.store(0, Ordering::Release);
-        result
-    })
+/// Frees the lock if a child of `vfork`, which shares it, was killed while holding it.
+pub fn recover_from(child: &Thread) {
+    if LOCK.load(Ordering::Relaxed) & !CONTENDED == child.id {
+        release();
+    }
 }

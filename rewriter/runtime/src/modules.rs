@@ -1,9 +1,10 @@
 //! The rewritten modules that are loaded, and what their tables say about an address.
 
 use core::fmt;
-use core::sync::atomic::{AtomicU64, Ordering};
+use core::ops::Range;
+use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use tacit_abi::{ModuleHeader, ProgramHeader, Span};
+use tacit_abi::{ModuleHeader, OriginMark, ProgramHeader, SignalTables, Span};
 
 use crate::stop::{Text, stop};
 use crate::sys::{self, peek, symbol};
@@ -13,13 +14,16 @@ const MOST_MODULES: usize = 512;
 /// A module's extent, up to its header. A zero `header` marks a free slot.
 struct Slot {
     start: AtomicU64,
+    /// Where the original's pages end, and what Tacit added begins.
+    additions: AtomicU64,
     header: AtomicU64,
 }
 
 static LOADED: [Slot; MOST_MODULES] =
-    [const { Slot { start: AtomicU64::new(0), header: AtomicU64::new(0) } }; MOST_MODULES];
-
-static LATEST: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+    [const { Slot { start: AtomicU64::new(0), additions: AtomicU64::new(0), header: AtomicU64::new(0) } };
+        MOST_MODULES];
+/// How many slots have ever been used.
+static USED: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone, Copy)]
 pub struct Module {
@@ -27,34 +31,59 @@ pub struct Module {
     pub header: ModuleHeader,
 }
 
-/// Needs the mappings lock. The header itself may not be mapped yet.
+/// Needs the lock. The header itself may not be mapped yet.
 pub fn add(base: u64, header: &ModuleHeader) {
-    let Some(slot) = LOADED.iter().find(|slot| slot.header.load(Ordering::Relaxed) == 0) else {
+    let Some(index) = LOADED.iter().position(|slot| slot.header.load(Ordering::Relaxed) == 0) else {
         stop!("more than {MOST_MODULES} modules are loaded");
     };
-    slot.start.store(base + header.start, Ordering::Relaxed);
-    slot.header.store(base + header.address, Ordering::Release);
-    LATEST[0].store(base + header.start, Ordering::Relaxed);
-    LATEST[1].store(Module { base, header: *header }.original_end(), Ordering::Relaxed);
+    LOADED[index].start.store(base + header.start, Ordering::Relaxed);
+    LOADED[index].additions.store(base + sys::page_down(header.code.start), Ordering::Relaxed);
+    LOADED[index].header.store(base + header.address, Ordering::Release);
+    USED.fetch_max(index + 1, Ordering::Release);
 }
 
-pub fn forget(unmapped: Span) {
-    for slot in LOADED.iter().filter(|slot| unmapped.contains(slot.start.load(Ordering::Relaxed))) {
+fn slots() -> impl Iterator<Item = &'static Slot> {
+    LOADED[..USED.load(Ordering::Acquire)].iter()
+}
+
+pub fn forget(unmapped: &Range<u64>) {
+    for slot in slots().filter(|slot| unmapped.contains(&slot.start.load(Ordering::Relaxed))) {
         slot.header.store(0, Ordering::Release);
     }
 }
 
-pub fn containing(address: u64) -> Option<Module> {
-    LOADED.iter().find_map(|slot| {
-        let header = slot.header.load(Ordering::Acquire);
-        (slot.start.load(Ordering::Relaxed)..header).contains(&address).then(|| Module::at(header))
+/// The slot of the module at `address`, and where its header is.
+fn slot_of(address: u64) -> Option<(&'static Slot, u64)> {
+    let mut headers = slots().map(|slot| (slot, slot.header.load(Ordering::Acquire)));
+    headers.find(|&(slot, header)| {
+        header != 0 && (slot.start.load(Ordering::Relaxed)..=header).contains(&address)
     })
 }
 
-/// Whether `address` lies in the original part of the module that was added last.
-pub fn is_being_mapped(address: u64) -> bool {
-    let [start, end] = LATEST.each_ref().map(|bound| bound.load(Ordering::Relaxed));
-    (start..end).contains(&address)
+/// The module must be wholly mapped, as it is when its code runs.
+pub fn containing(address: u64) -> Option<Module> {
+    slot_of(address).map(|(_, header)| Module::at(header))
+}
+
+/// Whether `address` belongs to a module, which the loader may still be mapping.
+pub fn is_in_any(address: u64) -> bool {
+    slot_of(address).is_some()
+}
+
+/// Whether a mapping that starts at `address` is one that the original module lacks.
+pub fn is_addition(address: u64) -> bool {
+    slot_of(address).is_some_and(|(slot, _)| address >= slot.additions.load(Ordering::Relaxed))
+}
+
+/// The module whose rewritten code holds `address`.
+pub fn running(address: u64) -> Option<Module> {
+    containing(address).filter(|module| module.header.code.contains(address - module.base))
+}
+
+/// The address of the original instruction that the code at `address` stands for. Any address that is
+/// not in rewritten code stands for itself.
+pub fn original_of(address: u64) -> u64 {
+    running(address).map_or(address, |module| module.original_of(address))
 }
 
 /// The program. The rewriter stores the distance to its header in the runtime's first word.
@@ -62,6 +91,20 @@ pub fn program() -> (Module, ProgramHeader) {
     let image = symbol!("tacit_image");
     let header = image + peek::<u64>(image);
     (Module::at(header), peek(header + size_of::<ModuleHeader>() as u64))
+}
+
+/// Reads one LEB128 number, and returns it with the count of its bits.
+fn read_number(at: &mut u64) -> (u64, u32) {
+    let (mut value, mut bits) = (0, 0);
+    loop {
+        let byte = peek::<u8>(*at);
+        *at += 1;
+        value |= u64::from(byte & 0x7f) << bits;
+        bits += 7;
+        if byte < 0x80 {
+            return (value, bits);
+        }
+    }
 }
 
 impl Module {
@@ -75,20 +118,12 @@ impl Module {
     }
 
     pub fn in_text(&self, address: u64) -> bool {
-        self.header.text.contains(address - self.base)
-    }
-
-    pub fn is_constant(&self, address: u64) -> bool {
-        !self.header.writable.contains(address - self.base)
+        self.header.text.contains(address.wrapping_sub(self.base))
     }
 
     /// The end of the original's last writable segment.
     pub fn original_end(&self) -> u64 {
         self.base + self.header.writable.start + self.header.writable.len
-    }
-
-    pub fn in_code(&self, address: u64) -> bool {
-        self.header.code.contains(address - self.base)
     }
 
     /// The rewritten copy of the original code at `address`, if control may enter there.
@@ -98,21 +133,58 @@ impl Module {
         (offset != 0).then(|| self.base + self.header.code.start + u64::from(offset))
     }
 
+    fn bit(&self, bitmap: u64, index: u64) -> bool {
+        peek::<u8>(self.base + bitmap + index / 8) >> (index % 8) & 1 != 0
+    }
+
     /// Whether data and masks agree when rewritten code is about to run the instruction at `address`.
     pub fn is_safe_point(&self, address: u64) -> bool {
-        let index = address - self.base - self.header.code.start;
-        peek::<u8>(self.base + self.header.safe_points + index / 8) >> (index % 8) & 1 != 0
+        self.bit(self.header.safe_points, address - self.base - self.header.code.start)
+    }
+
+    fn signal_tables(&self) -> SignalTables {
+        peek(self.base + self.header.address + SignalTables::OFFSET)
+    }
+
+    /// Whether the template of the instruction at `original` keeps some of the program's registers elsewhere.
+    pub fn borrows_at(&self, original: u64) -> bool {
+        self.in_text(original)
+            && self.bit(self.signal_tables().borrowing, original - self.base - self.header.text.start)
+    }
+
+    /// The rewriter's `origins` has the format.
+    fn original_of(&self, address: u64) -> u64 {
+        let wanted = address - self.base - self.header.code.start;
+        let marks = self.base + self.signal_tables().origin_marks;
+        let mark: OriginMark = peek(marks + wanted / OriginMark::SPACING * size_of::<OriginMark>() as u64);
+        let table = self.base + self.header.origins.start;
+        let mut at = table + u64::from(mark.position);
+        let (mut offset, mut original) = (u64::from(mark.offset), u64::from(mark.original));
+        while at < table + self.header.origins.len {
+            offset += read_number(&mut at).0;
+            if offset > wanted {
+                break;
+            }
+            let (distance, bits) = read_number(&mut at);
+            original = original.wrapping_add_signed((distance << (64 - bits)) as i64 >> (64 - bits));
+        }
+        self.base + original
     }
 }
 
-/// An address, printed as module and offset where it has one.
+/// An address, printed as module and offset where it has one. One in rewritten code is its original's.
 pub struct Place(pub u64);
 
 impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match containing(self.0) {
             Some(module) => {
-                write!(out, "{}+{:#x}", Text(module.bytes(module.header.name)), self.0 - module.base)
+                write!(
+                    out,
+                    "{}+{:#x}",
+                    Text(module.bytes(module.header.name)),
+                    original_of(self.0) - module.base
+                )
             }
             None => write!(out, "{:#x}", self.0),
         }

@@ -34,7 +34,7 @@ impl Write for Line {
 
 #[cold]
 pub fn with_message(message: fmt::Arguments) -> ! {
-    sys::set_signal_mask(!0);
+    sys::call(nr::SIGPROCMASK, [sys::SIG_SETMASK, sys::address_of(&!0u64), 0, 8]);
     let mut line = Line { bytes: [0; 512], len: 0 };
     let _ = write!(line, "tacit: {message}");
     line.bytes[line.len] = b'\n';

@@ -2,47 +2,7 @@
 
 use core::arch::asm;
 
-pub mod nr {
-    pub const WRITE: u64 = 1;
-    pub const CLOSE: u64 = 3;
-    pub const STAT: u64 = 4;
-    pub const MMAP: u64 = 9;
-    pub const MPROTECT: u64 = 10;
-    pub const MUNMAP: u64 = 11;
-    pub const BRK: u64 = 12;
-    pub const SIGACTION: u64 = 13;
-    pub const SIGPROCMASK: u64 = 14;
-    pub const SIGRETURN: u64 = 15;
-    pub const IOCTL: u64 = 16;
-    pub const PREAD: u64 = 17;
-    pub const SCHED_YIELD: u64 = 24;
-    pub const MREMAP: u64 = 25;
-    pub const MADVISE: u64 = 28;
-    pub const SHMAT: u64 = 30;
-    pub const SHMCTL: u64 = 31;
-    pub const GETPID: u64 = 39;
-    pub const SETSOCKOPT: u64 = 54;
-    pub const CLONE: u64 = 56;
-    pub const FORK: u64 = 57;
-    pub const SHMDT: u64 = 67;
-    pub const FCNTL: u64 = 72;
-    pub const GETCWD: u64 = 79;
-    pub const READLINK: u64 = 89;
-    pub const GETRLIMIT: u64 = 97;
-    pub const MLOCKALL: u64 = 151;
-    pub const PRCTL: u64 = 157;
-    pub const ARCH_PRCTL: u64 = 158;
-    pub const GETTID: u64 = 186;
-    pub const FUTEX: u64 = 202;
-    pub const EXIT_GROUP: u64 = 231;
-    pub const TGKILL: u64 = 234;
-    pub const OPENAT: u64 = 257;
-    pub const TGSIGQUEUEINFO: u64 = 297;
-    pub const GETRANDOM: u64 = 318;
-    pub const PKEY_MPROTECT: u64 = 329;
-    pub const RSEQ: u64 = 334;
-    pub const CLONE3: u64 = 435;
-}
+pub use tacit_abi::calls::nr;
 
 pub const PAGE: u64 = 4096;
 pub const PROT_NONE: u64 = 0;
@@ -54,17 +14,26 @@ pub const MAP_SHARED: u64 = 1;
 pub const MAP_PRIVATE: u64 = 2;
 pub const MAP_FIXED: u64 = 0x10;
 pub const MAP_ANONYMOUS: u64 = 0x20;
+pub const MAP_GROWSDOWN: u64 = 0x100;
 pub const MAP_NORESERVE: u64 = 0x4000;
 pub const MAP_FIXED_NOREPLACE: u64 = 0x10_0000;
 pub const MREMAP_TO_FIXED: u64 = 3;
 pub const AT_FDCWD: u64 = -100i64 as u64;
 pub const SIGTRAP: u64 = 5;
 pub const SIGABRT: u64 = 6;
+pub const SIGBUS: u64 = 7;
 pub const SIGSEGV: u64 = 11;
+pub const SIG_BLOCK: u64 = 0;
+pub const SIG_UNBLOCK: u64 = 1;
+pub const SIG_SETMASK: u64 = 2;
+pub const EPERM: u64 = -1i64 as u64;
 pub const EINTR: u64 = -4i64 as u64;
+pub const EBADF: u64 = -9i64 as u64;
+pub const EAGAIN: u64 = -11i64 as u64;
 pub const ENOMEM: u64 = -12i64 as u64;
 pub const EFAULT: u64 = -14i64 as u64;
 pub const EINVAL: u64 = -22i64 as u64;
+pub const ENOSPC: u64 = -28i64 as u64;
 pub const ENOSYS: u64 = -38i64 as u64;
 
 pub fn failed(result: u64) -> bool {
@@ -96,6 +65,18 @@ pub fn call<const N: usize>(number: u64, given: [u64; N]) -> u64 {
     result
 }
 
+/// Makes a call of the runtime's own, without which it cannot go on. `name` is the call's.
+pub fn insist<const N: usize>(name: &str, number: u64, given: [u64; N]) -> u64 {
+    let result = call(number, given);
+    if failed(result) {
+        crate::stop::stop!(
+            "masking needs {name}, which failed with error {}; allow that system call",
+            result.wrapping_neg()
+        );
+    }
+    result
+}
+
 pub fn address_of<T>(value: &T) -> u64 {
     core::ptr::from_ref(value) as u64
 }
@@ -115,16 +96,18 @@ pub fn read_at<T: Default>(fd: u64, offset: u64) -> Option<T> {
     (call(nr::PREAD, [fd, address_of_mut(&mut value), len, offset]) == len).then_some(value)
 }
 
-pub fn set_signal_mask(mask: u64) {
-    const SIG_SETMASK: u64 = 2;
-    call(nr::SIGPROCMASK, [SIG_SETMASK, address_of(&mask), 0, 8]);
+/// Changes the real signal mask, and returns the one before.
+pub fn change_signal_mask(how: u64, mask: u64) -> u64 {
+    let mut previous = 0;
+    insist("rt_sigprocmask", nr::SIGPROCMASK, [how, address_of(&mask), address_of_mut(&mut previous), 8]);
+    previous
 }
 
 /// Takes the default, fatal action of `signal`.
 pub fn die_of(signal: u64) -> ! {
     call(nr::SIGACTION, [signal, address_of(&[0u64; 4]), 0, 8]);
     call(nr::TGKILL, [call(nr::GETPID, []), call(nr::GETTID, []), signal]);
-    set_signal_mask(!(1 << (signal - 1)));
+    call(nr::SIGPROCMASK, [SIG_SETMASK, address_of(&!(1u64 << (signal - 1))), 0, 8]);
     loop {
         call(nr::EXIT_GROUP, [128 + signal]);
     }
@@ -133,7 +116,7 @@ pub fn die_of(signal: u64) -> ! {
 /// Reads memory as it is, without decoding.
 pub fn peek<T: Copy>(address: u64) -> T {
     // SAFETY: `T` is plain data everywhere this is used. A bad address faults into the runtime's
-    // handler, which fails the system call in progress or stops the program.
+    // handler, which stops the program.
     unsafe { (address as *const Unaligned<T>).read_volatile().0 }
 }
 

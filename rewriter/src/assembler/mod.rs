@@ -176,7 +176,14 @@ impl Assembler {
         self.put_referring(instruction, Target::Original(instruction.memory_displacement64()));
     }
 
-    /// As `put`, with an operand relative to `rip` referring to `target`.
+    /// As `try_put`, with an operand relative to `rip` referring to `target`.
+    pub fn try_put_referring(&mut self, instruction: Result<Instruction, IcedError>, target: Target) {
+        match instruction {
+            Ok(instruction) => self.put_referring(instruction, target),
+            Err(_) => self.failed = true,
+        }
+    }
+
     fn put_referring(&mut self, instruction: Instruction, target: Target) {
         let start = self.buffer().len();
         let buffer = std::mem::take(self.buffer());
@@ -195,10 +202,8 @@ impl Assembler {
     }
 
     pub fn load_address(&mut self, register: Register, target: Target) {
-        match Instruction::with2(Code::Lea_r64_m, register, Memory::at(Register::RIP, 0).data()) {
-            Ok(instruction) => self.put_referring(instruction, target),
-            Err(_) => self.failed = true,
-        }
+        let address = Memory::at(Register::RIP, 0).data();
+        self.try_put_referring(Instruction::with2(Code::Lea_r64_m, register, address), target);
     }
 
     /// A jump, conditional jump or call with a 32-bit displacement.

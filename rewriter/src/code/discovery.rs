@@ -4,6 +4,7 @@
 //! readable. Missing code stops the program if it is reached. So the search errs towards code.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -18,6 +19,9 @@ pub struct Discovered {
     pub function_starts: BTreeSet<u64>,
     /// Code addresses that the program holds as values.
     pub pointers: BTreeSet<u64>,
+    /// The no-ops that lie between instructions, each with the address after the last of its run. A case
+    /// of a switch may start with one.
+    pub padding: FxHashMap<u64, u64>,
     /// As `Linkage::definitions_of_imports`.
     pub imports: FxHashMap<u64, Option<u64>>,
 }
@@ -27,16 +31,20 @@ enum Byte {
     Unknown,
     Start,
     Inside,
+    /// Inside an instruction that only a guess led to. It does not speak against another guess.
+    InsideGuess,
 }
 
 struct Search<'a> {
     image: &'a Image<'a>,
-    decoder: Decoder<'a>,
+    /// One for each of the image's code ranges.
+    decoders: Vec<Decoder<'a>>,
     bytes: Vec<Byte>,
     instructions: Vec<Instruction>,
     /// Values that may be code addresses, still to be tried.
     candidates: Vec<u64>,
     function_ends: FxHashSet<u64>,
+    padding: FxHashMap<u64, u64>,
 }
 
 pub fn discover(
@@ -45,11 +53,12 @@ pub fn discover(
     frames: &Frames,
     executed: impl Iterator<Item = u64>,
 ) -> Discovered {
-    let text = image.bytes_from(image.text.start);
+    let decoder = |range: &Range<u64>| Decoder::new(64, image.bytes_from(range.start), DecoderOptions::NONE);
     let mut search = Search {
         image,
-        decoder: Decoder::new(64, text, DecoderOptions::NONE),
-        bytes: vec![Byte::Unknown; text.len()],
+        decoders: image.code_ranges.iter().map(decoder).collect(),
+        bytes: vec![Byte::Unknown; (image.text.end - image.text.start) as usize],
+        padding: FxHashMap::default(),
         instructions: Vec::new(),
         candidates: linkage.pointers.clone(),
         function_ends: frames.frames.iter().map(|frame| frame.range().end).collect(),
@@ -62,23 +71,35 @@ pub fn discover(
     function_starts.insert(image.entry());
 
     let pads = frames.frames.iter().flat_map(|frame| frame.landing_pads());
-    function_starts.iter().copied().chain(pads).chain(executed).for_each(|root| search.descend(root));
+    function_starts
+        .iter()
+        .copied()
+        .chain(pads)
+        .chain(executed)
+        .for_each(|root| search.descend(root, Byte::Inside));
+    // What lies within a described function is far more likely code than a word of data is a pointer to it.
+    frames.frames.iter().for_each(|frame| search.sweep_gaps(frame.range(), Byte::Inside));
     search.candidates.extend(linkage.symbols.iter().map(|symbol| symbol.address).chain([image.entry()]));
     if !image.is_position_independent() {
         search.candidates.extend(words_in_data(image));
     }
     let mut pointers = BTreeSet::new();
     search.try_candidates(&mut pointers);
-    search.sweep_gaps();
+    image.code_ranges.iter().for_each(|range| search.sweep_gaps(range.clone(), Byte::InsideGuess));
     search.try_candidates(&mut pointers);
 
     function_starts.retain(|&address| search.byte(address) == Some(Byte::Start));
     pointers.retain(|&address| search.byte(address) == Some(Byte::Start));
+    let mut padding = std::mem::take(&mut search.padding);
+    padding.retain(|&nop, &mut next| {
+        search.byte(nop) != Some(Byte::Start) && search.byte(next) == Some(Byte::Start)
+    });
     search.instructions.sort_unstable_by_key(Instruction::ip);
     Discovered {
         instructions: search.instructions,
         function_starts,
         pointers,
+        padding,
         imports: linkage.definitions_of_imports(),
     }
 }
@@ -131,15 +152,20 @@ impl Search<'_> {
     }
 
     fn decode(&mut self, address: u64) -> Instruction {
-        self.decoder.set_ip(address);
-        match self.decoder.set_position((address - self.image.text.start) as usize) {
-            Ok(()) => self.decoder.decode(),
+        let ranges = &self.image.code_ranges;
+        let Some(index) = ranges.iter().position(|range| range.contains(&address)) else {
+            return Instruction::default();
+        };
+        let decoder = &mut self.decoders[index];
+        decoder.set_ip(address);
+        match decoder.set_position((address - ranges[index].start) as usize) {
+            Ok(()) => decoder.decode(),
             Err(_) => Instruction::default(),
         }
     }
 
-    /// Takes everything reachable from `root` for code.
-    fn descend(&mut self, root: u64) {
+    /// Takes everything reachable from `root` for code, and marks its inner bytes with `inside`.
+    fn descend(&mut self, root: u64, inside: Byte) {
         let mut pending = vec![root];
         while let Some(address) = pending.pop() {
             if self.byte(address).is_none_or(|byte| byte == Byte::Start) {
@@ -150,7 +176,7 @@ impl Search<'_> {
                 continue;
             }
             let bytes = &mut self.bytes[(address - self.image.text.start) as usize..][..instruction.len()];
-            bytes.iter_mut().filter(|byte| **byte == Byte::Unknown).for_each(|byte| *byte = Byte::Inside);
+            bytes.iter_mut().filter(|byte| **byte == Byte::Unknown).for_each(|byte| *byte = inside);
             bytes[0] = Byte::Start;
             pending.extend(direct_target(&instruction));
             // A call that ends a function does not return, and padding follows it.
@@ -169,9 +195,9 @@ impl Search<'_> {
         let (mut pending, mut seen) = (vec![root], FxHashSet::default());
         while let Some(address) = pending.pop() {
             match self.byte(address) {
-                Some(Byte::Unknown) if seen.insert(address) => {}
-                Some(Byte::Unknown | Byte::Start) => continue,
+                Some(Byte::Unknown | Byte::InsideGuess) if seen.insert(address) => {}
                 Some(Byte::Inside) | None => return false,
+                Some(_) => continue,
             }
             let instruction = self.decode(address);
             if !is_plausible(&instruction) {
@@ -191,28 +217,30 @@ impl Search<'_> {
     fn try_candidates(&mut self, pointers: &mut BTreeSet<u64>) {
         while let Some(address) = self.candidates.pop() {
             if self.byte(address).is_some() && pointers.insert(address) && self.looks_like_code(address) {
-                self.descend(address);
+                self.descend(address, Byte::InsideGuess);
             }
         }
     }
 
     /// Finds the cases of jump tables, and assembly that nothing is known to refer to.
-    fn sweep_gaps(&mut self) {
-        for range in &self.image.code_ranges {
-            let mut address = range.start;
-            while address < range.end {
-                if self.byte(address) != Some(Byte::Unknown) {
-                    address += 1;
-                    continue;
+    fn sweep_gaps(&mut self, range: Range<u64>, inside: Byte) {
+        let (mut address, mut nops) = (range.start, Vec::new());
+        while address < range.end {
+            let instruction = (self.byte(address) == Some(Byte::Unknown)).then(|| self.decode(address));
+            if let Some(nop) = instruction.filter(|it| it.mnemonic() == Mnemonic::Nop) {
+                nops.push(address);
+                address = nop.next_ip();
+                continue;
+            }
+            self.padding.extend(nops.drain(..).map(|nop| (nop, address)));
+            match instruction {
+                Some(found) if found.mnemonic() != Mnemonic::Int3 && self.looks_like_code(address) => {
+                    self.descend(address, inside)
                 }
-                let instruction = self.decode(address);
-                if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) {
-                    address = instruction.next_ip();
-                } else if self.looks_like_code(address) {
-                    self.descend(address);
-                } else {
-                    address = (address + 1).next_multiple_of(16);
+                Some(found) if found.mnemonic() != Mnemonic::Int3 => {
+                    address = (address + 1).next_multiple_of(16)
                 }
+                _ => address += 1,
             }
         }
     }

@@ -71,6 +71,7 @@ pub struct Graph {
     pub blocks: Vec<Block>,
     pub functions: Vec<Function>,
     pub(super) imports: FxHashMap<u64, Option<u64>>,
+    pub(super) padding: FxHashMap<u64, u64>,
 }
 
 /// What a PLT stub leads to.
@@ -97,6 +98,24 @@ impl Graph {
 
     pub fn address_of(&self, block: BlockId) -> u64 {
         self.instructions[self.blocks[block].instructions.start].ip()
+    }
+
+    /// Each address that an indirect jump may reach, with the block that runs then.
+    pub fn entrances(&self) -> impl Iterator<Item = (u64, BlockId)> {
+        let behind_padding = self.padding.iter().filter_map(|(&nop, &next)| {
+            let block = self.block_containing(self.index_of(next)?);
+            (self.address_of(block) == next).then_some((nop, block))
+        });
+        let direct = (0..self.blocks.len()).map(|block| (self.address_of(block), block));
+        direct.chain(behind_padding).filter(|&(_, block)| self.blocks[block].is_open)
+    }
+
+    pub fn function_at(&self, address: u64) -> Option<usize> {
+        self.index_of(address).map(|index| self.blocks[self.block_containing(index)].function)
+    }
+
+    pub fn indices_of<'a>(&'a self, function: &'a Function) -> impl Iterator<Item = usize> + Clone {
+        function.blocks.iter().flat_map(|&block| self.blocks[block].instructions.clone())
     }
 
     pub fn instructions_of<'a>(

@@ -6,7 +6,7 @@
 
 use iced_x86::Mnemonic;
 
-use super::{Block, BlockId, Exit, Graph, Registers};
+use super::{Block, BlockId, Exit, Function, Graph, Registers};
 
 /// What is live at a point, as a function of what is live when the current function returns.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -37,6 +37,8 @@ impl Summary {
 pub struct Liveness {
     /// What is live after each block's last instruction; for a call, on entering the callee.
     at_end: Vec<Registers>,
+    /// For each function, what is live at the labels where a signal handler may have it resume.
+    at_labels: Vec<Registers>,
 }
 
 struct Solver<'a> {
@@ -58,7 +60,16 @@ impl Liveness {
         solver.summarise();
         let for_pointers = if returns_keep_all { Registers::ALL } else { kept_across_indirect_calls(graph) };
         let at_return = solver.live_at_returns(for_pointers);
+        let at_labels = |function: &Function| {
+            let jumps = function.blocks.iter().any(|&block| graph.blocks[block].exit == Exit::IndirectJump);
+            // A label that the function cannot jump to itself was made a value for someone else.
+            let labels =
+                function.blocks.iter().skip(1).filter(|&&block| !jumps && graph.blocks[block].is_pointed_to);
+            let live = labels.map(|&block| solver.at_start[block].given(at_return[block]));
+            live.fold(Registers::NONE, |all, live| all | live) - Registers::FLAGS
+        };
         Self {
+            at_labels: graph.functions.iter().map(at_labels).collect(),
             at_end: graph
                 .blocks
                 .iter()
@@ -75,6 +86,7 @@ impl Liveness {
         for (index, effects) in effects.iter().enumerate().rev() {
             live[index] = effects.live_before(live[index + 1]);
         }
+        live.iter_mut().for_each(|live| *live |= self.at_labels[graph.blocks[block].function]);
         live
     }
 }

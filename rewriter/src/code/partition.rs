@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::discovery::{Discovered, direct_target, falls_through};
 use super::graph::{index_of, pops_return_address};
-use super::{Block, BlockId, Effects, Exit, Function, Graph, jump_tables};
+use super::jump_tables::Landing;
+use super::{Block, BlockId, Effects, Exit, Function, Graph, Groups, jump_tables};
 use crate::elf::Image;
 use crate::unwind::Frames;
 
@@ -24,6 +26,7 @@ struct Marks {
 
 struct Builder<'a> {
     instructions: &'a [Instruction],
+    padding: &'a FxHashMap<u64, u64>,
     marks: Vec<Marks>,
 }
 
@@ -50,6 +53,7 @@ impl Graph {
     ) -> Self {
         let mut builder = Builder {
             instructions: &found.instructions,
+            padding: &found.padding,
             marks: vec![Marks::default(); found.instructions.len()],
         };
         builder.mark_flow();
@@ -91,6 +95,7 @@ impl Graph {
             blocks,
             functions,
             imports: found.imports,
+            padding: found.padding,
         }
     }
 }
@@ -169,7 +174,7 @@ impl Builder<'_> {
             is_inside_frame(self.instructions[index].ip() + 1)
                 || is_inside_frame(self.instructions[index].ip())
         };
-        let mut parents: Vec<_> = (0..starts.len() - 1).collect();
+        let mut groups = Groups::new(starts.len() - 1);
         for (index, jump) in
             self.instructions.iter().enumerate().filter(|(_, instruction)| !is_call(instruction))
         {
@@ -179,13 +184,12 @@ impl Builder<'_> {
             };
             let is_tail_call = starts[part_of(target)] == target || is_stub(&self.instructions[target..]);
             if !is_tail_call && (is_described(index) || !is_described(target)) {
-                let (from, to) = (root(&mut parents, part_of(index)), root(&mut parents, part_of(target)));
-                parents[from.max(to)] = from.min(to);
+                groups.join(part_of(index), part_of(target));
             }
         }
-        let mut members = vec![Vec::new(); parents.len()];
+        let mut members = vec![Vec::new(); starts.len() - 1];
         for (part, bounds) in starts.windows(2).enumerate() {
-            let function = root(&mut parents, part);
+            let function = groups.root(part);
             self.marks[bounds[0]].starts_block = true;
             self.marks[bounds[0]..bounds[1]].iter_mut().for_each(|marks| marks.function = function);
             members[function].push(bounds[0]..bounds[1]);
@@ -221,19 +225,8 @@ impl Builder<'_> {
             let mut targets = Vec::new();
             if !jumps.is_empty() {
                 jumps_indirectly[function] = true;
-                let marks_at = |address: u64| index_of(instructions, address).map(|index| self.marks[index]);
-                let addresses = jump_tables::targets(
-                    image,
-                    indices().map(|index| &instructions[index]),
-                    |address| marks_at(address).is_some(),
-                    |address| marks_at(address).is_some_and(|marks| marks.function == function),
-                    |address| {
-                        marks_at(address).is_some_and(|marks| {
-                            marks.function != function && is_whole[marks.function] && !marks.is_entry
-                        })
-                    },
-                );
-                targets.extend(addresses.into_iter().filter_map(|address| index_of(instructions, address)));
+                let landing = |address: u64| self.landing(address, function, &is_whole);
+                targets = jump_tables::targets(image, indices().map(|index| &instructions[index]), landing);
                 if targets.len() < 2
                     && jumps.iter().any(|&jump| jump_tables::is_calculated(&instructions[..=jump]))
                 {
@@ -251,6 +244,22 @@ impl Builder<'_> {
             (self.marks[index].starts_block, self.marks[index].is_open) = (true, true);
         }
         all_targets
+    }
+
+    fn landing(&self, address: u64, function: usize, is_whole: &[bool]) -> Landing {
+        let past_padding = self.padding.get(&address).copied().unwrap_or(address);
+        let Some(index) = index_of(self.instructions, past_padding) else {
+            let before = self.instructions.partition_point(|other| other.ip() < address).checked_sub(1);
+            let is_last = |index: usize| {
+                self.instructions[index].next_ip() == address && self.marks[index].function == function
+            };
+            return if before.is_some_and(is_last) { Landing::PastEnd } else { Landing::Nowhere };
+        };
+        match self.marks[index] {
+            marks if marks.function == function => Landing::Home(index),
+            marks if is_whole[marks.function] && !marks.is_entry => Landing::InsideOtherFunction(index),
+            _ => Landing::Abroad(index),
+        }
     }
 
     /// The blocks, and the block of each instruction.
@@ -289,12 +298,4 @@ impl Builder<'_> {
         });
         (blocks.collect(), block_of)
     }
-}
-
-fn root(parents: &mut [usize], mut part: usize) -> usize {
-    while parents[part] != part {
-        parents[part] = parents[parents[part]];
-        part = parents[part];
-    }
-    part
 }

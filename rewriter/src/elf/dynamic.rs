@@ -72,8 +72,47 @@ impl<'a> Linkage<'a> {
         self.imports.iter().map(|(&slot, &index)| (slot, definition(index).map(|it| it.address))).collect()
     }
 
+    /// The names of the functions that it calls through its PLT, and cannot do without.
+    pub fn required_calls(&self, image: &Image<'a>) -> impl Iterator<Item = &'a [u8]> {
+        let table =
+            self.value(elf::DT_SYMTAB).map_or(&[][..], |at| records::<Sym64<LE>>(image.bytes_from(at)));
+        let relocations = records::<Rela64<LE>>(self.table(image, elf::DT_JMPREL, elf::DT_PLTRELSZ));
+        let called =
+            relocations.iter().filter_map(|relocation| table.get(relocation.r_sym(LE, false) as usize));
+        let required =
+            called.filter(|it| it.st_bind() == elf::STB_GLOBAL && it.st_shndx.get(LE) == elf::SHN_UNDEF);
+        required.map(|symbol| string_at(self.strings, symbol.st_name.get(LE).into()))
+    }
+
     pub fn soname(&self) -> Option<&'a [u8]> {
         self.strings_tagged(elf::DT_SONAME).next()
+    }
+
+    /// Whether this is the C library itself, or its loader.
+    pub fn is_c_library(&self) -> bool {
+        self.soname().is_some_and(|name| name.starts_with(b"libc.so") || name.starts_with(b"ld-linux"))
+    }
+
+    /// As `is_c_library`, or one of the libraries that were merged into it in glibc 2.34.
+    pub fn is_from_glibc(&self) -> bool {
+        self.is_c_library() || matches!(self.soname(), Some(b"libpthread.so.0" | b"libdl.so.2"))
+    }
+
+    /// The first function that the loader calls once it has relocated the module, if that is its own.
+    pub fn first_initialiser(&self, image: &Image<'a>) -> Option<u64> {
+        let array = self.value(elf::DT_INIT_ARRAY).unwrap_or(0);
+        let first_in_array =
+            (!self.table(image, elf::DT_INIT_ARRAY, elf::DT_INIT_ARRAYSZ).is_empty()).then(|| {
+                let relocations = records::<Rela64<LE>>(self.table(image, elf::DT_RELA, elf::DT_RELASZ));
+                match relocations.iter().find(|relocation| relocation.r_offset.get(LE) == array) {
+                    Some(relocation) if relocation.r_type(LE, false) == elf::R_X86_64_RELATIVE => {
+                        Some(relocation.r_addend.get(LE) as u64)
+                    }
+                    Some(_) => None,
+                    None => image.word(array),
+                }
+            });
+        self.value(elf::DT_INIT).or(first_in_array.flatten())
     }
 
     pub fn needed(&self) -> impl Iterator<Item = &'a [u8]> {

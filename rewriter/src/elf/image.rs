@@ -92,7 +92,7 @@ pub struct Image<'a> {
     pub header: &'a FileHeader64<LE>,
     pub segments: Vec<Segment>,
     pub sections: Vec<Section<'a>>,
-    /// The executable segment.
+    /// From the first executable segment to the last.
     pub text: Range<u64>,
     /// The parts of `text` that may hold instructions, in order.
     pub code_ranges: Vec<Range<u64>>,
@@ -168,34 +168,38 @@ impl<'a> Image<'a> {
     }
 
     fn find_code(&mut self) -> Result<(), Problem> {
-        let executable: Vec<_> =
-            self.loadable().filter(|segment| segment.flags & elf::PF_X != 0).copied().collect();
-        let text = match executable[..] {
-            [text] if text.flags & elf::PF_W != 0 => {
-                return Err(Problem::unsupported("its code is writable"));
-            }
-            [text] if text.file_len > MOST_CODE_BYTES => {
-                return Err(Problem::TooLarge("more than 128 MiB of code"));
-            }
-            [text] if text.file_len > 0 => text,
-            [] | [_] => return Err(Problem::NoCode),
-            _ => return Err(Problem::unsupported("it has more than one executable segment")),
-        };
-        self.text = text.file_range();
+        let is_code = |segment: &&Segment| segment.flags & elf::PF_X != 0 && segment.len > 0;
+        let executable: Vec<_> = self.loadable().filter(is_code).copied().collect();
+        if executable.iter().any(|segment| segment.flags & elf::PF_W != 0) {
+            return Err(Problem::unsupported("its code is writable"));
+        }
+        let in_file = || executable.iter().filter(|segment| segment.file_len > 0);
+        let (first, last) = in_file().next().zip(in_file().next_back()).ok_or(Problem::NoCode)?;
+        self.text = first.address..last.file_range().end;
+        if self.text.end - self.text.start > MOST_CODE_BYTES {
+            return Err(Problem::TooLarge("its code spans more than 128 MiB"));
+        }
+        self.code_ranges = in_file().flat_map(|segment| self.code_ranges_in(segment)).collect();
+        Ok(())
+    }
+
+    fn code_ranges_in(&self, segment: &Segment) -> Vec<Range<u64>> {
+        let text = segment.file_range();
         let sections =
             self.sections.iter().filter(|section| section.has(elf::SHF_EXECINSTR)).map(Section::range);
         let mut ranges: Vec<_> =
-            sections.filter(|range| self.text.start <= range.start && range.end <= self.text.end).collect();
+            sections.filter(|range| text.start <= range.start && range.end <= text.end).collect();
         ranges.sort_by_key(|range| range.start);
         if ranges.is_empty() {
             let headers_end = self.header.e_phoff.get(LE)
                 + size_of::<ProgramHeader64<LE>>() as u64 * self.segments.len() as u64;
-            let skipped = if text.offset == 0 { headers_end.min(text.file_len) } else { 0 };
-            ranges.push(self.text.start + skipped..self.text.end);
+            let skipped = if segment.offset == 0 { headers_end.min(segment.file_len) } else { 0 };
+            ranges.push(text.start + skipped..text.end);
         }
         // Only alignment lies between neighbouring code sections.
+        let mut merged: Vec<Range<u64>> = Vec::new();
         for range in ranges {
-            match self.code_ranges.last_mut() {
+            match merged.last_mut() {
                 Some(last)
                     if range.start <= last.end
                         || !self.sections.iter().any(|other| {
@@ -205,10 +209,10 @@ impl<'a> Image<'a> {
                 {
                     last.end = last.end.max(range.end)
                 }
-                _ => self.code_ranges.push(range),
+                _ => merged.push(range),
             }
         }
-        Ok(())
+        merged
     }
 
     pub fn loadable(&self) -> impl DoubleEndedIterator<Item = &Segment> {
@@ -241,7 +245,7 @@ impl<'a> Image<'a> {
             .is_some_and(|last| self.bytes_from(last.address).starts_with(&tacit_abi::MAGIC))
     }
 
-    /// The pages of the executable segment.
+    /// The pages of `text`.
     pub fn text_pages(&self) -> Range<u64> {
         page_down(self.text.start)..page_up(self.text.end)
     }
@@ -265,6 +269,22 @@ impl<'a> Image<'a> {
         self.file_offset(bytes.start).is_some()
             && !overlaps(&self.writable_pages())
             && !self.code_ranges.iter().any(overlaps)
+    }
+
+    /// What follows all that the headers describe, as the payload of a self-extracting program does.
+    pub fn appended_data(&self) -> &'a [u8] {
+        let header = self.header;
+        let table = |start: u64, count: usize, size: usize| start.saturating_add((count * size) as u64);
+        let tables = [
+            table(header.e_phoff.get(LE), self.segments.len(), size_of::<ProgramHeader64<LE>>()),
+            table(header.e_shoff.get(LE), self.sections.len(), size_of::<SectionHeader64<LE>>()),
+        ];
+        let segments = self.segments.iter().map(|segment| segment.offset.saturating_add(segment.file_len));
+        let sections = self.sections.iter().filter(|section| section.kind() != elf::SHT_NOBITS);
+        let sections =
+            sections.map(|it| it.header.sh_offset.get(LE).saturating_add(it.header.sh_size.get(LE)));
+        let end = tables.into_iter().chain(segments).chain(sections).max().unwrap_or(0);
+        self.data.get(end as usize..).unwrap_or_default()
     }
 
     pub fn file_offset(&self, address: u64) -> Option<usize> {

@@ -9,13 +9,14 @@ use std::ops::Range;
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
-use tacit_abi::{MAGIC, ModuleHeader, ProgramHeader, Redirect, Span};
+use tacit_abi::{MAGIC, ModuleHeader, OriginMark, ProgramHeader, Redirect, SignalTables, Span};
 
 use super::image::{Image, Segment, Symbol};
 use super::runtime::{LOADER_PATH, ProgramSettings, RUNTIME, debugger_hook};
 use super::sections::SectionTable;
 use super::{Linkage, PAGE, page_down, page_up};
 use crate::error::Problem;
+use crate::origins;
 use crate::unwind::Tables;
 
 pub(super) const FILE_HEADER_BYTES: u64 = 64;
@@ -72,7 +73,9 @@ pub struct Additions<'a> {
     /// The offset in `code` of each address that an indirect jump may reach.
     pub entrances: &'a [(u64, u32)],
     pub safe_points: &'a [u8],
-    pub origins: &'a [u8],
+    pub origins: &'a origins::Table,
+    /// The original addresses of the instructions whose templates park or spill registers.
+    pub borrowing: &'a [u64],
     pub unwind: &'a Tables,
     /// The original's functions, at their new addresses.
     pub symbols: &'a [Symbol<'a>],
@@ -150,7 +153,9 @@ pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Addi
 
     place_code(image, layout, additions, &mut file, &mut sections);
     let rest = file.end_address();
-    let (name, origins) = (file.append_string(additions.name), file.append(additions.origins, 1));
+    let (name, origins) = (file.append_string(additions.name), file.append(&additions.origins.bytes, 1));
+    let signal_tables = append_signal_tables(image, additions, &mut file);
+    file.put(layout.header + SignalTables::OFFSET, plain_bytes(&signal_tables));
     let mut segments = segments(image, layout, additions, &file);
     let program = additions.program.map(|settings| ProgramHeader {
         search_path_entry: search_path_entry(image, &dynamic, dynamic_room),
@@ -243,6 +248,16 @@ fn place_code(
         address += bytes.len() as u64;
     }
     parts.into_iter().for_each(|(name, range)| sections.add(name, elf::SHF_ALLOC, range, file));
+}
+
+fn append_signal_tables(image: &Image, additions: &Additions, file: &mut File) -> SignalTables {
+    let text = image.text_pages();
+    let mut borrowing = vec![0; ((text.end - text.start) / 8) as usize];
+    for offset in additions.borrowing.iter().map(|address| address - text.start) {
+        borrowing[(offset / 8) as usize] |= 1 << (offset % 8);
+    }
+    let marks: Vec<u8> = additions.origins.marks.iter().flat_map(plain_bytes).copied().collect();
+    SignalTables::new(file.append(&marks, 4).start, file.append(&borrowing, 1).start)
 }
 
 /// The file's program headers, but for the last loadable segment, which is still growing.
@@ -386,8 +401,10 @@ trait Record {}
 impl Record for ModuleHeader {}
 impl Record for ProgramHeader {}
 impl Record for Redirect {}
+impl Record for SignalTables {}
+impl Record for OriginMark {}
 
 fn plain_bytes<T: Record>(record: &T) -> &[u8] {
-    // SAFETY: these are `repr(C)` structures of eight-byte fields, so every byte is initialised.
+    // SAFETY: these are `repr(C)` structures whose fields are all of one size, so every byte is initialised.
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(record).cast(), size_of::<T>()) }
 }

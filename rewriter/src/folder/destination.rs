@@ -1,13 +1,10 @@
 //! Puts finished files in the output folder: all of them, or none.
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempDir;
-
-use super::manifest::{FILE_NAME, Manifest};
+use super::manifest::Manifest;
+use super::staging::{Staging, entries};
 use crate::error::Error;
 
 /// A folder that does not exist, is empty, or holds nothing but an earlier result.
@@ -34,23 +31,28 @@ impl Destination {
         if !self.path.is_dir() {
             return refuse("exists and is not a folder".into());
         }
-        if entries(&self.path).map_err(Error::io("read", &self.path))?.is_empty() {
-            return Ok(());
-        }
-        let Ok(manifest) = Manifest::load(&self.path) else {
+        let (staged, others): (Vec<_>, Vec<_>) =
+            self.entries()?.into_iter().partition(|path| is_staging(path));
+        // A run that was killed may have put some of its files in place, and not yet its manifest.
+        let folders = staged.iter().map(|staging| Staging::files_in(staging)).chain([self.path.clone()]);
+        let manifests: Vec<_> = folders.filter_map(|folder| Manifest::load(&folder).ok()).collect();
+        if manifests.is_empty() && !others.is_empty() {
             return refuse("is a folder that tacit did not make".into());
-        };
-        match manifest.foreign_files(&self.path)?.first() {
+        }
+        match Manifest::foreign_files(&manifests.iter().collect::<Vec<_>>(), &self.path)?.first() {
             Some(file) => refuse(format!("holds {}, which tacit did not write", file.display())),
             None => Ok(()),
         }
     }
 
+    fn entries(&self) -> Result<Vec<PathBuf>, Error> {
+        entries(&self.path).map_err(Error::io("read", &self.path))
+    }
+
     /// A temporary folder on the destination's file system.
-    fn staging(&self) -> Result<TempDir, Error> {
+    fn staging(&self) -> Result<Staging, Error> {
         let nearest = self.path.ancestors().find(|path| path.exists()).unwrap_or(&self.path);
-        let made = tempfile::Builder::new().prefix(".tacit-").tempdir_in(nearest);
-        made.map_err(|cause| {
+        Staging::new_in(nearest).map_err(|cause| {
             Error::Refused(format!(
                 "cannot write to {} ({}); choose another -o",
                 self.path.display(),
@@ -61,51 +63,22 @@ impl Destination {
 
     pub(super) fn install(&self, files: &[(PathBuf, Vec<u8>)]) -> Result<(), Error> {
         self.check_contents()?;
-        let earlier = if self.path.exists() {
-            Some(entries(&self.path).map_err(Error::io("read", &self.path))?)
-        } else {
-            None
-        };
         let staging = self.staging()?;
-        let new = staging.path().join("new");
-        let installed = files
-            .iter()
-            .try_for_each(|(path, bytes)| write_file(&new.join(path), bytes))
-            .and_then(|()| match earlier {
-                Some(earlier) => self.replace_contents(&earlier, &new, staging.path()),
-                None => self
-                    .path
-                    .parent()
-                    .map_or(Ok(()), fs::create_dir_all)
-                    .and_then(|()| fs::rename(&new, &self.path)),
-            });
-        installed.map_err(Error::io("write", &self.path))
-    }
-
-    /// The folder itself stays, as it may be a mount point or someone's working directory.
-    fn replace_contents(&self, earlier: &[PathBuf], new: &Path, discarded: &Path) -> io::Result<()> {
-        let into =
-            |folder: &Path, file: &PathBuf| (file.clone(), folder.join(file.file_name().unwrap_or_default()));
-        let old = discarded.join("old");
-        fs::create_dir(&old)?;
-        let mut moves: Vec<_> = earlier.iter().map(|file| into(&old, file)).collect();
-        moves.extend(entries(new)?.iter().map(|file| into(&self.path, file)));
-        for (done, (from, to)) in moves.iter().enumerate() {
-            if let Err(error) = fs::rename(from, to) {
-                moves[..done].iter().rev().for_each(|(from, to)| drop(fs::rename(to, from)));
-                return Err(error);
-            }
+        staging.write(files).map_err(Error::io("write", &self.path))?;
+        if !self.path.exists() {
+            let parent = self.path.parent().map_or(Ok(()), fs::create_dir_all);
+            return parent
+                .and_then(|()| staging.become_folder(&self.path))
+                .map_err(Error::io("write", &self.path));
         }
+        let (staged, earlier): (Vec<_>, Vec<_>) =
+            self.entries()?.into_iter().partition(|path| is_staging(path));
+        staging.replace(&earlier, &self.path).map_err(Error::io("write", &self.path))?;
+        staged.iter().for_each(|folder| Staging::remove_if_abandoned(folder));
         Ok(())
     }
 }
 
-fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
-}
-
-fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mode = if path.ends_with(FILE_NAME) { 0o644 } else { 0o755 };
-    OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?.write_all(bytes)
+fn is_staging(path: &Path) -> bool {
+    path.is_dir() && path.file_name().is_some_and(|name| Staging::is_named_like(Path::new(name)))
 }

@@ -9,6 +9,8 @@ use tacit_profile::sha256_hex;
 use super::manifest::{self, Entry, Manifest, Origin};
 use super::sources::{Source, Sources};
 use super::{Destination, Job};
+use crate::defense::Defense;
+use crate::elf::Image;
 use crate::error::Error;
 use crate::summary::Summary;
 
@@ -62,18 +64,31 @@ impl<'a> Draft<'a> {
 
     /// The program and the copied libraries, with their hints, by their paths within the folder.
     pub fn files(&self) -> Result<Vec<(PathBuf, Vec<u8>)>, Error> {
-        let copies = self.outputs.iter().filter_map(|output| Some((output, output.bytes.as_ref()?)));
+        let pairs = self.outputs.iter().zip(&self.sources.all);
+        let copies = pairs.filter_map(|(output, source)| Some((output, source, output.bytes.as_ref()?)));
         copies
-            .map(|(output, bytes)| {
+            .map(|(output, source, bytes)| {
                 let hinted =
                     if output.hints.is_empty() { Ok(bytes.clone()) } else { output.hints.attach(bytes) };
                 let refused = |error| Error::Refused(format!("{} {error}", output.source.display()));
-                Ok((output.path.clone(), hinted.map_err(refused)?))
+                let mut file = hinted.map_err(refused)?;
+                // A program may look for a payload at its old offset, or from the end of its file.
+                let appended =
+                    Image::parse_headers(&source.data).map_or(&[][..], |image| image.appended_data());
+                if file != source.data {
+                    file.extend(appended);
+                }
+                Ok((output.path.clone(), file))
             })
             .collect()
     }
 
     pub fn install(self, destination: &Destination) -> Result<Summary, Error> {
+        if self.job.defenses.has(Defense::BranchTrace) && !self.summary.defenses.has(Defense::BranchTrace) {
+            return Err(Error::Refused(
+                "the job asks for branch-trace, but no traces were recorded; call tacit_branch_trace::apply first".into(),
+            ));
+        }
         let mut files = self.files()?;
         let pairs = || self.outputs.iter().zip(&self.sources.all);
         let copied = pairs().filter(|(output, _)| output.bytes.is_some());

@@ -9,6 +9,7 @@ use tacit_abi::LIBRARY_FOLDER;
 use tacit_profile::sha256_hex;
 
 use super::Job;
+use super::staging::Staging;
 use crate::defense::Defenses;
 use crate::error::Error;
 use crate::mask::Options;
@@ -149,8 +150,8 @@ impl Manifest {
         self.files.len() + self.described.len()
     }
 
-    /// The files in the folder that are not listed, relative to it.
-    pub(super) fn foreign_files(&self, folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    /// The files in the folder that none of the manifests lists, relative to it.
+    pub(super) fn foreign_files(manifests: &[&Self], folder: &Path) -> Result<Vec<PathBuf>, Error> {
         let mut foreign = Vec::new();
         for part in ["", LIBRARY_FOLDER].map(Path::new).into_iter().filter(|part| folder.join(part).is_dir())
         {
@@ -158,9 +159,12 @@ impl Manifest {
                 let entry = entry.map_err(Error::io("read", folder))?;
                 let (path, is_folder) =
                     (part.join(entry.file_name()), entry.file_type().is_ok_and(|kind| kind.is_dir()));
-                let is_listed =
-                    path == Path::new(FILE_NAME) || self.files.iter().any(|file| file.path == path);
-                if if is_folder { path != Path::new(LIBRARY_FOLDER) } else { !is_listed } {
+                let mut listed = manifests.iter().flat_map(|manifest| &manifest.files);
+                let is_own = match is_folder {
+                    true => path == Path::new(LIBRARY_FOLDER) || Staging::is_named_like(&path),
+                    false => path == Path::new(FILE_NAME) || listed.any(|file| file.path == path),
+                };
+                if !is_own {
                     foreign.push(path);
                 }
             }
@@ -170,7 +174,8 @@ impl Manifest {
     }
 
     pub fn verify(&self, folder: &Path) -> Result<Vec<Drift>, Error> {
-        let mut drifts: Vec<_> = self.foreign_files(folder)?.into_iter().map(Drift::Foreign).collect();
+        let mut drifts: Vec<_> =
+            Self::foreign_files(&[self], folder)?.into_iter().map(Drift::Foreign).collect();
         for file in &self.files {
             if hash_of(&folder.join(&file.path)).as_ref() != Some(&file.sha256) {
                 drifts.push(Drift::Damaged(file.path.clone()));

@@ -9,7 +9,7 @@ use super::{Draft, Job};
 use crate::elf::ProgramSettings;
 use crate::error::{Error, Problem};
 use crate::mask::{Knowledge, Level, Options};
-use crate::module::{Files, Role, rewrite};
+use crate::module::{Files, Rewritten, Role, rewrite};
 use crate::summary::ModuleSummary;
 
 pub fn apply(draft: &mut Draft) -> Result<(), Error> {
@@ -44,32 +44,40 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
             _ if source.is_loader => Role::Loader,
             _ => Role::Library,
         };
-        rewrite_source(source, draft.outputs[index].bytes.as_deref(), role, job, untrained)
+        let files = Files {
+            original: &source.data,
+            input: draft.outputs[index].bytes.as_deref().unwrap_or(&source.data),
+            has_all_imports: sources.has_all_imports(index),
+        };
+        rewrite_source(source, files, role, job, untrained)
     });
-    let (files, modules): (Vec<_>, Vec<_>) =
-        rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
-    draft.outputs.iter_mut().zip(files).for_each(|(output, bytes)| output.bytes = Some(bytes));
-    draft.summary.add_masking(modules, &job.profile, may_start_threads);
+    let rewritten: Vec<_> = rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
+    let racing_stores = rewritten.iter().map(|module| module.racing_stores).sum();
+    let mut modules = Vec::new();
+    for (output, module) in draft.outputs.iter_mut().zip(rewritten) {
+        output.bytes = Some(module.bytes);
+        modules.push(module.summary);
+    }
+    draft.summary.add_masking(modules, racing_stores, &job.profile, may_start_threads);
     Ok(())
 }
 
-/// `edited` is what an earlier pass made of the source.
 fn rewrite_source(
     source: &Source,
-    edited: Option<&[u8]>,
+    files: Files,
     role: Role,
     job: &Job,
     untrained: Knowledge,
-) -> Result<(Vec<u8>, ModuleSummary), Error> {
+) -> Result<Rewritten, Error> {
     let trained =
         job.profile.modules.iter().find(|module| module.path == source.path).unwrap_or(untrained.trained);
     let name = source.name.to_string_lossy();
     // Training never ran a library that Tacit adds, whose functions save their callers' registers.
     let options = Options { mask_all: job.options.mask_all || source.is_own(), ..job.options };
-    let files = Files { original: &source.data, input: edited.unwrap_or(&source.data) };
     match (rewrite(files, &name, role, Knowledge { trained, ..untrained }, options), role) {
         (Err(Problem::NoCode), Role::Library) => {
-            Ok((source.data.clone(), ModuleSummary { name: name.into(), ..Default::default() }))
+            let summary = ModuleSummary { name: name.into(), ..Default::default() };
+            Ok(Rewritten { bytes: source.data.clone(), summary, racing_stores: 0 })
         }
         (result, _) => result.map_err(|problem| problem.of(&source.path)),
     }

@@ -4,16 +4,18 @@
 
 mod destination;
 mod draft;
+mod foresight;
 mod manifest;
 mod masking;
 mod plain;
 mod sources;
+mod staging;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use tacit_abi::LIBRARY_FOLDER;
-use tacit_profile::Profile;
+use tacit_profile::{Conduct, Profile};
 
 use crate::defense::{Defense, Defenses};
 use crate::error::Error;
@@ -40,8 +42,13 @@ pub struct Job {
 }
 
 /// Applies the job's defences that change code. Branch traces describe the code that finally runs,
-/// so they are recorded on the result, before it is installed.
+/// so they are recorded on the result, and a draft that lacks them is not installed.
 pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
+    harden_knowing(job, &Conduct::unknown())
+}
+
+/// As `harden`, and refuses a program that would be stopped for doing what it did in training.
+pub fn harden_knowing<'a>(job: &'a Job, conduct: &Conduct) -> Result<Draft<'a>, Error> {
     if [LIBRARY_FOLDER, manifest::FILE_NAME].iter().any(|reserved| job.name == *reserved) {
         return Err(Error::Refused(format!(
             "the hardened folder needs the name {} itself; rename the program",
@@ -55,6 +62,7 @@ pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
     let start_up =
         if job.defenses.has(Defense::NonTransient) { non_transient::apply(&mut draft)? } else { None };
     if job.defenses.has(Defense::Mask) {
+        foresight::check(&mut draft, conduct)?;
         masking::apply(&mut draft)?;
     } else {
         plain::apply(&mut draft)?;

@@ -2,7 +2,6 @@
 //!
 //! Libraries that no defence changed stay where they are, and are found as the original found them.
 
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -33,19 +32,13 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Whether the loader came to `source` when a module asked for `name`.
-fn answers_to(source: &Source, name: &[u8]) -> bool {
-    let name = Path::new(OsStr::from_bytes(name)).file_name();
-    name == Some(&source.name) || source.opened_as.iter().any(|path| path.file_name() == name)
-}
-
 /// The last pass: gives a run path to the program, and to each library that needs one.
 pub fn apply(draft: &mut Draft) -> Result<(), Error> {
     let (sources, outputs) = (&draft.sources.all, &mut draft.outputs);
     let searches = sources.iter().map(Search::read).collect::<Result<Vec<_>, _>>()?;
     let mut is_copied: Vec<_> = outputs.iter().map(|output| output.bytes.is_some()).collect();
     let copy_of = |is_copied: &[bool], name: &[u8]| {
-        (1..sources.len()).find(|&index| is_copied[index] && answers_to(&sources[index], name))
+        (1..sources.len()).find(|&index| is_copied[index] && sources[index].answers_to(name))
     };
     // A library that would go past the program's path to an original needs a path of its own.
     while let Some(index) = (1..sources.len()).find(|&index| {
@@ -79,8 +72,7 @@ pub fn apply(draft: &mut Draft) -> Result<(), Error> {
         if new_path.is_some() || !renames.is_empty() {
             *bytes = relink(bytes, new_path, &renames).map_err(|problem| problem.of(&source.path))?;
         }
-        let is_needed =
-            searches.iter().flat_map(|search| &search.needed).any(|name| answers_to(source, name));
+        let is_needed = searches.iter().flat_map(|search| &search.needed).any(|name| source.answers_to(name));
         if index > 0 && !is_needed && !source.is_own() {
             draft.summary.unprotected.push(format!(
                 "{} is loaded at run time; if the program asks for it by a path, it gets the original.",

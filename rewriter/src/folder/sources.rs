@@ -8,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use rustc_hash::FxHashSet;
 use tacit_profile::sha256_hex;
 
 use super::Job;
@@ -36,6 +37,8 @@ struct Facts {
     needed: Vec<OsString>,
     interpreter: Option<PathBuf>,
     imports: BTreeSet<Vec<u8>>,
+    exports: FxHashSet<Vec<u8>>,
+    required_calls: Vec<Vec<u8>>,
     is_from_glibc: bool,
 }
 
@@ -86,6 +89,8 @@ impl Facts {
             needed: linkage.needed().map(os_string).collect(),
             interpreter: image.interpreter().map(|path| os_string(path).into()),
             imports: imports.map(|symbol| symbol.name.to_vec()).collect(),
+            exports: linkage.symbols.iter().filter(|it| it.is_defined).map(|it| it.name.to_vec()).collect(),
+            required_calls: linkage.required_calls(&image).map(<[u8]>::to_vec).collect(),
             is_from_glibc: image.interpreter().is_some() || contains(data, b"GLIBC_TUNABLES"),
         })
     }
@@ -100,6 +105,12 @@ impl Source {
 
     pub fn is_own(&self) -> bool {
         self.path.as_os_str().is_empty()
+    }
+
+    /// Whether the loader came to this file when a module asked for `name`.
+    pub fn answers_to(&self, name: &[u8]) -> bool {
+        let name = Path::new(OsStr::from_bytes(name)).file_name();
+        name == Some(&self.name) || self.opened_as.iter().any(|path| path.file_name() == name)
     }
 
     fn read(opened_as: &Path) -> Result<Self, Error> {
@@ -178,6 +189,21 @@ impl Sources {
 
     fn imports_any(&self, names: &[&str]) -> bool {
         self.all.iter().any(|source| names.iter().any(|name| source.facts.imports.contains(name.as_bytes())))
+    }
+
+    /// Whether every function that a source calls is defined by the program, by itself, or by a library
+    /// that either needs. Lazy binding tolerates one that is missing, or that comes with a later plug-in.
+    pub fn has_all_imports(&self, index: usize) -> bool {
+        let (mut scope, mut searched) = (vec![0, index], 0);
+        while let Some(&member) = scope.get(searched) {
+            searched += 1;
+            for name in &self.all[member].facts.needed {
+                let library = self.all.iter().position(|source| source.answers_to(name.as_bytes()));
+                scope.extend(library.filter(|library| !scope.contains(library)));
+            }
+        }
+        let is_defined = |name| scope.iter().any(|&member| self.all[member].facts.exports.contains(name));
+        self.all[index].facts.required_calls.iter().all(is_defined)
     }
 
     /// The C library loads the unwinder only when one of these is first called.

@@ -1,7 +1,8 @@
 //! Loads and stores of one register, of which every template is made.
 //!
-//! A secret store writes its mask first: see the runtime's `layout` and `shared_store`, which also
-//! rely on the shapes used here.
+//! A secret store writes its mask first: see the runtime's `layout` and `plain_store`, which also
+//! rely on the shapes used here. A load reads its data first, so that any fault comes before it has a mask,
+//! which the fault's handler might change.
 
 use iced_x86::{Code, Register};
 use tacit_abi::tls;
@@ -9,6 +10,7 @@ use tacit_abi::tls;
 use super::{BySize, Freshness, Level, Masker, words};
 use crate::assembler::{Memory, Target, emit};
 use crate::code::{Gpr, Vector};
+use crate::elf::PAGE;
 
 pub fn vector_load(bytes: usize) -> Code {
     match bytes {
@@ -72,16 +74,16 @@ impl Masker<'_> {
                 return;
             }
             masker.pin(to);
-            let mask = match masker.flags_matter {
+            let data = match masker.flags_matter {
                 true => None,
                 false if masker.keeps_secrecy() => return masker.load_gpr_by_secrecy(to, from, bytes),
                 false if masker.has_free_vectors(2) => masker.free_gpr(),
                 false => Some(masker.gpr()),
             };
-            if let Some(mask) = mask {
-                emit!(masker.asm, load, mask.sized(whole), from.mask());
-                emit!(masker.asm, load, to.sized(whole), from.data());
-                emit!(masker.asm, BySize::XOR.of(whole), to.sized(whole), mask.sized(whole));
+            if let Some(data) = data {
+                emit!(masker.asm, load, data.sized(whole), from.data());
+                emit!(masker.asm, load, to.sized(whole), from.mask());
+                emit!(masker.asm, BySize::XOR.of(whole), to.sized(whole), data.sized(whole));
                 return;
             }
             let decoded = masker.vector();
@@ -132,16 +134,22 @@ impl Masker<'_> {
         self.briefly(|masker| {
             masker.pin(value.register);
             match (masker.site.freshness, bytes) {
-                (Freshness::Public, _) => {
+                _ if masker.stores_plainly() => {
                     emit!(masker.asm, BySize::STORE.of(bytes), to.data(), value.register.sized(bytes));
                     masker.mark_public(to, bytes);
+                }
+                (Freshness::Public, _) if bytes < 4 || !masker.flags_matter => {
+                    masker.with_flags_saved(|masker| {
+                        let mask = masker.kept_mask_in_gpr(to, bytes);
+                        masker.store_consuming(to, value.register, mask, bytes);
+                    });
                 }
                 (_, 1 | 2) => masker.with_flags_saved(|masker| masker.store_short(to, value, bytes)),
                 _ => masker.store_word(to, value, bytes),
             }
         });
-        if self.site.freshness != Freshness::Public {
-            self.mark_secret(to, bytes);
+        if !self.stores_plainly() {
+            self.mark_masked(to, bytes);
         }
     }
 
@@ -176,7 +184,7 @@ impl Masker<'_> {
         self.forget_mask_in(mask);
     }
 
-    /// A secret store of 4 to 32 bytes. Changes no flag.
+    /// A store of 4 to 32 bytes under `mask_for`. Changes no flag.
     pub(super) fn store_vector(&mut self, to: Memory, value: Value<Vector>, bytes: usize) {
         self.briefly(|masker| {
             masker.pin(value.register);
@@ -184,7 +192,7 @@ impl Masker<'_> {
             let masked = if value.is_spare { value.register } else { masker.vector() };
             masker.store_masked(to, value.register, masked, mask, bytes);
         });
-        self.mark_secret(to, bytes);
+        self.mark_masked(to, bytes);
     }
 
     fn store_masked(&mut self, to: Memory, value: Vector, masked: Vector, mask: Vector, bytes: usize) {
@@ -200,7 +208,10 @@ impl Masker<'_> {
         let narrow = |masker: &mut Self, copy: Gpr| {
             emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, copy.dword(), mask.xmm());
             if let Some(gate) = masker.gate() {
+                let kept = masker.kept_mask_in_gpr(to, bytes).dword();
+                emit!(masker.asm, Code::Xor_r32_rm32, copy.dword(), kept);
                 emit!(masker.asm, Code::And_r32_rm32, copy.dword(), gate.data());
+                emit!(masker.asm, Code::Xor_r32_rm32, copy.dword(), kept);
             }
             masker.store_consuming(to, value, copy, bytes);
         };
@@ -212,13 +223,20 @@ impl Masker<'_> {
         let change = if is_spare && bytes == 1 && !to.uses(value) { value } else { self.gpr() };
         let (shared, done) = (self.asm.new_label(), self.asm.new_label());
         if !self.site.is_private {
-            let solo = Memory::thread(tls::SOLO);
-            for gate in self.gate().filter(|&gate| gate != solo).into_iter().chain([solo]) {
+            // No store widens once there is company, so that gate needs no test of its own.
+            let gate = self.gate().filter(|&gate| gate != Memory::thread(tls::SOLO));
+            for gate in gate.into_iter().chain([Memory::thread(tls::WIDENS)]) {
                 emit!(self.asm, Code::Cmp_rm8_imm8, gate.data(), 0);
                 self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
             }
+            if bytes == 2 {
+                // Across two pages, the second byte could fault once the first has been written.
+                emit!(self.asm, Code::Lea_r64_m, word.full(), to.plus(1).data());
+                emit!(self.asm, Code::Test_rm32_imm32, word.dword(), PAGE as i32 - 1);
+                self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
+            }
             self.out_of_line(shared, |masker| {
-                narrow(masker, other);
+                masker.isolated(|masker| narrow(masker, other));
                 masker.asm.jump(Target::Label(done));
             });
         }

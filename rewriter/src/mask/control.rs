@@ -91,7 +91,7 @@ impl<'a> Masker<'a> {
             target = copy;
         }
         if self.is_parked(target) {
-            let slot = Memory::thread(tls::ARGUMENT).data();
+            let slot = Memory::thread(tls::OPERAND).data();
             emit!(self.asm, Code::Mov_rm64_r64, slot, target.full());
             self.settle();
             emit!(self.asm, instruction.code(), slot);
@@ -130,11 +130,16 @@ impl<'a> Masker<'a> {
         });
     }
 
+    /// The runtime either makes the call, and leaves zero in rcx, or lets the instruction run.
     pub(super) fn syscall(&mut self) {
+        const JRCXZ_OVER_SYSCALL: [u8; 2] = [0xe3, 2];
         self.settle();
+        self.has_borrowed = false;
         // A forked child would draw the same masks from it.
         self.assume_generator(None);
+        self.asm.mark_safe_point();
         self.request(request::SYSCALL);
+        self.asm.bytes(&JRCXZ_OVER_SYSCALL);
         self.asm.mark_safe_point();
         emit!(self.asm, Code::Syscall);
     }

@@ -69,6 +69,9 @@ impl Masker<'_> {
                 }
                 let (asm, verdict) = (&mut masker.asm, Memory::thread(tls::COPIES_SECRET).data());
                 let (public, done) = (asm.new_label(), asm.new_label());
+                // An empty copy may be given any pointer.
+                emit!(asm, Code::Test_rm64_r64, Register::RDX, Register::RDX);
+                asm.branch(Code::Je_rel32_64, Target::Label(public));
                 emit!(
                     asm,
                     Code::Lea_r64_m,

@@ -16,7 +16,7 @@ pub enum Form {
     /// A store that has no register form, such as x87's. It is always public.
     PlainStore,
     Update,
-    /// Must be done by the instruction itself, on memory without masks: atomics and state saving.
+    /// Atomics and state saving, which must reach memory themselves.
     InPlace,
     Stack,
     String,
@@ -54,7 +54,7 @@ pub fn register_class(instruction: &Instruction) -> Option<Class> {
 }
 
 impl Form {
-    /// Whether the instruction writes memory that may be left unmasked.
+    /// Whether the instruction writes memory without giving it a fresh mask.
     pub fn stores_publicly(self) -> bool {
         matches!(self, Self::PlainStore | Self::InPlace)
     }

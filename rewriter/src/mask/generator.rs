@@ -155,7 +155,7 @@ impl Masker<'_> {
         });
     }
 
-    /// The word that this site's masks are ANDed with, if they are fresh only at times.
+    /// If this site's masks are fresh only at times, the word that is ones then.
     pub(super) fn gate(&self) -> Option<Memory> {
         match self.site.freshness {
             Freshness::WhileAlone => Some(Memory::thread(tls::SOLO)),
@@ -164,8 +164,41 @@ impl Masker<'_> {
         }
     }
 
-    /// A register with a mask that these bytes have not had before.
+    /// A register with the mask that this site's store gives these bytes.
     pub(super) fn mask_for(&mut self, to: Memory, bytes: usize) -> Vector {
+        self.choose_mask(to, bytes, |masker| masker.applied_vector_mask(to, bytes))
+    }
+
+    /// As `mask_for`. If the present mask may have to stay, `present` loads it.
+    pub(super) fn choose_mask(
+        &mut self,
+        to: Memory,
+        bytes: usize,
+        present: impl FnOnce(&mut Self) -> Vector,
+    ) -> Vector {
+        if self.site.freshness == Freshness::Always {
+            return self.fresh_mask(to, bytes);
+        }
+        let mask = present(self);
+        // That gate chooses the fresh mask whenever the thread is alone.
+        if self.site.freshness != Freshness::WhileAlone {
+            self.clear_if_alone(mask, bytes);
+        }
+        if let Some(gate) = self.gate() {
+            let (spread, select) = match bytes > 16 {
+                true => (Code::VEX_Vpbroadcastq_ymm_xmmm64, Code::VEX_Vpblendvb_ymm_ymm_ymmm256_ymm),
+                false => (Code::VEX_Vpbroadcastq_xmm_xmmm64, Code::VEX_Vpblendvb_xmm_xmm_xmmm128_xmm),
+            };
+            let fresh = self.fresh_mask(to, bytes).sized(bytes);
+            let is_fresh = self.briefly(Self::vector).sized(bytes);
+            emit!(self.asm, spread, is_fresh, gate.data());
+            emit!(self.asm, select, mask.sized(bytes), mask.sized(bytes), fresh, is_fresh);
+        }
+        mask
+    }
+
+    /// A register with a mask that these bytes have not had before.
+    fn fresh_mask(&mut self, to: Memory, bytes: usize) -> Vector {
         let range = to.displacement..to.displacement.saturating_add(bytes as i64);
         // A temporary register holds another address each time.
         let is_stable = |register: Register| {
@@ -173,7 +206,7 @@ impl Masker<'_> {
         };
         let can_share = is_stable(to.base) && is_stable(to.index);
         let shared = self.borrowed.draw.take_if(|draw| can_share && draw.can_serve(to, range.clone()));
-        let (mut mask, mut draw) = match shared {
+        let (mask, mut draw) = match shared {
             Some(draw) => (self.seeded_generator(), draw),
             None => {
                 let origin = Memory { displacement: 0, ..to };
@@ -195,18 +228,6 @@ impl Masker<'_> {
         }
         draw.stored.push(range);
         self.borrowed.draw = can_share.then_some(draw);
-        if let Some(gate) = self.gate() {
-            let drawn = std::mem::replace(&mut mask, self.vector()).sized(bytes);
-            let spread = if bytes > 16 {
-                Code::VEX_Vpbroadcastq_ymm_xmmm64
-            } else {
-                Code::VEX_Vpbroadcastq_xmm_xmmm64
-            };
-            emit!(self.asm, spread, mask.sized(bytes), gate.data());
-            let and =
-                if bytes > 16 { Code::VEX_Vpand_ymm_ymm_ymmm256 } else { Code::VEX_Vpand_xmm_xmm_xmmm128 };
-            emit!(self.asm, and, mask.sized(bytes), mask.sized(bytes), drawn);
-        }
         mask
     }
 

@@ -2,15 +2,18 @@
 //! same address behind `gs`.
 //!
 //! Every load decodes and every store maintains its mask, so results never depend on training.
-//! Training decides only which stores draw a fresh mask, and which write zero.
+//! Training decides only which stores draw a fresh mask, and which are public.
 
 mod access;
+mod atomic;
 mod control;
 mod copies;
 mod forms;
+mod frames;
 mod generator;
 mod operands;
 mod policy;
+mod preludes;
 mod public;
 mod residency;
 mod scratch;
@@ -27,7 +30,7 @@ use std::ops::Range;
 
 use iced_x86::{Code, Instruction};
 use serde::{Deserialize, Serialize};
-use tacit_abi::{RED_ZONE, request, tls};
+use tacit_abi::{request, tls};
 
 use crate::assembler::{Assembler, Heat, Label, Memory, emit};
 use crate::code::{Effects, Gpr, Registers};
@@ -92,6 +95,10 @@ pub struct Masker<'a> {
     /// Whether the flags matter at this point of the template.
     flags_matter: bool,
     site: Site,
+    /// Whether the template should give up speed to need fewer registers.
+    is_frugal: bool,
+    /// Whether a template has had any of the program's state out of place since this was last cleared.
+    pub has_borrowed: bool,
 }
 
 impl<'a> Masker<'a> {
@@ -110,6 +117,8 @@ impl<'a> Masker<'a> {
             ahead: &[],
             flags_matter: true,
             site: Site::default(),
+            is_frugal: false,
+            has_borrowed: false,
         }
     }
 
@@ -118,11 +127,10 @@ impl<'a> Masker<'a> {
     pub fn instruction(&mut self, step: Step<'a>) -> Form {
         let form = Form::of(step.instruction);
         if form != Form::Unsupported {
-            if self.borrowed.parks_nothing() {
-                self.asm.mark_safe_point();
-            }
+            self.mark_safe_point();
             // The spill slots may run out, and are all free again once everything is given back.
-            for is_retry in [false, true] {
+            for (is_retry, is_frugal) in [(false, false), (true, false), (true, true)] {
+                self.is_frugal = is_frugal;
                 let (checkpoint, before) = (self.asm.checkpoint(), self.borrowed.clone());
                 if is_retry {
                     self.settle();
@@ -144,17 +152,29 @@ impl<'a> Masker<'a> {
         Form::Unsupported
     }
 
+    /// Lets a signal handler run here, where data and masks agree, if it would find the program's registers.
+    fn mark_safe_point(&mut self) {
+        if self.borrowed.parks_nothing() {
+            self.asm.mark_safe_point();
+        }
+    }
+
     /// Stops the program with a message about an original address.
     pub fn stop(&mut self, reason: u32, address: u64) {
         emit!(self.asm, Code::Mov_rm64_imm32, Memory::thread(tls::ARGUMENT).data(), address as i32);
         self.request(reason);
     }
 
+    /// Calls the runtime on its own stack. It finds its way through these instructions by their length.
     fn request(&mut self, request: u32) {
-        let stack = Gpr::RSP.full();
+        let (stack, saved) = (Gpr::RSP.full(), Memory::thread(tls::PROGRAM_STACK).data());
+        let start = self.asm.len();
         emit!(self.asm, Code::Mov_rm32_imm32, Memory::thread(tls::REQUEST).data(), request);
-        emit!(self.asm, Code::Lea_r64_m, stack, Memory::at(stack, -i64::from(RED_ZONE)).data());
+        emit!(self.asm, Code::Mov_rm64_r64, saved, stack);
+        emit!(self.asm, Code::Mov_r64_rm64, stack, Memory::thread(tls::RUNTIME_STACK).data());
         emit!(self.asm, Code::Call_rm64, Memory::thread(tls::GATE).data());
+        emit!(self.asm, Code::Mov_r64_rm64, stack, saved);
+        debug_assert_eq!((self.asm.len() - start) as u64, request::CALL_BYTES + request::RETURN_BYTES);
     }
 
     /// Emits `body` out of line, at `label`. It must end in a jump.
@@ -177,6 +197,8 @@ impl BySize {
     const STORE_CONSTANT: Self =
         Self([Code::Mov_rm8_imm8, Code::Mov_rm16_imm16, Code::Mov_rm32_imm32, Code::Mov_rm64_imm32]);
     const XOR: Self = Self([Code::Xor_r8_rm8, Code::Xor_r16_rm16, Code::Xor_r32_rm32, Code::Xor_r64_rm64]);
+    const COMPARE: Self =
+        Self([Code::Cmp_r8_rm8, Code::Cmp_r16_rm16, Code::Cmp_r32_rm32, Code::Cmp_r64_rm64]);
     const COMPARE_CONSTANT: Self =
         Self([Code::Cmp_rm8_imm8, Code::Cmp_rm16_imm8, Code::Cmp_rm32_imm8, Code::Cmp_rm64_imm8]);
 

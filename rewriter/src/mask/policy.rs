@@ -1,23 +1,26 @@
 //! Decides which stores draw fresh masks.
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
-use tacit_abi::RED_ZONE;
+use tacit_abi::{RED_ZONE, tls};
 
 use super::Form;
 use super::copies::CopyRoutines;
 use super::forms::memory_operand;
+use super::frames::FrameUse;
+use super::preludes::{self, Prelude};
 use super::suspicion::suspects;
-use crate::code::{Block, Gpr, Graph, Registers};
-use crate::elf::{Image, Linkage};
+use crate::code::{Block, Function, Gpr, Graph, Registers};
+use crate::elf::{Image, Linkage, Symbol};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Freshness {
+    /// No mask, or the one that is there once another thread or process can reach the memory.
     #[default]
     Public,
-    /// Fresh until another thread or process can reach the memory. Such a store may be an atomic
-    /// one, which must not be split from its mask.
+    /// Fresh until another thread or process can reach the memory, and then public. Such a store may be an
+    /// atomic one, whose mask must not change under a reader.
     WhileAlone,
-    /// In a routine such as `memcpy`: fresh if its source has masks.
+    /// In a routine such as `memcpy`: fresh if its source has masks, and otherwise public.
     AsSource,
     Always,
 }
@@ -25,7 +28,7 @@ pub enum Freshness {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Site {
     pub freshness: Freshness,
-    /// It writes to a stack frame whose address is never taken.
+    /// No other thread can be using what it writes, as in a stack frame whose address is never taken.
     pub is_private: bool,
     /// Its function sets the direction flag.
     pub may_run_backwards: bool,
@@ -35,6 +38,7 @@ pub struct Site {
     pub expects_no_mask: bool,
     /// For a public push of a register: how many slots to clear for it and for the pushes that follow.
     pub slots_to_clear: Option<u8>,
+    pub prelude: Option<Prelude>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,41 +71,6 @@ fn writes_memory(instruction: &Instruction) -> bool {
     }
 }
 
-/// How a function uses its stack frame.
-struct FrameUse {
-    has_frame_pointer: bool,
-    escapes: bool,
-}
-
-impl FrameUse {
-    fn of<'a>(instructions: impl Iterator<Item = &'a Instruction> + Clone) -> Self {
-        let sets_frame_pointer = |instruction: &Instruction| {
-            instruction.mnemonic() == Mnemonic::Mov
-                && (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP)
-        };
-        let has_frame_pointer = instructions.clone().take(6).any(sets_frame_pointer);
-        let is_frame = |register: Register| {
-            register == Register::RSP || (has_frame_pointer && register == Register::RBP)
-        };
-        let takes_address = |instruction: &Instruction| match instruction.mnemonic() {
-            Mnemonic::Lea => is_frame(instruction.memory_base()) || is_frame(instruction.memory_index()),
-            Mnemonic::Push => instruction.op0_register() == Register::RSP,
-            _ => (1..instruction.op_count()).any(|operand| is_frame(instruction.op_register(operand))),
-        };
-        let escapes = instructions
-            .into_iter()
-            .any(|instruction| takes_address(instruction) && !is_frame(instruction.op0_register()));
-        Self { has_frame_pointer, escapes }
-    }
-
-    fn contains(&self, store: &Instruction) -> bool {
-        let base = store.memory_base();
-        store.mnemonic() == Mnemonic::Push
-            || (store.segment_prefix() == Register::None
-                && (base == Register::RSP || (self.has_frame_pointer && base == Register::RBP)))
-    }
-}
-
 /// A caller's value, which may be a secret in any run.
 fn saves_register(instruction: &Instruction, frame: &FrameUse, position: usize) -> bool {
     const PROLOGUE: usize = 12;
@@ -124,6 +93,7 @@ impl Policy {
         linkage: &Linkage,
         knowledge: Knowledge,
         mask_all: bool,
+        is_program: bool,
     ) -> Self {
         let trained = knowledge.trained;
         let mut runs = vec![0u64; graph.instructions.len()];
@@ -138,30 +108,41 @@ impl Policy {
         }
         let suspects = suspects(image, graph, linkage, knowledge, &runs);
         let mut policy = Self { sites: vec![Site::default(); runs.len()], runs, presumed: 0 };
-        for (function, is_suspect) in graph.functions.iter().zip(suspects) {
-            let indices = function.blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
-            let instructions = graph.instructions_of(function);
-            let may_run_backwards = instructions
-                .clone()
+        let frames = FrameUse::of_all(graph);
+        for ((function, is_suspect), frame) in graph.functions.iter().zip(suspects).zip(&frames) {
+            let may_run_backwards = graph
+                .instructions_of(function)
                 .any(|instruction| matches!(instruction.mnemonic(), Mnemonic::Std | Mnemonic::Popfq));
-            let frame = (is_suspect || mask_all).then(|| FrameUse::of(instructions));
-            for (position, index) in indices.enumerate() {
+            let may_see_secrets = is_suspect || mask_all;
+            for (position, index) in graph.indices_of(function).enumerate() {
                 let (instruction, site) = (&graph.instructions[index], &mut policy.sites[index]);
                 site.may_run_backwards = may_run_backwards;
-                site.expects_no_mask = frame.is_none();
-                let Some(frame) = frame.as_ref().filter(|_| writes_memory(instruction)) else { continue };
-                site.is_private = frame.contains(instruction) && !frame.escapes;
+                site.expects_no_mask = !may_see_secrets;
+                site.is_private = frame.is_private(instruction);
+                if !may_see_secrets || !writes_memory(instruction) {
+                    continue;
+                }
                 let is_atomic = trained.atomic_stores.contains(&instruction.ip());
                 if trained.secret_stores.contains_key(&instruction.ip()) {
-                    site.freshness = if is_atomic { Freshness::WhileAlone } else { Freshness::Always };
+                    site.freshness =
+                        if is_atomic && !site.is_private { Freshness::WhileAlone } else { Freshness::Always };
                 } else if !is_atomic
                     && (mask_all || policy.runs[index] == 0 || saves_register(instruction, frame, position))
                 {
-                    site.freshness =
-                        if frame.contains(instruction) { Freshness::Always } else { Freshness::WhileAlone };
+                    site.freshness = if site.is_private { Freshness::Always } else { Freshness::WhileAlone };
                     policy.presumed += 1;
                 }
             }
+        }
+        if linkage.is_from_glibc() || is_program {
+            policy.leave_mutexes_plain(
+                graph,
+                &frames,
+                linkage.symbols.iter().copied().chain(image.static_symbols()),
+            );
+        }
+        for (address, prelude) in preludes::find(image, linkage, is_program) {
+            graph.index_of(address).into_iter().for_each(|index| policy.sites[index].prelude = Some(prelude));
         }
         if knowledge.copies_follow_source && !mask_all {
             policy.follow_sources(
@@ -175,6 +156,42 @@ impl Policy {
         }
         graph.blocks.iter().for_each(|block| policy.group_pushes(graph, block));
         policy
+    }
+
+    /// How many stores may change a mask while another thread is reading it.
+    pub fn racing_stores(&self) -> usize {
+        let changes_mask = |site: &&Site| matches!(site.freshness, Freshness::Always | Freshness::AsSource);
+        self.sites.iter().filter(changes_mask).filter(|site| !site.is_private).count()
+    }
+
+    /// The kernel reads and changes robust and priority-inheriting mutexes unasked, and knows no masks. So
+    /// `pthread_mutex_init` removes them, and the functions that link robust mutexes into a list add none.
+    fn leave_mutexes_plain<'a>(
+        &mut self,
+        graph: &Graph,
+        frames: &[FrameUse],
+        symbols: impl Iterator<Item = Symbol<'a>>,
+    ) {
+        let names_pending_mutex = |instruction: &Instruction| {
+            (instruction.segment_prefix(), instruction.memory_base()) == (Register::FS, Register::None)
+                && instruction.memory_displacement64() == u64::from(tls::ROBUST_PENDING)
+        };
+        let initialisers: Vec<_> = symbols
+            .filter(|symbol| symbol.is_defined && symbol.name == b"pthread_mutex_init")
+            .filter_map(|symbol| graph.function_at(symbol.address))
+            .collect();
+        let links_mutexes = |function: &Function| graph.instructions_of(function).any(names_pending_mutex);
+        for (id, function) in graph.functions.iter().enumerate() {
+            if initialisers.contains(&id) || links_mutexes(function) {
+                for index in graph
+                    .indices_of(function)
+                    .filter(|&index| !frames[id].contains(&graph.instructions[index]))
+                {
+                    self.sites[index].freshness = Freshness::Public;
+                    self.sites[index].is_private = initialisers.contains(&id);
+                }
+            }
+        }
     }
 
     /// Has the first of each run of public pushes clear the masks of them all.
@@ -211,8 +228,8 @@ impl Policy {
             return;
         }
         for index in indices().filter(|&index| writes_memory(&graph.instructions[index])) {
-            let is_push = graph.instructions[index].mnemonic() == Mnemonic::Push;
-            self.sites[index].freshness = if is_push { Freshness::Always } else { Freshness::AsSource };
+            let site = &mut self.sites[index];
+            site.freshness = if site.is_private { Freshness::Always } else { Freshness::AsSource };
         }
         copies
             .entries

@@ -61,6 +61,8 @@ impl<'a> Masker<'a> {
         (self.live, self.ahead, self.site) = (step.live_before, step.effects, step.site);
         self.flags_matter = step.live_before.intersects(Registers::FLAGS);
         self.give_back(step.effects[0].touched(), step.live_before);
+        self.has_borrowed |=
+            !self.borrowed.parks_nothing() || self.borrowed.spilled.iter().any(Option::is_some);
     }
 
     pub(super) fn end(&mut self, step: Step) {
@@ -186,6 +188,7 @@ impl<'a> Masker<'a> {
                 let holder = self.lasting_vector();
                 emit!(self.asm, Code::VEX_Vmovq_xmm_rm64, holder.xmm(), victim.full());
                 self.borrowed.parked[usize::from(victim.0)] = Some(holder);
+                self.has_borrowed = true;
                 victim
             }
             (None, None) => {
@@ -261,6 +264,7 @@ impl<'a> Masker<'a> {
         }
         self.borrowed.spilled[usize::from(victim.0)] = Some(Spill { slot, bytes });
         self.borrowed.slots_used += 1;
+        self.has_borrowed = true;
         victim
     }
 
@@ -275,8 +279,9 @@ impl<'a> Masker<'a> {
     /// Undoes all that `work` borrows, so that its code may run any number of times, or never.
     pub(super) fn isolated(&mut self, work: impl FnOnce(&mut Self)) {
         self.borrowed.draw = None;
-        let before = self.borrowed.clone();
+        let (before, flags_matter) = (self.borrowed.clone(), self.flags_matter);
         work(self);
+        self.flags_matter = flags_matter;
         for register in all_gprs().filter(|register| before.parked[usize::from(register.0)].is_none()) {
             self.unpark(register, Registers::ALL);
         }
@@ -296,23 +301,35 @@ impl<'a> Masker<'a> {
         if !self.flags_matter {
             return work(self);
         }
-        let saved = self.gpr();
-        let through_rax = |masker: &mut Self, code: &[u8]| {
-            let swap = |masker: &mut Self| {
-                if saved != Gpr::RAX {
-                    emit!(masker.asm, Code::Xchg_r64_RAX, saved.full(), Gpr::RAX.full());
-                }
-            };
-            swap(masker);
-            masker.asm.bytes(code);
-            swap(masker);
-        };
-        const LAHF_SETO_AL: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
-        const ADD_AL_127_SAHF: [u8; 3] = [0x04, 0x7f, 0x9e];
-        through_rax(self, &LAHF_SETO_AL);
+        let saved = self.save_flags();
         self.flags_matter = false;
         work(self);
         self.flags_matter = true;
-        through_rax(self, &ADD_AL_127_SAHF);
+        self.restore_flags(Some(saved));
+    }
+
+    /// Takes a register, and copies the status flags to it.
+    pub(super) fn save_flags(&mut self) -> Gpr {
+        const LAHF_SETO_AL: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
+        let saved = self.gpr();
+        self.in_place_of_rax(saved, &LAHF_SETO_AL);
+        saved
+    }
+
+    /// Can be done once for each `save_flags`.
+    pub(super) fn restore_flags(&mut self, saved: Option<Gpr>) {
+        const ADD_AL_127_SAHF: [u8; 3] = [0x04, 0x7f, 0x9e];
+        saved.into_iter().for_each(|saved| self.in_place_of_rax(saved, &ADD_AL_127_SAHF));
+    }
+
+    fn in_place_of_rax(&mut self, register: Gpr, code: &[u8]) {
+        let swap = |masker: &mut Self| {
+            if register != Gpr::RAX {
+                emit!(masker.asm, Code::Xchg_r64_RAX, register.full(), Gpr::RAX.full());
+            }
+        };
+        swap(self);
+        self.asm.bytes(code);
+        swap(self);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A secrecy byte lies as far from its mask as the mask does from the data. It is 0xff for public
 //! data and zero for secret data, so that untouched memory means the same as at the other levels.
+//! It is written after the mask and read before it, so a store that keeps a mask never shows a stale one.
 
 use iced_x86::{Code, Register};
 use tacit_abi::tls;
@@ -48,17 +49,22 @@ impl Masker<'_> {
     }
 
     /// Follows a masked store.
-    pub(super) fn mark_secret(&mut self, of: Memory, bytes: usize) {
+    pub(super) fn mark_masked(&mut self, of: Memory, bytes: usize) {
         if self.keeps_secrecy() {
             self.set_secrecy(of, bytes, 0);
         }
     }
 
-    /// A register with the mask bits that apply. Sets the zero flag if there are none.
+    /// A register with the mask bits that apply. At level `base`, sets the zero flag if there are none.
     pub(super) fn applied_mask(&mut self, of: Memory, bytes: usize) -> Gpr {
         const NOT: BySize = BySize([Code::Not_rm8, Code::Not_rm16, Code::Not_rm32, Code::Not_rm64]);
         const AND: BySize =
             BySize([Code::And_r8_rm8, Code::And_r16_rm16, Code::And_r32_rm32, Code::And_r64_rm64]);
+        if !self.keeps_secrecy() {
+            let mask = self.gpr();
+            emit!(self.asm, BySize::LOAD.of(bytes), mask.sized(bytes.max(4)), of.mask());
+            return mask;
+        }
         let secrecy = self.secrecy_of(of);
         let mask = Gpr::of(secrecy.base);
         emit!(self.asm, BySize::LOAD.of(bytes), mask.sized(bytes.max(4)), secrecy.mask());
@@ -68,19 +74,29 @@ impl Masker<'_> {
     }
 
     pub(super) fn load_gpr_by_secrecy(&mut self, to: Gpr, from: Memory, bytes: usize) {
-        let value = self.applied_mask(from, bytes);
-        emit!(self.asm, BySize::XOR.of(bytes), value.sized(bytes), from.data());
+        let value = self.gpr();
+        emit!(self.asm, BySize::LOAD.of(bytes), value.sized(bytes.max(4)), from.data());
+        let mask = self.applied_mask(from, bytes);
+        emit!(self.asm, Code::Xor_r64_rm64, value.full(), mask.full());
         emit!(self.asm, Code::Mov_r64_rm64, to.full(), value.full());
+    }
+
+    pub(super) fn load_mask_by_secrecy(&mut self, to: Vector, of: Memory, bytes: usize) {
+        let (secrecy, to, load) = (self.secrecy_of(of), to.sized(bytes), low_load(bytes));
+        emit!(self.asm, load, to, secrecy.mask());
+        if bytes >= 16 {
+            return emit!(self.asm, vector_and_not(bytes), to, to, of.mask());
+        }
+        let mask = self.vector().xmm();
+        emit!(self.asm, load, mask, of.mask());
+        emit!(self.asm, vector_and_not(bytes), to, to, mask);
     }
 
     pub(super) fn load_vector_by_secrecy(&mut self, to: Vector, from: Memory, bytes: usize) {
         self.pin(to);
-        let secrecy = self.secrecy_of(from);
-        let (value, mask, load) = (to.sized(bytes), self.vector().sized(bytes), low_load(bytes));
-        emit!(self.asm, load, value, secrecy.mask());
-        emit!(self.asm, load, mask, from.mask());
-        emit!(self.asm, vector_and_not(bytes), mask, value, mask);
-        emit!(self.asm, load, value, from.data());
+        let value = to.sized(bytes);
+        emit!(self.asm, low_load(bytes), value, from.data());
+        let mask = self.applied_vector_mask(from, bytes).sized(bytes);
         emit!(self.asm, vector_xor(bytes), value, value, mask);
     }
 }

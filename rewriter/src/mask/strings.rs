@@ -1,6 +1,7 @@
 //! Templates for string instructions, as loops over the other templates' loads and stores.
 
 use iced_x86::{Code, Instruction, Mnemonic, Register};
+use tacit_abi::tls;
 
 use super::access::{Value, vector_store};
 use super::{BySize, Freshness, Masker, Step};
@@ -55,11 +56,12 @@ impl Masker<'_> {
         }
         // Taken once, outside the loop.
         let stride = self.site.may_run_backwards.then(|| self.stride(bytes));
-        if repeats && stores && stride.is_none() {
+        if repeats && stores && stride.is_none() && !self.is_frugal {
             self.briefly(|masker| masker.with_flags_saved(|masker| masker.bulk(operation, bytes)));
         }
         let (again, done) = (self.asm.label_here(), self.asm.new_label());
         if repeats {
+            self.mark_safe_point();
             self.asm.short_branch(&JRCXZ, Target::Label(done));
         }
         self.isolated(|masker| masker.element(operation, bytes));
@@ -85,11 +87,13 @@ impl Masker<'_> {
         let stride = self.gpr_among(Registers::GENERAL - Gpr::RAX);
         self.briefly(|masker| {
             masker.with_flags_saved(|masker| {
-                let (asm, red_zone) = (&mut masker.asm, i64::from(tacit_abi::RED_ZONE));
-                emit!(asm, Code::Lea_r64_m, Register::RSP, Memory::at(Register::RSP, -red_zone).data());
+                // The program's own stack may have no room for the flags.
+                let (asm, own_stack) = (&mut masker.asm, Memory::thread(tls::RUNTIME_STACK).data());
+                emit!(asm, Code::Mov_r64_rm64, stride.full(), own_stack);
+                emit!(asm, Code::Xchg_rm64_r64, stride.full(), Register::RSP);
                 emit!(asm, Code::Pushfq);
-                emit!(asm, Code::Pop_r64, stride.full());
-                emit!(asm, Code::Lea_r64_m, Register::RSP, Memory::at(Register::RSP, red_zone).data());
+                emit!(asm, Code::Xchg_rm64_r64, stride.full(), Register::RSP);
+                emit!(asm, Code::Mov_r64_rm64, stride.full(), at(stride).data());
                 emit!(asm, Code::Bt_rm32_imm8, stride.dword(), DIRECTION_BIT);
                 emit!(asm, Code::Sbb_r64_rm64, stride.full(), stride.full());
                 emit!(asm, Code::Or_rm64_imm8, stride.full(), 1);
@@ -100,8 +104,6 @@ impl Masker<'_> {
     }
 
     fn element(&mut self, operation: Operation, bytes: usize) {
-        const COMPARE: BySize =
-            BySize([Code::Cmp_r8_rm8, Code::Cmp_r16_rm16, Code::Cmp_r32_rm32, Code::Cmp_r64_rm64]);
         let loaded = |masker: &mut Self, pointer: Gpr| {
             let value = masker.gpr_among(Registers::GENERAL - Gpr::RAX);
             masker.load_gpr(value, at(pointer), bytes);
@@ -123,7 +125,7 @@ impl Masker<'_> {
                 self.flags_matter = false;
                 let left = if operation == Operation::Scan { Gpr::RAX } else { loaded(self, Gpr::RSI) };
                 let right = loaded(self, Gpr::RDI);
-                emit!(self.asm, COMPARE.of(bytes), left.sized(bytes), right.sized(bytes));
+                emit!(self.asm, BySize::COMPARE.of(bytes), left.sized(bytes), right.sized(bytes));
             }
         }
     }
@@ -145,13 +147,14 @@ impl Masker<'_> {
             self.leave_if_overlapping(done);
         }
         let (again, count) = (self.asm.label_here(), (BULK / bytes) as i32);
+        self.mark_safe_point();
         emit!(self.asm, Code::Cmp_rm64_imm8, Register::RCX, count);
         self.asm.branch(Code::Jb_rel32_64, Target::Label(done));
         self.isolated(|masker| {
             if operation == Operation::Move {
                 masker.load_vector(value, at(Gpr::RSI), BULK);
             }
-            if masker.site.freshness == Freshness::Public {
+            if masker.stores_plainly() {
                 emit!(masker.asm, vector_store(BULK), at(Gpr::RDI).data(), value.xmm());
                 masker.mark_public(at(Gpr::RDI), BULK);
             } else {

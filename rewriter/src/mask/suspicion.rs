@@ -24,17 +24,15 @@ pub fn suspects(
 ) -> Vec<bool> {
     let mut search = Suspicion { image, graph, linkage, runs, suspect: vec![false; graph.functions.len()] };
     let sites = knowledge.trained.secret_stores.keys().chain(knowledge.trained.secret_loads.keys());
-    let touching: Vec<_> = sites.filter_map(|&address| search.function_at(address)).collect();
+    let touching: Vec<_> = sites.filter_map(|&address| graph.function_at(address)).collect();
     search.add(touching.clone());
     for variants in search.variant_groups() {
         if variants.iter().any(|variant| touching.contains(variant)) {
             search.add(variants);
         }
     }
-    let is_c_library =
-        linkage.soname().is_some_and(|name| name.starts_with(b"libc.so") || name.starts_with(b"ld-linux"));
     let is_untrained = knowledge.trained.blocks.is_empty() && knowledge.saw_secrets;
-    if (is_untrained || !touching.is_empty()) && !is_c_library {
+    if (is_untrained || !touching.is_empty()) && !linkage.is_c_library() {
         // With threads, a needless mask on an atomic word could be read half-changed.
         let qualifies = |function: &Function| {
             !search.has_run(function)
@@ -64,12 +62,6 @@ impl Suspicion<'_> {
         }
     }
 
-    fn function_at(&self, address: u64) -> Option<usize> {
-        self.graph
-            .index_of(address)
-            .map(|index| self.graph.blocks[self.graph.block_containing(index)].function)
-    }
-
     fn has_run(&self, function: &Function) -> bool {
         function.blocks.iter().any(|&block| self.runs[self.graph.blocks[block].instructions.start] > 0)
     }
@@ -87,13 +79,13 @@ impl Suspicion<'_> {
             self.linkage.symbols.iter().filter(|symbol| symbol.is_resolver).map(|symbol| symbol.address);
         let resolvers = exported
             .chain(self.linkage.resolvers.iter().copied())
-            .filter_map(|address| self.function_at(address));
+            .filter_map(|address| self.graph.function_at(address));
         let variants = |resolver: usize| {
             let taken = self
                 .graph
                 .instructions_of(&self.graph.functions[resolver])
                 .filter_map(|instruction| addresses_taken(instruction, self.image));
-            taken.filter_map(|address| self.function_at(address)).collect()
+            taken.filter_map(|address| self.graph.function_at(address)).collect()
         };
         resolvers.map(variants).collect()
     }

@@ -10,7 +10,7 @@ use super::access::{Value, vector_xor};
 use super::forms::{Class, Form, register_class};
 use super::operands::{is_high_byte, with_memory, with_register};
 use super::{BySize, Freshness, Masker, Step, words};
-use crate::assembler::{Memory, Target, emit};
+use crate::assembler::{Memory, emit};
 use crate::code::{Gpr, Registers, Vector};
 
 /// Moves between a vector register's low bytes and memory. As loads, they zero the rest.
@@ -125,12 +125,19 @@ impl Masker<'_> {
                 self.asm.put(*instruction);
             }
             Form::Load => self.load(step),
-            Form::Store if self.site.freshness != Freshness::Public => self.secret_store(step),
+            Form::Store if self.site.freshness != Freshness::Public => self.masked_store(step),
             Form::Store | Form::PlainStore => {
                 let to = self.address(instruction);
-                self.store_publicly(to, instruction.memory_size().size(), |masker| {
-                    masker.asm.put(*instruction)
-                });
+                self.site.freshness = Freshness::Public;
+                self.store_publicly(
+                    to,
+                    instruction.memory_size().size(),
+                    |masker| masker.asm.put(*instruction),
+                    |masker| match form {
+                        Form::Store => masker.masked_store(step),
+                        _ => masker.store_through_memory(step, to),
+                    },
+                );
             }
             Form::Update
                 if self.site.freshness == Freshness::Public
@@ -201,6 +208,7 @@ impl Masker<'_> {
             }
             _ if loads_through_memory(instruction) => {
                 let (slot, word) = (Memory::thread(tls::OPERAND), self.gpr());
+                self.has_borrowed = true;
                 for (offset, size) in words(bytes) {
                     self.load_gpr(word, from.plus(offset), size);
                     emit!(self.asm, BySize::STORE.of(size), slot.plus(offset).data(), word.sized(size));
@@ -251,7 +259,18 @@ impl Masker<'_> {
         }
     }
 
-    fn secret_store(&mut self, step: Step) {
+    /// For a store that has no register form.
+    fn store_through_memory(&mut self, step: Step, to: Memory) {
+        let (slot, word) = (Memory::thread(tls::OPERAND), self.gpr());
+        self.has_borrowed = true;
+        self.asm.put(with_memory(step.instruction, slot));
+        for (offset, size) in words(step.instruction.memory_size().size()) {
+            emit!(self.asm, BySize::LOAD.of(size), word.sized(size.max(4)), slot.plus(offset).data());
+            self.store_gpr(to.plus(offset), Value::spare(word), size);
+        }
+    }
+
+    fn masked_store(&mut self, step: Step) {
         let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
         let source = instruction.op1_register();
         self.flags_matter = step.live_after.intersects(Registers::FLAGS);
@@ -308,41 +327,5 @@ impl Masker<'_> {
         self.asm.put(with_register(instruction, value.sized(bytes)));
         self.flags_matter = step.live_after.intersects(Registers::FLAGS);
         self.store_gpr(place, Value::spare(value), bytes);
-    }
-
-    /// Has the runtime remove any mask from the operand, then runs the instruction as it is.
-    fn in_place(&mut self, instruction: &Instruction) {
-        let (place, bytes) = (self.address(instruction), instruction.memory_size().size());
-        let unmask = |masker: &mut Self| {
-            masker.isolated(|masker| {
-                let address = masker.gpr().full();
-                emit!(masker.asm, Code::Lea_r64_m, address, place.data());
-                emit!(masker.asm, Code::Mov_rm64_r64, Memory::thread(tls::ARGUMENT).data(), address);
-            });
-            masker.request(if bytes == 0 {
-                request::UNMASK_XSAVE
-            } else {
-                request::UNMASK | (bytes as u32) << 8
-            });
-        };
-        if (1..=16).contains(&bytes) {
-            self.with_flags_saved(|masker| {
-                let (masked, done) = (masker.asm.new_label(), masker.asm.new_label());
-                for (offset, size) in words(bytes) {
-                    emit!(masker.asm, BySize::COMPARE_CONSTANT.of(size), place.plus(offset).mask(), 0);
-                    masker.asm.branch(Code::Jne_rel32_64, Target::Label(masked));
-                }
-                masker.asm.bind(done);
-                masker.out_of_line(masked, |masker| {
-                    unmask(masker);
-                    masker.asm.jump(Target::Label(done));
-                });
-            });
-        } else {
-            unmask(self);
-            // Saving or restoring state involves every vector register.
-            self.settle();
-        }
-        self.asm.put(*instruction);
     }
 }

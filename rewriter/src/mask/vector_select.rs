@@ -1,11 +1,11 @@
 //! Templates for gathers and masked moves, which access only the elements that a register selects.
 
-use iced_x86::{Instruction, OpKind, Register};
+use iced_x86::{Code, Instruction, OpKind, Register};
 
+use super::Masker;
 use super::access::{vector_load, vector_xor};
 use super::operands::with_memory;
 use super::secrecy::vector_and_not;
-use super::{Freshness, Masker};
 use crate::assembler::{Memory, emit};
 use crate::code::Vector;
 
@@ -13,40 +13,65 @@ fn behind_gs(instruction: &Instruction, place: Memory) -> Instruction {
     with_memory(instruction, Memory { segment: Register::GS, ..place })
 }
 
+/// The load that selects the same elements as `store`.
+fn matching_load(store: &Instruction) -> Instruction {
+    let mut load = *store;
+    load.set_code(match (store.memory_size().element_size(), store.memory_size().size()) {
+        (4, 16) => Code::VEX_Vpmaskmovd_xmm_xmm_m128,
+        (4, _) => Code::VEX_Vpmaskmovd_ymm_ymm_m256,
+        (_, 16) => Code::VEX_Vpmaskmovq_xmm_xmm_m128,
+        _ => Code::VEX_Vpmaskmovq_ymm_ymm_m256,
+    });
+    load.set_op0_kind(OpKind::Register);
+    load.set_op2_kind(OpKind::Memory);
+    load
+}
+
 impl Masker<'_> {
     pub(super) fn selective(&mut self, instruction: &Instruction) {
         let place = self.address(instruction);
         let is_store = instruction.op0_kind() == OpKind::Memory;
         let value = instruction.op_register(if is_store { 2 } else { 0 });
-        let bytes = value.size();
-        // The instruction writes its destination after the masks are in here.
+        let (bytes, xor) = (value.size(), vector_xor(value.size()));
         self.pin(Vector::of(value));
-        let (other, xor) = (self.vector().sized(bytes), vector_xor(bytes));
-
         if !is_store {
-            self.load_selected(behind_gs(instruction, place), other);
-            if self.keeps_secrecy() {
-                let (secrecy, public) = (self.secrecy_of(place), self.vector().sized(bytes));
-                self.load_selected(behind_gs(instruction, secrecy), public);
-                emit!(self.asm, vector_and_not(bytes), other, public, other);
-            }
+            // The instruction may overwrite its selector.
+            let (mut again, selector) = (*instruction, if instruction.is_vsib() { 2 } else { 1 });
+            let copy = self.vector().sized(bytes);
+            emit!(self.asm, vector_load(bytes), copy, instruction.op_register(selector));
+            again.set_op_register(selector, copy);
             self.asm.put(*instruction);
-            emit!(self.asm, xor, value, value, other);
-        } else if self.site.freshness == Freshness::Public {
-            self.asm.put(*instruction);
-            emit!(self.asm, xor, other, other, other);
-            self.store_selected(behind_gs(instruction, place), other);
-        } else {
-            let mask = self.mask_for(place, bytes).sized(bytes);
-            emit!(self.asm, xor, other, value, mask);
-            self.store_selected(behind_gs(instruction, place), mask);
-            self.store_selected(*instruction, other);
-            if self.keeps_secrecy() {
-                let secrecy = self.secrecy_of(place);
-                emit!(self.asm, xor, other, other, other);
-                self.store_selected(behind_gs(instruction, secrecy), other);
-            }
+            let mask = self.selected_masks(&again, place, bytes).sized(bytes);
+            return emit!(self.asm, xor, value, value, mask);
         }
+        let present = |masker: &mut Self| masker.selected_masks(&matching_load(instruction), place, bytes);
+        let mask = self.choose_mask(place, bytes, present).sized(bytes);
+        let masked = self.vector().sized(bytes);
+        emit!(self.asm, xor, masked, value, mask);
+        self.store_selected(behind_gs(instruction, place), mask);
+        self.store_selected(*instruction, masked);
+        if self.keeps_secrecy() {
+            let secrecy = self.secrecy_of(place);
+            emit!(self.asm, xor, masked, masked, masked);
+            self.store_selected(behind_gs(instruction, secrecy), masked);
+        }
+    }
+
+    /// A register with the masks of the elements that `load` selects, and zeros for the others.
+    fn selected_masks(&mut self, load: &Instruction, place: Memory, bytes: usize) -> Vector {
+        let mask = self.vector();
+        self.briefly(|masker| {
+            let public = masker.keeps_secrecy().then(|| {
+                let (secrecy, public) = (masker.secrecy_of(place), masker.vector().sized(bytes));
+                masker.load_selected(behind_gs(load, secrecy), public);
+                public
+            });
+            masker.load_selected(behind_gs(load, place), mask.sized(bytes));
+            if let Some(public) = public {
+                emit!(masker.asm, vector_and_not(bytes), mask.sized(bytes), public, mask.sized(bytes));
+            }
+        });
+        mask
     }
 
     /// Zeroes the elements that are not selected, and keeps the selector.

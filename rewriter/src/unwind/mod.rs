@@ -33,6 +33,7 @@ impl Frame<'_> {
 
 pub struct Frames<'a> {
     section: EhFrame<Bytes<'a>>,
+    address: u64,
     bases: BaseAddresses,
     /// In order of address.
     pub frames: Vec<Frame<'a>>,
@@ -68,7 +69,7 @@ impl<'a> Frames<'a> {
             frames.push(Frame { entry, handlers });
         }
         frames.sort_by_key(|frame| frame.entry.initial_address());
-        Ok(Self { section, bases, frames })
+        Ok(Self { section, address, bases, frames })
     }
 }
 

@@ -50,7 +50,12 @@ impl Frames<'_> {
             .map_err(|error| Problem::malformed(format!("unwind tables: {error}")))?;
         let mut frames = section.0.into_vec();
         frames.extend([0; 4]);
-        let index = index(&frames, frames_address)?;
+        // A signal handler is shown an original address, from which it may unwind.
+        let originals =
+            self.frames.iter().map(|frame| &frame.entry).filter(|entry| !entry.is_signal_trampoline());
+        let originals =
+            originals.map(|entry| [entry.initial_address(), self.address + entry.offset() as u64]);
+        let index = index(&frames, frames_address, originals.collect())?;
         Ok(Tables { handlers, frames, index })
     }
 
@@ -171,12 +176,11 @@ impl Frames<'_> {
     }
 }
 
-/// The sorted search table of `.eh_frame_hdr`, which follows the frames.
-fn index(frames: &[u8], frames_address: u64) -> Result<Vec<u8>, Problem> {
+/// The sorted search table of `.eh_frame_hdr`, which follows the frames. `rows` are those for other entries.
+fn index(frames: &[u8], frames_address: u64, mut rows: Vec<[u64; 2]>) -> Result<Vec<u8>, Problem> {
     let address = frames_address + frames.len() as u64;
     let (section, bases) =
         (EhFrame::new(frames, LittleEndian), BaseAddresses::default().set_eh_frame(frames_address));
-    let mut rows = Vec::new();
     let mut entries = section.entries(&bases);
     while let Some(entry) = entries.next()? {
         if let CieOrFde::Fde(partial) = entry {

@@ -1,114 +1,116 @@
-//! Starts the program's handler on a frame of the runtime's making, and returns from it.
+//! Starts the program's handler, on a frame like the one that the kernel would have made for the original.
 
-use tacit_abi::{MAGIC, RED_ZONE, tls};
+use tacit_abi::RED_ZONE;
 
-use super::actions::{Action, blocked_reserved, set_blocked_reserved};
-use super::context::{BY_NUMBER, Context, Info, RIP, RSP};
-use super::{RESERVED, in_runtime};
-use crate::gate::{Frame, Saved};
-use crate::modules::{self, Place};
-use crate::stop::stop;
-use crate::sys::{self, address_of, peek, poke};
-use crate::{masks, thread};
+use super::actions::{self, Action, SIG_DFL, SIG_IGN};
+use super::alternate_stack::Stack;
+use super::context::{Context, FLAGS, Frame, Info, RAX, RDI, RDX, RIP, RSI, RSP};
+use super::resumption::{self, Watch};
+use super::{RESERVED, bit, blocking, faults, state};
+use crate::probe::through_kernel;
+use crate::sys::{SIGSEGV, poke};
+use crate::{masks, modules, thread};
 
-/// Lies below the kernel's frame, and begins as such a frame does.
-#[repr(C)]
-pub struct Record {
-    restorer: u64,
-    context: Context,
-    /// The C library's `ucontext_t` has a longer signal mask than the kernel's.
-    rest_of_mask: [u64; 15],
-    pub info: Info,
-    magic: [u8; 8],
-    real_context: u64,
-    scratch: [u8; (tls::END - tls::SCRATCH) as usize],
-}
-
-/// The gate's frame, if the signal came while the runtime was serving the program.
-fn interrupted_request(context: &Context, frame: u64) -> Option<&'static Frame> {
-    // SAFETY: the gate's frame stays on the stack above while the runtime serves its request.
-    (in_runtime(context.registers[RIP]) && frame != 0).then(|| unsafe { &*(frame as *const Frame) })
-}
-
-/// Shows the program the state it had at the gate, so that it can unwind from its handler.
-fn show_frame(shown: &mut Context, frame: &Frame) {
-    use Saved::*;
-    let numbers = (0..16).filter(|&number| BY_NUMBER[number] != RSP);
-    for (number, saved) in
-        numbers.zip([Rax, Rcx, Rdx, Rbx, Rbp, Rsi, Rdi, R8, R9, R10, R11, R12, R13, R14, R15])
-    {
-        shown.registers[BY_NUMBER[number]] = frame.get(saved);
+/// Delivers a signal that no instruction raised. `context` has the real mask that it arrived under.
+pub fn deliver_sent(info: &Info, waiting_mask: Option<u64>, watch: Option<Watch>, context: &mut Context) {
+    let (signal, action) = (info.signal(), actions::take(info.signal()));
+    match action.handler {
+        SIG_DFL if RESERVED & bit(signal) != 0 => take_default_action(info, context),
+        // The program has changed its mind since, so the kernel knows what to do.
+        SIG_DFL => info.requeue(),
+        SIG_IGN => {}
+        _ => return enter(info, &action, waiting_mask, watch, context),
     }
-    shown.registers[RSP] = frame.stack_pointer();
-    shown.registers[RIP] = frame.return_address;
+    blocking::believe(state().blocked_reserved.get());
 }
 
-/// Fills the record at `address`, and returns the handler to jump to.
-pub fn enter(signal: u64, action: &Action, info: &Info, context: &Context, address: u64) -> u64 {
-    // SAFETY: the entry code set this space aside, and every bit pattern is a valid record.
-    let record = unsafe { &mut *(address as *mut Record) };
-    record.restorer = action.restorer;
-    record.context = *context;
-    record.context.mask |= blocked_reserved();
-    record.rest_of_mask = [0; 15];
-    record.info = *info;
-    record.magic = MAGIC;
-    record.real_context = address_of(context);
-    record.scratch = thread::get(tls::SCRATCH);
-    if let Some(frame) = interrupted_request(context, thread::get(tls::FRAME)) {
-        show_frame(&mut record.context, frame);
-        masks::clear(
-            context.registers[RSP] - u64::from(RED_ZONE),
-            frame.stack_pointer() - context.registers[RSP],
-        );
+/// Delivers a signal that the instruction in `context` raised. Such a one is neither blocked nor ignored.
+pub fn deliver_fault(info: &Info, watch: Option<Watch>, context: &mut Context) {
+    let action = actions::take(info.signal());
+    if action.is_handler() && state().blocked_reserved.get() & bit(info.signal()) == 0 {
+        enter(info, &action, None, watch, context);
+    } else {
+        faults::stop_if_denied_execution();
+        take_default_action(info, context);
     }
-    masks::clear(address, context.vectors + context.vectors_len() - address);
-    thread::set(tls::FRAME, 0u64);
+}
+
+/// Has the program die as it resumes, so that a core file shows where it was.
+fn take_default_action(info: &Info, context: &mut Context) {
+    actions::set_real(info.signal(), SIG_DFL);
+    info.requeue();
+    context.mask = !bit(info.signal());
+}
+
+/// Where the kernel would put the frame and the vector state, if they fit there.
+fn place(action: &Action, context: &Context) -> Option<(u64, u64)> {
+    let (stack, pointer) = (state().alternate_stack.get(), context.registers[RSP]);
+    let below_red_zone = pointer.wrapping_sub(RED_ZONE.into());
+    let other_top =
+        stack.top().filter(|_| action.wants_alternate_stack() && !stack.is_in_use(below_red_zone));
+    let top = other_top.unwrap_or(below_red_zone);
+    let vectors = top.wrapping_sub(context.vectors_len()) & !63;
+    let frame = (vectors.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
+    let must_fit = other_top.is_some() || stack.is_in_use(pointer);
+    let len = (vectors.wrapping_sub(frame) + context.vectors_len()).next_multiple_of(8);
+    ((!must_fit || stack.holds(frame)) && through_kernel::can_overwrite(frame, len))
+        .then_some((frame, vectors))
+}
+
+fn enter(
+    info: &Info,
+    action: &Action,
+    waiting_mask: Option<u64>,
+    watch: Option<Watch>,
+    context: &mut Context,
+) {
+    /// The direction, trap and resume flags.
+    const CLEARED_FLAGS: u64 = 0x1_0500;
+    let Some((address, vectors)) = place(action, context) else {
+        // The kernel answers a frame that does not fit with SIGSEGV.
+        let overflow = Info::from_kernel(SIGSEGV);
+        return match info.signal() {
+            SIGSEGV => take_default_action(&overflow, context),
+            _ => deliver_fault(&overflow, None, context),
+        };
+    };
+    let mut frame = Frame { restorer: action.restorer, context: *context, info: *info };
+    let original = modules::original_of(context.pc());
+    if info.code > 0 && info.address == context.pc() {
+        frame.info.address = original;
+    }
+    let shown = &mut frame.context;
+    shown.registers[RIP] = original;
+    shown.reserved = resumption::note(context, original, watch);
+    shown.mask |= state().blocked_reserved.get();
+    shown.alternate_stack = state().alternate_stack.get();
+    shown.vectors = vectors;
+    if shown.alternate_stack.disarms() {
+        state().alternate_stack.set(Stack::DISABLED);
+    }
+
+    masks::clear(address, vectors + context.vectors_len() - address);
+    poke(address, frame);
+    // SAFETY: the kernel wrote the source, and `place` found the destination writable.
+    unsafe {
+        core::ptr::copy_nonoverlapping(
+            context.vectors as *const u8,
+            vectors as *mut u8,
+            context.vectors_len() as usize,
+        )
+    };
     // The interrupted code may be about to store a generator state that it has already read.
     thread::reseed_home();
 
-    let blocked = record.context.mask | action.blocked_during(signal);
-    set_blocked_reserved(blocked);
-    sys::set_signal_mask(blocked & !RESERVED);
-    action.handler
-}
-
-pub fn sigreturn(frame: &Frame) -> ! {
-    sys::set_signal_mask(!0);
-    let address = frame.stack_pointer() - 8;
-    let field = |offset: usize| address + offset as u64;
-    if peek::<[u8; 8]>(field(core::mem::offset_of!(Record, magic))) != MAGIC {
-        stop!("the program returns from a signal frame that it made itself, which is not supported");
-    }
-    let shown: Context = masks::read(field(core::mem::offset_of!(Record, context)));
-    // SAFETY: the magic number shows that `enter` filled this record.
-    let record = unsafe { &*(address as *const Record) };
-    let mut real: Context = peek(record.real_context);
-    thread::set(tls::SCRATCH, record.scratch);
-
-    match interrupted_request(&real, thread::get(tls::FRAME)) {
-        Some(frame) if shown.registers[RIP] == frame.return_address => {}
-        _ => {
-            check_resumption(real.registers[RIP], shown.registers[RIP]);
-            real.registers = shown.registers;
-        }
-    }
-    real.alternate_stack = shown.alternate_stack;
-    real.mask = shown.mask & !RESERVED;
-    set_blocked_reserved(shown.mask);
-    masks::unmask(real.vectors, real.vectors_len());
-    poke(record.real_context, real);
-    // SAFETY: that is the frame which the kernel made for this signal, and nothing below it is live.
-    unsafe {
-        core::arch::asm!("mov rsp, {}", "jmp tacit_sigreturn", in(reg) record.real_context, options(noreturn))
-    }
-}
-
-/// A handler that skips an instruction counts the original's bytes, not the copy's.
-fn check_resumption(interrupted: u64, resumed: u64) {
-    const LONGEST_INSTRUCTION: u64 = 15;
-    let in_copy = modules::containing(resumed).is_some_and(|module| module.in_code(resumed));
-    if in_copy && (1..=LONGEST_INSTRUCTION).contains(&resumed.abs_diff(interrupted)) {
-        stop!("a signal handler steps over the instruction at {}, which was rewritten", Place(interrupted));
-    }
+    context.mask =
+        blocking::believe(waiting_mask.unwrap_or(frame.context.mask) | action.blocked_during(info.signal()));
+    context.reset_vectors();
+    let registers = &mut context.registers;
+    registers[RIP] = action.handler;
+    registers[RSP] = address;
+    registers[RDI] = info.signal();
+    registers[RSI] = address + core::mem::offset_of!(Frame, info) as u64;
+    registers[RDX] = address + core::mem::offset_of!(Frame, context) as u64;
+    registers[RAX] = 0;
+    registers[FLAGS] &= !CLEARED_FLAGS;
 }

@@ -4,16 +4,32 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Arguments;
 use crate::elf::Segment;
-use crate::masks;
-use crate::signals::without_handlers;
-use crate::sys::{self, peek};
+use crate::masks::{self, Fault};
+use crate::sys::{self, nr, peek};
 
 static CLOCK_GETTIME: AtomicU64 = AtomicU64::new(0);
+static VDSO: AtomicU64 = AtomicU64::new(0);
 
-pub fn init(vdso: u64) {
-    if vdso != 0 {
+/// `is_hidden` says whether /proc has been kept from telling the program where the vDSO is. If not, nobody
+/// may run it, so that the program stops if it tries.
+pub fn init(vdso: u64, is_hidden: bool) {
+    VDSO.store(vdso, Relaxed);
+    if vdso != 0 && is_hidden {
         CLOCK_GETTIME.store(find(vdso, b"__vdso_clock_gettime").unwrap_or(0), Relaxed);
+    } else if vdso != 0 {
+        sys::insist("mprotect", nr::MPROTECT, [vdso, vdso_len(vdso), sys::PROT_READ]);
     }
+}
+
+pub fn is_in_vdso(address: u64) -> bool {
+    let vdso = VDSO.load(Relaxed);
+    vdso != 0 && address.wrapping_sub(vdso) < vdso_len(vdso)
+}
+
+/// Its section headers come last.
+fn vdso_len(vdso: u64) -> u64 {
+    const SECTION_BYTES: u64 = 64;
+    sys::page_up(peek::<u64>(vdso + 40) + SECTION_BYTES * u64::from(peek::<u16>(vdso + 60)))
 }
 
 fn find(vdso: u64, name: &[u8]) -> Option<u64> {
@@ -38,24 +54,23 @@ fn now(clock: u64) -> Option<[u64; 2]> {
     // SAFETY: that is the signature of the vDSO's function.
     let function: extern "C" fn(u64, &mut [u64; 2]) -> i32 = unsafe { core::mem::transmute(function) };
     let mut time = [0; 2];
-    (without_handlers(|| function(clock, &mut time)) == 0).then_some(time)
+    (function(clock, &mut time) == 0).then_some(time)
 }
 
 /// The result of the call, if it asks for the time and the vDSO can answer.
-pub fn read(number: u64, [first, second, ..]: Arguments) -> Option<u64> {
+pub fn read(number: u64, [first, second, ..]: Arguments) -> Result<Option<u64>, Fault> {
     const GETTIMEOFDAY: u64 = 96;
     const TIME: u64 = 201;
     const CLOCK_GETTIME: u64 = 228;
     const REALTIME: u64 = 0;
     const REALTIME_COARSE: u64 = 5;
-    match number {
-        CLOCK_GETTIME => masks::write(second, now(first)?),
+    let written = match number {
+        CLOCK_GETTIME => now(first).map(|time| masks::write(second, time)),
         GETTIMEOFDAY if first != 0 && second == 0 => {
-            let [seconds, nanoseconds] = now(REALTIME)?;
-            masks::write(first, [seconds, nanoseconds / 1000]);
+            now(REALTIME).map(|[seconds, nanoseconds]| masks::write(first, [seconds, nanoseconds / 1000]))
         }
-        TIME if first == 0 => return Some(now(REALTIME_COARSE)?[0]),
-        _ => return None,
-    }
-    Some(0)
+        TIME if first == 0 => return Ok(now(REALTIME_COARSE).map(|time| time[0])),
+        _ => None,
+    };
+    Ok(written.transpose()?.map(|()| 0))
 }

@@ -1,21 +1,28 @@
-//! System calls. Most are described by a row of `table`; those that change the address space,
-//! threads or signals have code of their own.
+//! System calls. Most are described by `tacit_abi::calls`; those that change the address space, threads
+//! or signals have code of their own.
 
+mod advice;
 mod buffers;
 mod clock;
-mod memory;
-mod multiplexed;
+mod files;
+mod futex;
+mod locking;
+mod mappings;
+mod messages;
 mod process;
-mod table;
+mod remapping;
 mod transfer;
 
-pub use clock::init;
+pub use clock::{init, is_in_vdso};
+
+use tacit_abi::calls::{self, Effect, Refusal, Row};
 
 use crate::gate::{Frame, Saved};
+use crate::masks::{self, Fault};
 use crate::stop::stop;
 use crate::sys::{self, nr};
-use crate::{debugger, folder, masks, signals};
-use table::Row;
+use crate::{debugger, folder, initial_stack, limits, signals, thread};
+use transfer::Transfer;
 
 type Arguments = [u64; 6];
 
@@ -25,82 +32,97 @@ enum Outcome {
     Proceed,
 }
 
+fn refuse(refusal: Refusal) -> ! {
+    stop!("the program {refusal}")
+}
+
 pub fn serve(frame: &mut Frame) {
     let number = u64::from(frame.get(Saved::Rax) as u32);
-    let row = table::row(number);
+    let Some(row) = calls::row(number).unwrap_or_else(|refusal| refuse(refusal)) else {
+        // Programs fall back from calls that their kernel is too old for.
+        return frame.complete_syscall(sys::ENOSYS);
+    };
     // The other registers may hold secrets, which must not reach the runtime's stack.
     let mut arguments = [0; 6];
     let registers = [Saved::Rdi, Saved::Rsi, Saved::Rdx, Saved::R10, Saved::R8, Saved::R9];
-    for (argument, register) in
-        arguments.iter_mut().zip(registers).take(row.map_or(0, |row| row.arguments.into()))
-    {
+    for (argument, register) in arguments.iter_mut().zip(registers).take(row.arguments.into()) {
         *argument = frame.get(register);
     }
-    let outcome = match row {
-        Some(row) => dispatch(number, row, arguments, frame),
-        None if number < table::FIRST_UNKNOWN => {
-            stop!("system call {} is not supported under masking", table::Name(number))
+    thread::current().signals.last_call.set(number);
+    initial_stack::refresh_strings();
+    loop {
+        match dispatch(number, row, arguments, frame).unwrap_or(Outcome::Done(sys::EFAULT)) {
+            Outcome::Done(signals::CANCELLED) if !signals::is_holding() => {}
+            // The held signal is delivered before that instruction, and the request is then made again.
+            Outcome::Done(signals::CANCELLED) | Outcome::Proceed => return frame.proceed_with_syscall(),
+            Outcome::Done(result) => return frame.complete_syscall(result),
         }
-        // Programs fall back from calls that their kernel is too old for.
-        None => Outcome::Done(sys::ENOSYS),
-    };
-    if let Outcome::Done(result) = outcome {
-        frame.complete_syscall(result);
     }
 }
 
-fn dispatch(number: u64, row: &Row, arguments: Arguments, frame: &Frame) -> Outcome {
-    Outcome::Done(match number {
-        nr::MMAP => memory::mmap(arguments, frame.return_address),
+fn dispatch(number: u64, row: &Row, arguments: Arguments, frame: &Frame) -> Result<Outcome, Fault> {
+    let effects = row.effects(calls::operation(number, &arguments)).unwrap_or_else(|refusal| refuse(refusal));
+    let [first, second, third, fourth, ..] = arguments;
+    let is_loader = || folder::is_loader(frame.return_address);
+    Ok(Outcome::Done(match number {
+        nr::MMAP => mappings::mmap(arguments, is_loader),
         nr::MPROTECT | nr::PKEY_MPROTECT => {
             // The loader protects each library's relocations once the library is on its list.
-            if folder::is_loader(frame.return_address) {
+            if is_loader() {
                 debugger::note_libraries_changed();
             }
-            memory::mprotect(number, arguments)
+            mappings::mprotect(number, arguments)
         }
-        nr::MUNMAP => memory::munmap(arguments),
-        nr::MREMAP => memory::mremap(arguments),
-        nr::MADVISE => memory::madvise(arguments),
-        nr::BRK => memory::brk(arguments),
-        nr::SHMAT => memory::shmat(arguments),
-        nr::SHMDT => memory::shmdt(arguments),
-        nr::MLOCKALL => memory::mlockall(arguments),
-        nr::SIGACTION => signals::sigaction(arguments),
-        nr::SIGPROCMASK => signals::sigprocmask(arguments),
-        nr::SIGRETURN => signals::sigreturn(frame),
-        nr::CLONE => return process::clone(arguments, frame.stack_pointer()),
-        nr::FORK => process::fork(number, arguments),
-        nr::ARCH_PRCTL => return process::arch_prctl(arguments),
+        nr::MUNMAP => mappings::munmap(arguments),
+        nr::BRK => mappings::brk(first),
+        nr::SHMAT => mappings::shmat(arguments),
+        nr::SHMDT => mappings::shmdt(first),
+        nr::MREMAP => remapping::mremap(arguments),
+        nr::MADVISE => advice::madvise(arguments),
+        nr::MLOCKALL => locking::mlockall(first),
+        nr::MUNLOCKALL => locking::munlockall(),
+        nr::GETRLIMIT if limits::is_kept(0, first) && second != 0 => limits::exchange(first, 0, second)?,
+        nr::SETRLIMIT if limits::is_kept(0, first) && second != 0 => limits::exchange(first, second, 0)?,
+        nr::PRLIMIT if limits::is_kept(first, second) => limits::exchange(second, third, fourth)?,
+
+        nr::SIGACTION => signals::sigaction(arguments)?,
+        nr::SIGPROCMASK => signals::sigprocmask(arguments)?,
+        nr::SIGALTSTACK => signals::sigaltstack(arguments)?,
+        nr::SIGRETURN => signals::sigreturn(),
+        nr::SIGPENDING | nr::SIGTIMEDWAIT => {
+            Transfer::prepare(number, effects, arguments).make_through(|call| signals::with_true_mask(call))
+        }
+        nr::SIGNALFD | nr::SIGNALFD4 => {
+            signals::note_signalfd(masks::read(second)?);
+            return Ok(plainly(number, effects, arguments));
+        }
+
+        nr::CLONE => process::clone(arguments, frame),
+        nr::FORK | nr::VFORK => process::clone(process::as_clone(number), frame),
+        nr::EXECVE | nr::EXECVEAT => process::exec(number, effects, arguments),
+        nr::EXIT => process::exit(first),
+        nr::SET_TID_ADDRESS | nr::SET_ROBUST_LIST => process::name_kernel_words(number, arguments),
+        nr::ARCH_PRCTL => process::arch_prctl(first, second)?,
+        nr::FUTEX => return futex::futex(effects, arguments),
+
         // The kernel would write between calls; the C library does without both.
         nr::RSEQ | nr::CLONE3 => sys::ENOSYS,
-        nr::OPENAT if folder::is_loader(frame.return_address) => open_library(row, arguments),
-        nr::IOCTL | nr::FCNTL | nr::PRCTL | nr::FUTEX | nr::SETSOCKOPT => {
-            return transfer::perform(number, multiplexed::effects(number, &arguments), arguments);
+        // As on a processor without protection keys, which is what CPUID says.
+        nr::PKEY_ALLOC => sys::ENOSPC,
+        nr::OPEN | nr::OPENAT | nr::OPENAT2 => {
+            return Ok(files::open(number, effects, arguments, is_loader()));
         }
-        _ => match clock::read(number, arguments) {
+        _ => match clock::read(number, arguments)? {
             Some(result) => result,
-            None => return transfer::perform(number, row.effects, arguments),
+            None => {
+                files::inspect(number, arguments);
+                return Ok(plainly(number, effects, arguments));
+            }
         },
-    })
+    }))
 }
 
-/// Opens the rewritten copy in place of a library.
-#[inline(never)]
-fn open_library(row: &Row, mut arguments: Arguments) -> u64 {
-    const READ_ONLY_CLOEXEC: u32 = 0x8_0000;
-    let path = arguments[1];
-    let copy = (arguments[0] as u32 == sys::AT_FDCWD as u32 && arguments[2] as u32 == READ_ONLY_CLOEXEC)
-        .then(|| {
-            masks::unmask(path, masks::string_len(path));
-            folder::copy_of(sys::string_at(path))
-        })
-        .flatten();
-    match &copy {
-        Some(copy) => {
-            arguments[1] = copy.address();
-            sys::call(nr::OPENAT, arguments)
-        }
-        None => transfer::call(nr::OPENAT, row.effects, arguments),
-    }
+/// Makes a call that its effects describe in full.
+fn plainly(number: u64, effects: &[Effect], arguments: Arguments) -> Outcome {
+    Transfer::prepare(number, effects, arguments).make_if_needed()
 }

@@ -1,209 +1,275 @@
 //! Makes a system call according to its effects on memory.
+//!
+//! What the kernel reads is decoded into a copy. What it writes, it writes in place, and the masks there are
+//! cleared afterwards. That needs to know exactly which bytes it wrote. Where that is not known, it works
+//! on a decoded copy, whose changes are passed on.
 
-use super::buffers::Buffers;
-use super::table::{Effect, Len};
-use super::{Arguments, Outcome};
-use crate::sys::{self, peek, poke};
-use crate::{masks, modules, signals};
+use tacit_abi::calls::{Effect, Len};
 
-/// The kernel refuses longer `iovec` arrays and batches, and transfers no more at once.
-const MOST_PIECES: u64 = 1024;
-const MOST_BYTES: u64 = 0x7fff_f000;
-const MESSAGE_BYTES: u64 = 56;
-/// A `struct mmsghdr`: a message, then the length that the kernel fills in.
-const BATCH_ENTRY_BYTES: u64 = 64;
+use super::buffers::{Buffers, Copied, outside_masks};
+use super::messages::MOST_PIECES;
+use super::{Arguments, Outcome, files};
+use crate::sys::{self, PAGE, nr, peek, poke};
+use crate::{company, masks, modules, regions, signals, thread};
 
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Message {
-    name: u64,
-    name_len: u32,
-    pieces: u64,
-    piece_count: u64,
-    control: u64,
-    control_len: u64,
-}
+/// The kernel transfers no more at once.
+pub const MOST_BYTES: u64 = 0x7fff_f000;
 
-impl Len {
-    /// The length as known before the call.
-    fn before(self, arguments: &Arguments) -> u64 {
-        let argument = |index: u8| arguments[usize::from(index)];
-        match self {
-            Self::Bytes(count) => count.into(),
-            Self::Count(index, size) | Self::Returned(index, size) => match size {
-                1 => argument(index).min(MOST_BYTES),
-                _ => u64::from(argument(index) as u32) * u64::from(size),
-            },
-            Self::Int(index) => u64::from(argument(index) as u32).min(MOST_BYTES),
-            Self::Bits(index) => u64::from(argument(index) as u32).div_ceil(64) * 8,
-            Self::Pages(index) => argument(index).div_ceil(sys::PAGE),
-            Self::Pointed(index) if argument(index) == 0 => 0,
-            Self::Pointed(index) => masks::read::<u32>(argument(index)).into(),
-            Self::Encoded(index) => argument(index) >> 16 & 0x3fff,
-        }
-    }
-}
-
-pub fn perform(number: u64, effects: &[Effect], arguments: Arguments) -> Outcome {
-    if effects.iter().any(|effect| !matches!(effect, Effect::Updates(..))) {
-        return Outcome::Done(call(number, effects, arguments));
-    }
-    let mut kernel = arguments;
-    effects.iter().for_each(|effect| prepare(effect, &arguments, &mut kernel, &mut Buffers::new()));
-    Outcome::Proceed
-}
-
-pub fn call(number: u64, effects: &[Effect], arguments: Arguments) -> u64 {
-    let (mut buffers, mut kernel, mut capacities) = (Buffers::new(), arguments, [0; 6]);
-    for effect in effects {
-        prepare(effect, &arguments, &mut kernel, &mut buffers);
-        if let Effect::Writes(index, len) | Effect::Delivers(index, len) = *effect
-            && arguments[usize::from(index)] != 0
-        {
-            capacities[usize::from(index)] = len.before(&arguments);
-        }
-    }
-    let result = signals::interruptible_call(number, &kernel);
-    if !sys::failed(result) {
-        let call = Finished { number, arguments, kernel, capacities, result };
-        effects.iter().for_each(|effect| call.finish(effect));
-    }
-    drop(buffers);
-    signals::finish_call();
-    result
-}
-
-fn prepare(effect: &Effect, arguments: &Arguments, kernel: &mut Arguments, buffers: &mut Buffers) {
-    let index = effect.argument();
-    let start = arguments[index];
-    if start == 0 {
-        return;
-    }
-    let following = || arguments[index + 1].min(MOST_PIECES);
-    kernel[index] = match *effect {
-        Effect::Reads(_, len) => buffers.decoded(start, len.before(arguments)),
-        Effect::Path(_) => buffers.decoded_string(start),
-        Effect::Strings(_) => {
-            let count = (start..).step_by(8).take_while(|&at| masks::read::<u64>(at) != 0).count() as u64;
-            let copy = buffers.copy(start, 8 * (count + 1));
-            (copy..copy + 8 * count).step_by(8).for_each(|at| poke(at, buffers.decoded_string(peek(at))));
-            copy
-        }
-        Effect::Pieces(_) | Effect::Gathers(_) => {
-            let count = if matches!(effect, Effect::Pieces(_)) { 1 } else { following() };
-            let copy = buffers.copy(start, 16 * count);
-            buffers.decode_pieces(copy, count);
-            copy
-        }
-        Effect::Scatters(_) => buffers.decoded(start, 16 * following()),
-        Effect::Sends(_) => decoded_messages(start, 1, MESSAGE_BYTES, buffers),
-        Effect::SendsBatch(_) => decoded_messages(start, following(), BATCH_ENTRY_BYTES, buffers),
-        Effect::Receives(_) => {
-            unmask_message(start, MESSAGE_BYTES);
-            start
-        }
-        Effect::ReceivesBatch(_) => {
-            (0..following())
-                .for_each(|entry| unmask_message(start + entry * BATCH_ENTRY_BYTES, BATCH_ENTRY_BYTES));
-            start
-        }
-        Effect::Updates(_, len) => {
-            masks::unmask(start, len.before(arguments));
-            start
-        }
-        Effect::Filter(_) => {
-            let copy = buffers.copy(start, 16);
-            poke(copy + 8, buffers.decoded(peek(copy + 8), 8 * u64::from(peek::<u16>(copy))));
-            copy
-        }
-        Effect::Writes(..) | Effect::Delivers(..) => start,
-    };
-}
-
-fn decoded_messages(start: u64, count: u64, size: u64, buffers: &mut Buffers) -> u64 {
-    let copy = buffers.copy(start, count * size);
-    for at in (0..count).map(|entry| copy + entry * size) {
-        let mut message: Message = peek(at);
-        message.name = buffers.decoded(message.name, message.name_len.into());
-        message.control = buffers.decoded(message.control, message.control_len.min(MOST_BYTES));
-        if message.piece_count <= MOST_PIECES {
-            message.pieces = buffers.copy(message.pieces, 16 * message.piece_count);
-            buffers.decode_pieces(message.pieces, message.piece_count);
-        }
-        poke(at, message);
-    }
-    copy
-}
-
-/// Prepares everything of a message to be received but its payload.
-fn unmask_message(at: u64, size: u64) {
-    masks::unmask(at, size);
-    let message: Message = peek(at);
-    masks::unmask(message.name, message.name_len.into());
-    masks::unmask(message.control, message.control_len.min(MOST_BYTES));
-    masks::unmask(message.pieces, 16 * message.piece_count.min(MOST_PIECES));
-}
-
-/// A call that has succeeded.
-struct Finished {
+pub struct Transfer<'a> {
     number: u64,
-    arguments: Arguments,
-    /// The arguments as the kernel got them.
-    kernel: Arguments,
-    /// The room in each output buffer.
-    capacities: [u64; 6],
-    result: u64,
+    effects: &'a [Effect],
+    pub arguments: Arguments,
+    /// The arguments as the kernel gets them.
+    pub kernel: Arguments,
+    pub buffers: &'static mut Buffers,
+    /// Whether the result may not say which bytes of the output were written.
+    pub is_vague: bool,
+    /// Whether there is work to do once the call has returned.
+    needs_finish: bool,
+    waiting_mask: Option<u64>,
 }
 
-impl Finished {
-    fn finish(&self, effect: &Effect) {
-        let index = effect.argument();
-        let start = self.arguments[index];
-        let entries = |array: u64| (0..self.result).map(move |entry| array + entry * BATCH_ENTRY_BYTES);
-        match *effect {
-            _ if start == 0 => {}
-            Effect::Writes(_, len) => masks::clear(start, self.written(len).min(self.capacities[index])),
-            Effect::Delivers(_, len) => self.arrived(start, self.written(len).min(self.capacities[index])),
-            Effect::Scatters(_) => self.scattered(self.kernel[index], self.arguments[index + 1], self.result),
-            Effect::Receives(_) => self.received(start, self.result),
-            Effect::ReceivesBatch(_) => {
-                entries(start).for_each(|at| self.received(at, peek::<u32>(at + MESSAGE_BYTES).into()));
+/// The length in bytes, as known before the call.
+fn measure(len: Len, arguments: &Arguments) -> u64 {
+    const EARLY_ATTRIBUTES: u64 = 56;
+    const EXTENT_MAP: (u64, u64) = (32, 56);
+    let argument = |index: u8| arguments[usize::from(index)];
+    // The kernel refuses a negative count.
+    let int = |index: u8| (argument(index) as i32).max(0) as u64;
+    // If it cannot be read, the kernel will say so.
+    let field = |address: u64| masks::read::<i32>(address).map_or(0, |count| count.max(0) as u64);
+    match len {
+        Len::Bytes(count) => count.into(),
+        Len::Size(index) => argument(index).min(MOST_BYTES),
+        Len::Int(index) => int(index),
+        Len::Count(index, size) => int(index) * u64::from(size),
+        Len::Tagged(index) => 8 + argument(index).min(MOST_BYTES),
+        Len::Bits(index) => int(index).div_ceil(64) * 8,
+        Len::Pages(index) => argument(index).div_ceil(PAGE),
+        Len::Pointed(index) => field(argument(index)),
+        Len::OwnSize(index) => field(argument(index)).clamp(EARLY_ATTRIBUTES, PAGE),
+        Len::Extents(index) => EXTENT_MAP.0 + EXTENT_MAP.1 * field(argument(index).wrapping_add(24)),
+        _ => unreachable!("a length without a rule"),
+    }
+}
+
+/// Whether the kernel could stop half-way through writing these bytes, and report only a fault.
+pub fn may_write_part(start: u64, len: u64) -> bool {
+    let range = start..start.saturating_add(len);
+    let writable = |regions: &mut regions::Regions| {
+        regions
+            .within(&range)
+            .filter(|region| region.kind.is_writable())
+            .map(|region| region.len())
+            .sum::<u64>()
+    };
+    start % PAGE + len > PAGE && regions::with(writable) < len
+}
+
+impl<'a> Transfer<'a> {
+    pub fn prepare(number: u64, effects: &'a [Effect], arguments: Arguments) -> Self {
+        /// With this flag, a stream socket counts bytes that it throws away.
+        const MSG_TRUNC: u64 = 0x20;
+        let is_vague = match number {
+            nr::RECVFROM | nr::RECVMMSG => arguments[3] & MSG_TRUNC != 0,
+            nr::RECVMSG => arguments[2] & MSG_TRUNC != 0,
+            _ => false,
+        };
+        let buffers = Buffers::of(thread::current());
+        let mut transfer = Self {
+            number,
+            effects,
+            arguments,
+            kernel: arguments,
+            buffers,
+            is_vague,
+            needs_finish: false,
+            waiting_mask: None,
+        };
+        for &effect in effects.iter().filter(|effect| arguments[effect.argument()] != 0) {
+            transfer.kernel[effect.argument()] = transfer.prepare_one(effect);
+        }
+        transfer
+    }
+
+    /// Returns the pointer that the kernel gets.
+    fn prepare_one(&mut self, effect: Effect) -> u64 {
+        let (index, arguments) = (effect.argument(), self.arguments);
+        let start = arguments[index];
+        let following = || arguments[index + 1] as u32 as u64;
+        match effect {
+            Effect::Reads(_, len) => self.buffers.decoded(start, measure(len, &arguments)),
+            Effect::Updates(_, len) => self.buffers.updated(start, measure(len, &arguments)),
+            Effect::Writes(_, len) => self.result_space(start, measure(len, &arguments)),
+            Effect::Fills(_, len) | Effect::Delivers(_, len) => self.output(start, measure(len, &arguments)),
+            Effect::ListsFolder(_) => self.output(start, following()),
+            Effect::Path(_) => self.buffers.decoded_string(start),
+            Effect::Strings(_) => self.strings(start),
+            Effect::WaitsUnder(_) => {
+                self.waiting_mask = masks::read(start).ok();
+                self.buffers.decoded(start, 8)
             }
-            Effect::SendsBatch(_) => {
-                for (at, copy) in entries(start).zip(entries(self.kernel[index])) {
-                    masks::write(at + MESSAGE_BYTES, peek::<u32>(copy + MESSAGE_BYTES));
+            Effect::WaitsUnderPointed(_) => {
+                self.waiting_mask = masks::read(start).and_then(masks::read).ok();
+                self.nested(start, 16, |buffers, copy| poke(copy, buffers.decoded(peek(copy), 8)))
+            }
+            Effect::Filter(_) => self.nested(start, 16, |buffers, copy| {
+                poke(copy + 8, buffers.decoded(peek(copy + 8), 8 * u64::from(peek::<u16>(copy))));
+            }),
+            Effect::Notification(_) => self.nested(start, 64, |buffers, copy| {
+                const SIGEV_THREAD: u32 = 2;
+                if peek::<u32>(copy + 12) == SIGEV_THREAD {
+                    poke(copy, buffers.decoded(peek(copy), 32));
                 }
+            }),
+            Effect::UpdatesPiece(_) => {
+                self.nested_update(start, 0, |copy| peek::<u64>(copy + 8).min(MOST_BYTES))
             }
+            Effect::Interfaces(_) => self.nested_update(start, 8, |copy| peek::<i32>(copy).max(0) as u64),
+            Effect::Gathers(_) => self.gather(start, arguments[index + 1]),
+            Effect::Scatters(_) => {
+                self.needs_finish = true;
+                self.scatter(start, arguments[index + 1])
+            }
+            Effect::Sends(_) => self.send(start, None),
+            Effect::SendsBatch(_) => self.send(start, Some(following().min(MOST_PIECES))),
+            Effect::Receives(_) => self.receive(start, None),
+            Effect::ReceivesBatch(_) => self.receive(start, Some(following().min(MOST_PIECES))),
+            _ => unreachable!("an effect without a rule"),
+        }
+    }
+
+    /// For a structure that the kernel writes whole. Another thread may be reading the last result meanwhile.
+    fn result_space(&mut self, start: u64, len: u64) -> u64 {
+        if !masks::any_in(start, len) {
+            outside_masks(start)
+        } else if !company::is_alone() && crate::probe::writable_len(start, len) == len {
+            self.buffers.allocate(start, len)
+        } else {
+            self.output(start, len)
+        }
+    }
+
+    fn output(&mut self, start: u64, len: u64) -> u64 {
+        self.needs_finish = true;
+        self.is_vague |= files::may_write_beyond_result(len) || may_write_part(start, len);
+        if self.is_vague { self.buffers.updated(start, len) } else { outside_masks(start) }
+    }
+
+    fn strings(&mut self, array: u64) -> u64 {
+        let is_string = |&at: &u64| masks::read::<u64>(at).is_ok_and(|pointer| pointer != 0);
+        let count = (array..).step_by(8).take_while(is_string).count() as u64;
+        let copy = self.buffers.copy(array, 8 * (count + 1)).address;
+        for at in (copy..copy + 8 * count).step_by(8) {
+            poke(at, self.buffers.decoded_string(peek(at)));
+        }
+        copy
+    }
+
+    /// A copy of a structure, in which `edit` replaces a pointer.
+    fn nested(&mut self, start: u64, len: u64, edit: impl FnOnce(&mut Buffers, u64)) -> u64 {
+        let copy = self.buffers.copy(start, len);
+        if copy.len == len {
+            edit(self.buffers, copy.address);
+        }
+        copy.address
+    }
+
+    /// For two words: a pointer at this offset and a length, both of which the kernel may update.
+    fn nested_update(&mut self, start: u64, offset: u64, len: impl FnOnce(u64) -> u64) -> u64 {
+        let edit = |buffers: &mut Buffers, copy: Copied| {
+            if copy.len == 16 {
+                poke(copy.address + offset, buffers.updated(peek(copy.address + offset), len(copy.address)));
+            }
+        };
+        self.buffers.updated_copy(start, 16, edit).address
+    }
+
+    /// Makes the call, unless the program's own instruction can.
+    pub fn make_if_needed(self) -> Outcome {
+        if self.needs_finish || self.waiting_mask.is_some() || self.kernel != self.arguments {
+            Outcome::Done(self.make())
+        } else {
+            Outcome::Proceed
+        }
+    }
+
+    pub fn make(self) -> u64 {
+        match self.waiting_mask {
+            Some(_) => self.make_through(|call| signals::with_true_mask(call)),
+            None => self.make_through(|call| call()),
+        }
+    }
+
+    /// Makes the call from within `wrap`, which must not touch the program's memory.
+    pub fn make_through(self, wrap: impl FnOnce(&mut dyn FnMut() -> u64) -> u64) -> u64 {
+        let state = &thread::current().signals;
+        state.waiting_mask.set(self.waiting_mask);
+        let result = wrap(&mut || signals::interruptible_call(self.number, &self.kernel));
+        state.waiting_mask.set(None);
+        self.buffers.write_back();
+        if !sys::failed(result) {
+            for &effect in self.effects.iter().filter(|effect| self.arguments[effect.argument()] != 0) {
+                self.finish(effect, result);
+            }
+        }
+        self.buffers.wipe();
+        result
+    }
+
+    fn finish(&self, effect: Effect, result: u64) {
+        let index = effect.argument();
+        let (start, given) = (self.arguments[index], self.kernel[index]);
+        let filled = |len: Len| {
+            let size = if let Len::Count(_, size) = len { size.into() } else { 1 };
+            result.saturating_mul(size).min(measure(len, &self.arguments))
+        };
+        match effect {
+            Effect::Delivers(_, len) => self.arrived(start, filled(len)),
+            Effect::Scatters(_) => self.scattered(start, given, self.arguments[index + 1], result),
+            Effect::Receives(_) => self.received(start, given, None, result),
+            Effect::ReceivesBatch(_) => self.received(start, given, Some(result), 0),
+            _ if self.is_vague || outside_masks(start) != start => {}
+            Effect::Writes(_, len) if given != start => {
+                masks::encode_from(start, given, measure(len, &self.arguments))
+            }
+            Effect::Writes(_, len) => masks::clear(start, measure(len, &self.arguments)),
+            Effect::Fills(_, len) => masks::clear(start, filled(len)),
+            Effect::ListsFolder(_) => clear_entries(start, result),
             _ => {}
         }
     }
 
-    fn written(&self, len: Len) -> u64 {
-        match len {
-            Len::Returned(_, size) => self.result * u64::from(size),
-            _ => len.before(&self.arguments),
+    /// The kernel says that it has put input here.
+    pub fn arrived(&self, start: u64, len: u64) {
+        if len == 0 || outside_masks(start) != start {
+            return;
         }
-    }
-
-    fn received(&self, message: u64, len: u64) {
-        let message: Message = peek(message);
-        self.scattered(message.pieces, message.piece_count, len);
-    }
-
-    fn scattered(&self, pieces: u64, count: u64, mut left: u64) {
-        for [start, len] in (0..count).map(|piece| peek::<[u64; 2]>(pieces + 16 * piece)) {
-            self.arrived(start, len.min(left));
-            left -= len.min(left);
+        if !self.is_vague {
+            masks::clear(start, len);
         }
-    }
-
-    fn arrived(&self, start: u64, len: u64) {
         let secret_calls = modules::program().1.secret_syscalls;
         if secret_calls.get(self.number as usize / 64).is_some_and(|bits| bits >> (self.number % 64) & 1 != 0)
         {
-            masks::mask_arrivals(start, len);
-        } else {
-            masks::clear(start, len);
+            regions::with(|regions| {
+                if let Some(growth) = regions.stack_above(start).filter(|_| !self.is_vague) {
+                    regions.add(&growth.pages(), growth.kind);
+                }
+                let range = start..start.saturating_add(len);
+                let maskable = regions.within(&range).filter(|it| it.kind.has_masks && it.kind.is_writable());
+                maskable.for_each(|region| masks::refresh(region.start, region.len()));
+            });
         }
+    }
+}
+
+/// Clears the masks of each `linux_dirent64` up to the end of its name.
+fn clear_entries(start: u64, len: u64) {
+    const LENGTH_FIELD: u64 = 16;
+    const NAME_FIELD: u64 = 19;
+    let mut entry = start;
+    while entry < start + len {
+        masks::clear(entry, NAME_FIELD + sys::string_at(entry + NAME_FIELD).len() as u64 + 1);
+        entry += u64::from(peek::<u16>(entry + LENGTH_FIELD)).max(NAME_FIELD);
     }
 }

@@ -1,10 +1,10 @@
 //! Runs a snippet on the real processor, from a given state of registers, memory and masks.
 
-use std::arch::{asm, global_asm};
+use std::arch::asm;
 
 use iced_x86::{Code, Register};
 use rand::Rng;
-use tacit_abi::{RED_ZONE, tls};
+use tacit_abi::tls;
 
 use crate::assembler::{Assembler, Memory, emit};
 use crate::code::{Gpr, Vector};
@@ -59,24 +59,6 @@ impl State {
     }
 }
 
-// The one request that these snippets make of the runtime: to unmask an operand.
-global_asm!(
-    ".globl test_gate; test_gate:",
-    "    pushfq; push rax; push rcx; push rdx",
-    "    mov rdx, fs:[{argument}]; mov ecx, fs:[{request}]; shr ecx, 8",
-    "2:  mov al, gs:[rdx + {arena}]; not al; and al, gs:[rdx]",
-    "    xor [rdx], al; mov byte ptr gs:[rdx], 0; inc rdx; loop 2b",
-    "    pop rdx; pop rcx; pop rax; popfq; ret {red_zone}",
-    arena = const ARENA,
-    argument = const tls::ARGUMENT,
-    request = const tls::REQUEST,
-    red_zone = const RED_ZONE,
-);
-
-unsafe extern "C" {
-    fn test_gate();
-}
-
 pub struct Machine {
     code: *mut u8,
     pub thread_pointer: u64,
@@ -106,11 +88,15 @@ impl Machine {
         unsafe { ((self.thread_pointer + u64::from(offset)) as *mut T).write_unaligned(value) }
     }
 
-    pub fn prepare_thread(&self, rng: &mut impl Rng, is_alone: bool) {
+    pub fn prepare_thread(&self, rng: &mut impl Rng, is_alone: bool, copies_secret: bool) {
         self.set(tls::HOME, rng.random::<[u64; ((tls::SOLO - tls::HOME) / 8) as usize]>());
         self.set(tls::SOLO, if is_alone { !0u64 } else { 0 });
+        self.set(tls::COMPANY, if is_alone { 0 } else { !0u128 });
+        self.set(tls::WIDENS, is_alone);
+        self.set(tls::COPIES_SECRET, if copies_secret { !0u64 } else { 0 });
+        // The end of the room for code.
+        self.set(tls::RUNTIME_STACK, self.arena());
         self.set(tls::MASK_OFFSET, ARENA);
-        self.set(tls::GATE, test_gate as *const () as u64);
         self.set(tls::THREAD_POINTER, self.thread_pointer);
     }
 

@@ -25,6 +25,7 @@ struct Setting {
     sites: Vec<Site>,
     live_at_end: Registers,
     is_alone: bool,
+    copies_secret: bool,
 }
 
 impl Setting {
@@ -39,13 +40,15 @@ impl Setting {
             .choose(rng)
             .unwrap();
         let may_run_backwards = case.start.flags & DIRECTION_FLAG != 0 || rng.random_bool(0.2);
-        let mut site = |_| {
-            let freshness = *[Freshness::Public, Freshness::WhileAlone, Freshness::Always, Freshness::Always]
-                .choose(rng)
-                .unwrap();
+        let mut site = |instruction: &Instruction| {
+            use Freshness::*;
+            let freshness = *[Public, Public, WhileAlone, AsSource, Always, Always].choose(rng).unwrap();
+            let is_push = instruction.mnemonic() == iced_x86::Mnemonic::Push;
+            let is_private = is_push || rng.random_bool(0.2);
             Site {
-                freshness,
-                is_private: rng.random_bool(0.2),
+                // The policy gives a private store no gate.
+                freshness: if is_private && freshness != Public { Always } else { freshness },
+                is_private,
                 may_run_backwards,
                 expects_no_mask: rng.random(),
                 ..Site::default()
@@ -62,7 +65,8 @@ impl Setting {
             options: Options { level, generator, mask_all: false },
             sites,
             live_at_end: live - case.undefined,
-            is_alone: rng.random_bool(0.7),
+            is_alone: rng.random_bool(0.6),
+            copies_secret: rng.random(),
         }
     }
 }
@@ -123,29 +127,50 @@ fn difference(expected: &State, got: &State, live: Registers) -> Option<String> 
     })
 }
 
-/// The mask bytes that the last instruction must replace, and whether with fresh ones.
-fn renewed_masks(
+#[derive(PartialEq)]
+enum Fate {
+    Cleared,
+    Kept,
+    Fresh,
+}
+
+/// The mask bytes of what the last instruction writes, and what must become of them.
+fn fate_of_masks(
     case: &Case,
     setting: &Setting,
     after: &State,
     machine: &Machine,
-) -> Option<(Range<usize>, bool)> {
+) -> Option<(Range<usize>, Fate)> {
     let (last, site) = (case.instructions.last()?, setting.sites.last()?);
-    let (start, bytes) = match Form::of(last) {
-        Form::Store | Form::Update => (case.last_operand?, last.memory_size().size()),
+    let (form, size) = (Form::of(last), last.memory_size().size());
+    let (start, bytes) = match form {
+        Form::InPlace => return Some((0..machine::ARENA, Fate::Kept)),
+        Form::Store | Form::PlainStore | Form::Update => (case.last_operand?, size),
         Form::Stack if last.mnemonic() == iced_x86::Mnemonic::Push => {
             ((after.gprs[4] - machine.arena()) as usize, 8)
         }
+        Form::String | Form::Selective
+            if site.freshness == Freshness::Public && !setting.is_alone && !site.is_private =>
+        {
+            return Some((0..machine::ARENA, Fate::Kept));
+        }
         _ => return None,
     };
-    let is_widened =
-        bytes < 4 && setting.options.level == Level::Enhanced && (setting.is_alone || site.is_private);
-    match site.freshness {
-        Freshness::Public => Some((start..start + bytes, false)),
-        _ if is_widened => Some((start & !3..(start & !3) + 4, true)),
-        Freshness::WhileAlone if !setting.is_alone => Some((start..start + bytes, false)),
+    let is_fresh = match site.freshness {
+        _ if form == Form::PlainStore => false,
+        Freshness::Public => false,
+        Freshness::WhileAlone => setting.is_alone,
+        Freshness::AsSource => setting.copies_secret,
+        Freshness::Always => true,
+    };
+    let is_unshared = setting.is_alone || site.is_private;
+    match is_fresh {
+        false => Some((start..start + bytes, if is_unshared { Fate::Cleared } else { Fate::Kept })),
+        _ if bytes < 4 && setting.options.level == Level::Enhanced && is_unshared => {
+            Some((start & !3..(start & !3) + 4, Fate::Fresh))
+        }
         // One or two bytes can repeat by chance.
-        _ => (bytes >= 4).then_some((start..start + bytes, true)),
+        _ => (bytes >= 4).then_some((start..start + bytes, Fate::Fresh)),
     }
 }
 
@@ -192,7 +217,7 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
     let encoded = start.decoded();
     start.memory.copy_from_slice(&encoded);
     let run = |count: usize, seed: u64| {
-        machine.prepare_thread(&mut StdRng::seed_from_u64(seed), setting.is_alone);
+        machine.prepare_thread(&mut StdRng::seed_from_u64(seed), setting.is_alone, setting.copies_secret);
         let (state, code) = machine.run(&masked(&case, count, &setting, machine), &start);
         (state, code.to_vec())
     };
@@ -212,10 +237,16 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
         check_with_second_decoder(capstone, &code, &case);
     }
 
-    let Some((bytes, is_fresh)) = renewed_masks(&case, &setting, &got, machine) else { return false };
+    let Some((bytes, fate)) = fate_of_masks(&case, &setting, &got, machine) else { return false };
     let masks = got.applied_masks();
-    if !is_fresh {
-        assert!(masks[bytes].iter().all(|&mask| mask == 0), "a public store left a mask: {}", describe());
+    if fate == Fate::Kept && setting.options.generator == Generator::Rdrand {
+        // Only a repeatable run shows the masks before the last instruction.
+        return false;
+    }
+    if fate != Fate::Fresh {
+        let wanted =
+            if fate == Fate::Kept { run(count - 1, seed).0.applied_masks() } else { [0; machine::ARENA] };
+        assert!(masks[bytes.clone()] == wanted[bytes], "a public store left the wrong mask: {}", describe());
         return false;
     }
     // Fresh means unlike the mask just before, and unlike the one that another seed gives.

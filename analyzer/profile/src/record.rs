@@ -1,0 +1,62 @@
+//! A profile together with what its runs asked of the kernel.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Profile};
+
+/// What a program did, of the things that a hardened copy might have to stop at.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Conduct {
+    /// The number of each system call, with the code of its operation, such as an `ioctl`'s request.
+    pub calls: BTreeSet<(u64, u64)>,
+    /// The modules whose code or constants it made writable.
+    pub modified_modules: BTreeSet<PathBuf>,
+    /// The instructions that a signal handler had it skip, each as a module and an address.
+    pub skipped_instructions: BTreeSet<(PathBuf, u64)>,
+    /// Whether it read or wrote its own memory through the kernel.
+    pub reached_own_memory: bool,
+    /// Whether a run is missing from the above, as in a profile from a Tacit that did not record them.
+    pub is_incomplete: bool,
+}
+
+impl Conduct {
+    pub fn unknown() -> Self {
+        Self { is_incomplete: true, ..Self::default() }
+    }
+}
+
+/// What a profile's file holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Record {
+    pub profile: Profile,
+    pub conduct: Conduct,
+}
+
+impl Record {
+    pub fn new(profile: Profile, conduct: Conduct) -> Self {
+        Self { profile, conduct }
+    }
+
+    /// The record of no run at all.
+    pub fn untrained(program: PathBuf) -> Self {
+        Self { profile: Profile { program, ..Profile::default() }, ..Self::default() }
+    }
+
+    /// Adds what `other` saw. After an error, `self` is unchanged.
+    pub fn merge(&mut self, other: Self) -> Result<(), Error> {
+        self.profile.merge(other.profile)?;
+        let (ours, theirs) = (&mut self.conduct, other.conduct);
+        ours.calls.extend(theirs.calls);
+        ours.modified_modules.extend(theirs.modified_modules);
+        ours.skipped_instructions.extend(theirs.skipped_instructions);
+        ours.reached_own_memory |= theirs.reached_own_memory;
+        ours.is_incomplete |= theirs.is_incomplete;
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! What CPUID tells a program that is trained or masked: only the features that the tracer decodes,
+//! the analyzer follows and the rewriter has templates for. Whatever is not listed reads as absent,
+//! so a feature of a later processor is hidden until it is added here.
+
+/// Some leaves, and the bits of their eax, ebx, ecx and edx that pass.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Allowance {
+    pub first_leaf: u32,
+    pub last_leaf: u32,
+    /// `None` where the leaf has none, or all are treated alike.
+    pub subleaf: Option<u32>,
+    pub bits: [u32; 4],
+}
+
+const ALL: u32 = !0;
+
+const fn bits(mut positions: &[u32]) -> u32 {
+    let mut set = 0;
+    while let [position, rest @ ..] = positions {
+        set |= 1 << *position;
+        positions = rest;
+    }
+    set
+}
+
+const fn features(leaf: u32, subleaf: Option<u32>, bits: [u32; 4]) -> Allowance {
+    Allowance { first_leaf: leaf, last_leaf: leaf, subleaf, bits }
+}
+
+/// Leaves that describe the processor, and announce no instruction that a program could use.
+const fn description(first_leaf: u32, last_leaf: u32) -> Allowance {
+    Allowance { first_leaf, last_leaf, subleaf: None, bits: [ALL; 4] }
+}
+
+/// SSE3, PCLMULQDQ, SSSE3, FMA, CMPXCHG16B, SSE4.1, SSE4.2, x2APIC, MOVBE, POPCNT, AES-NI, XSAVE, OSXSAVE,
+/// AVX, F16C, RDRAND, and whether there is a hypervisor.
+const BASIC_ECX: u32 = bits(&[0, 1, 9, 12, 13, 19, 20, 21, 22, 23, 25, 26, 27, 28, 29, 30, 31]);
+/// FSGSBASE, BMI1, AVX2, BMI2, fast strings, RDSEED, ADX, CLFLUSHOPT, CLWB and SHA.
+const STRUCTURED_EBX: u32 = bits(&[0, 3, 5, 8, 9, 18, 19, 23, 24, 29]);
+/// GFNI, VAES, VPCLMULQDQ and RDPID.
+const STRUCTURED_ECX: u32 = bits(&[8, 9, 10, 22]);
+/// Fast short strings, and whether the cores differ.
+const STRUCTURED_EDX: u32 = bits(&[4, 15]);
+/// More kinds of fast short strings.
+const SECOND_STRUCTURED_EAX: u32 = bits(&[10, 11, 12]);
+/// LAHF, the numbering of cores, LZCNT, SSE4a, PREFETCHW and the topology leaves.
+const EXTENDED_ECX: u32 = bits(&[0, 1, 5, 6, 8, 22]);
+const THREE_D_NOW: u32 = bits(&[30, 31]);
+/// XSAVEOPT, XSAVEC, and XGETBV for the components in use.
+const XSAVE_EAX: u32 = bits(&[0, 1, 2]);
+
+/// The first row that matches applies.
+pub const ALLOWED: &[Allowance] = &[
+    // The first leaf's edx has been full since SSE2.
+    features(1, None, [ALL, ALL, BASIC_ECX, ALL]),
+    features(7, Some(0), [ALL, STRUCTURED_EBX, STRUCTURED_ECX, STRUCTURED_EDX]),
+    features(7, Some(1), [SECOND_STRUCTURED_EAX, 0, 0, 0]),
+    features(0xd, Some(1), [XSAVE_EAX, ALL, ALL, ALL]),
+    features(0x8000_0001, None, [ALL, ALL, EXTENDED_ECX, !THREE_D_NOW]),
+    features(0x8000_0008, None, [ALL, 0, ALL, 0]),
+    // Vendor, caches, topology, the layout of saved state, and frequencies.
+    description(0, 6),
+    description(0xb, 0xd),
+    description(0x15, 0x18),
+    description(0x1a, 0x1a),
+    description(0x1f, 0x1f),
+    description(0x4000_0000, 0x4000_00ff),
+    description(0x8000_0000, 0x8000_0007),
+    description(0x8000_0019, 0x8000_001a),
+    // Caches, topology, and whether memory is encrypted.
+    description(0x8000_001d, 0x8000_001f),
+    description(0x8000_0026, 0x8000_0026),
+];
+
+/// The bits of eax, ebx, ecx and edx that a program may see.
+pub fn allowed(leaf: u32, subleaf: u32) -> [u32; 4] {
+    let matches = |row: &&Allowance| {
+        (row.first_leaf..=row.last_leaf).contains(&leaf) && row.subleaf.is_none_or(|only| only == subleaf)
+    };
+    ALLOWED.iter().find(matches).map_or([0; 4], |row| row.bits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::allowed;
+
+    #[test]
+    fn features_without_templates_are_hidden() {
+        // The name, the leaf, the subleaf, the register and the bit.
+        let hidden = [
+            ("AVX-512", 7, 0, 1, 16),
+            ("RTM", 7, 0, 1, 11),
+            ("protection keys", 7, 0, 2, 3),
+            ("MOVDIR64B", 7, 0, 2, 28),
+            ("AMX", 7, 0, 3, 24),
+            ("SHA512", 7, 1, 0, 0),
+            ("SM3", 7, 1, 0, 1),
+            ("SM4", 7, 1, 0, 2),
+            ("AVX-VNNI", 7, 1, 0, 4),
+            ("AVX-IFMA", 7, 1, 0, 23),
+            ("APX", 7, 1, 3, 21),
+            ("a later subleaf", 7, 2, 3, 0),
+            ("AVX10", 0x24, 0, 1, 0),
+            ("XOP", 0x8000_0001, 0, 2, 11),
+            ("CLZERO", 0x8000_0008, 0, 1, 0),
+            ("PadLock", 0xc000_0001, 0, 3, 6),
+        ];
+        for (name, leaf, subleaf, register, bit) in hidden {
+            assert_eq!(allowed(leaf, subleaf)[register] >> bit & 1, 0, "{name}");
+        }
+        assert_eq!(allowed(7, 0)[1] >> 5 & 1, 1, "AVX2");
+        assert_eq!(allowed(1, 77)[2] >> 25 & 1, 1, "AES-NI, in a leaf that has no subleaves");
+    }
+}
