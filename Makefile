@@ -3,12 +3,16 @@ BUILD_PACKAGES := gcc g++ cmake perl binutils libc6-dev
 WORKLOAD_PACKAGES := libsodium-dev libmbedtls-dev libssl-dev libwolfssl-dev libbearssl-dev
 TEST_PACKAGES := $(WORKLOAD_PACKAGES) clang lld elfutils gdb strace
 TEST_PACKAGES += openssl openssh-client minisign oathtool nginx-light sqlite3 xz-utils
-TEST_PACKAGES += libjpeg-turbo-progs
+TEST_PACKAGES += libjpeg-turbo-progs musl-tools
+# The suites of `test-same`, and the programs in tests/same/debian/commands.txt that Debian may lack.
+SAME_PACKAGES := python3.11 libpython3.11-testsuite libglib2.0-tests debian-archive-keyring
+SAME_PACKAGES += bc bsdextrautils bzip2 e2fsprogs ed file gettext git gpg groff-base jq less llvm-14 lz4 mawk
+SAME_PACKAGES += mesa-utils-bin ninja-build patch pkgconf ripgrep stress-ng tcl8.6 universal-ctags unzip vim xxd zip zstd
 
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
 
-.PHONY: build demo test test-long test-packages bench deb test-install fuzz lint
+.PHONY: build demo test test-long test-same test-packages bench deb test-install fuzz lint
 
 build:
 	@$(INSTALL)
@@ -26,7 +30,12 @@ test: test-packages
 
 test-long: test-packages
 	@$(INSTALL) chromium time
-	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture
+	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture --skip suite_
+
+# Compares whole suites with their hardened copies. `make test-same SUITE=glib` runs one.
+test-same: test-packages
+	@$(INSTALL) $(SAME_PACKAGES)
+	cargo test --release --locked --test same -- $(SUITE) --ignored --nocapture --test-threads 1
 
 # `make bench TABLES=variants` measures every level with every generator.
 bench: test-packages
@@ -48,7 +57,9 @@ lint: test-packages
 	cargo fmt --all --check
 	@# Linting links nothing, so libFuzzer need not be built.
 	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --workspace --all-targets --locked -- -D warnings
-	git ls-files 'samples/*.c' | xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples
+	git ls-files 'samples/*.c' tests/same/calls/calls.c tests/same/glibcs/version.c | \
+	    xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples -Isamples/behaviour
+	scripts/lint-python
 
 # The table of docs/analysis.md.
 .PHONY: bench-analysis
