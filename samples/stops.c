@@ -31,6 +31,8 @@ int main(int argc, char **argv) {
     if (!strcmp(name, "ioctl")) ioctl(-1, _IOWR('x', 1, char[64]), argv);
     if (!strcmp(name, "library")) puts(dlopen("libm.so.6", RTLD_NOW) ? "loaded" : dlerror());
     if (!strcmp(name, "constants")) mprotect((void *)((size_t)&constant & ~(size_t)4095), 1, PROT_READ | PROT_WRITE);
+    if (!strcmp(name, "low-mapping")) mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+    if (!strcmp(name, "own-memory")) fopen("/proc/self/mem", "r");
     /* Into the middle of an instruction, whose last byte is a return. */
     if (!strcmp(name, "hidden")) {
         __asm__ volatile("lea 1f(%%rip), %%rax; add %0, %%rax; sub $128, %%rsp; call *%%rax; add $128, %%rsp; jmp 2f\n"

@@ -142,6 +142,8 @@ fn what_cannot_be_masked_stops_the_program_by_name() {
         ("constants", "constants"),
         ("hidden", "was not rewritten"),
         ("step-over", "steps over"),
+        ("low-mapping", "no room for masks"),
+        ("own-memory", "its own memory"),
     ];
     for (case, cause) in cases {
         let output = scratch.run(&format!("ulimit -c 0; exec out/stops {case}"));
@@ -152,7 +154,61 @@ fn what_cannot_be_masked_stops_the_program_by_name() {
     scratch
         .succeed("\"$TACIT\" harden --mask-all --library $(cc -print-file-name=libm.so.6) -o out -- ./stops");
     assert_eq!(scratch.succeed("out/stops library"), "loaded\ndone\n");
-    scratch.refuse("\"$TACIT\" harden -o other -- ./stops generated", "generates");
+}
+
+#[test]
+fn what_would_stop_the_copy_is_refused_if_training_meets_it() {
+    let scratch = Scratch::new();
+    scratch.succeed(&format!("{CC} \"$SAMPLES/stops.c\" -o stops"));
+    let cases = [
+        ("generated", "generates"),
+        ("gs-base", "uses gs"),
+        ("io_uring", "io_uring"),
+        ("ioctl", "ioctl"),
+        ("constants", "constants"),
+        ("step-over", "steps over"),
+        ("low-mapping", "low address"),
+        ("own-memory", "its own memory"),
+    ];
+    for (case, cause) in cases {
+        scratch.refuse(&format!("ulimit -c 0; \"$TACIT\" harden -o out -- ./stops {case}"), cause);
+    }
+    // A stored profile knows too, whichever of its runs it was. One that does not list its calls says so.
+    scratch
+        .succeed("for case in ioctl none; do \"$TACIT\" analyze --append -o profile -- ./stops $case; done");
+    scratch.refuse("\"$TACIT\" harden --profile profile -o out", "ioctl");
+    let mut profile: serde_json::Value = serde_json::from_slice(&scratch.read("profile")).unwrap();
+    profile.as_object_mut().unwrap().remove("conduct").unwrap();
+    scratch.write("profile", profile.to_string());
+    assert!(
+        text(&scratch.run("\"$TACIT\" harden --profile profile -o out").stderr).contains("were not checked")
+    );
+}
+
+#[test]
+fn an_optional_jit_is_off_in_training_too() {
+    let scratch = Scratch::new();
+    scratch.succeed("echo a1 >text; \"$TACIT\" harden --secret-file text -o out -- grep -cP 'a\\d' text");
+    assert_eq!(scratch.succeed("echo b22 | out/grep -oP '\\d+'"), "22\n");
+}
+
+#[test]
+fn the_library_installs_no_defence_that_it_did_not_apply() {
+    use tacit_rewriter::{Defense, Defenses, Destination, Job};
+    let scratch = Scratch::new();
+    let job = Job {
+        profile: tacit_profile::Profile { program: "/usr/bin/true".into(), ..Default::default() },
+        name: "true".into(),
+        libraries: Vec::new(),
+        defenses: Defenses::new([Defense::BranchTrace]).unwrap(),
+        options: Default::default(),
+        public_stack: false,
+        invocation: Default::default(),
+    };
+    let draft = tacit_rewriter::harden(&job).unwrap();
+    assert!(!draft.summary.defenses.has(Defense::BranchTrace));
+    let refusal = draft.install(&Destination::check(&scratch.path("out")).unwrap()).unwrap_err();
+    assert!(refusal.to_string().contains("branch-trace") && !scratch.path("out").exists());
 }
 
 #[test]

@@ -62,11 +62,16 @@ macro_rules! cases {
 cases! {
     appended_data: "appended-data.c",
     atomics_beside_key: "atomics-beside-key.c",
+    caller_names: "caller-names.c",
     dontfork: "dontfork.c",
     empty_memcpy: "empty-memcpy.c",
+    handler_labels: "handler-labels.c",
     interrupted_harden: "interrupted-harden.sh",
+    kernel_mutexes: "kernel-mutexes.c",
+    killed_harden: "killed-harden.sh",
     killed_in_fork: "killed-in-fork.c",
     lazy_plug_in: "lazy-plug-in.c",
+    many_mappings: "many-mappings.c",
     mmap_hint: "mmap-hint.c",
     msg_trunc: "msg-trunc.c",
     no_mincore: "no-mincore.c",
@@ -74,6 +79,7 @@ cases! {
     old_kernel: "old-kernel.c",
     old_layout_library: "old-layout-library.c",
     optional_jit: "optional-jit.sh",
+    own_calls: "own-calls.sh",
     own_limits: "own-limits.c",
     preloaded_copy: "preloaded-copy.sh",
     process_title: "process-title.c",
@@ -107,7 +113,9 @@ fn every_case_is_listed() {
 #[test]
 #[ignore = "repeats most cases, and trains on each"]
 fn suite_holds_when_trained() {
-    let files = CASES.iter().copied().filter(|file| script_of(file).contains("mask_all")).collect();
+    // That one ends itself after a few seconds, which is too soon for its hundreds of forks under the tracer.
+    let can_train = |file: &&str| script_of(file).contains("mask_all") && *file != "killed-in-fork.c";
+    let files = CASES.iter().copied().filter(can_train).collect();
     let failures: Vec<_> = settings::chosen_entries(files, |file| file.split('.').next().unwrap())
         .into_iter()
         .filter_map(|file| run_case(file, "INSTEAD_OF_MASK_ALL='--allow-failure --timeout 60'").err())

@@ -6,11 +6,13 @@ use std::time::Duration;
 use crate::data;
 use crate::run::{Run, stop_line};
 use crate::settings::Mode;
-use crate::suite::{self, Finding, Verdict};
+use crate::suite::{self, Finding, NAME_SERVICES, Verdict};
 use crate::support::Scratch;
 
 const PYTHON: &str = "/usr/bin/python3.11";
 const EXTENSIONS: &str = "/usr/lib/python3.11/lib-dynload";
+/// A test of `ctypes` loads it.
+const LIBGL: &str = "/usr/lib/x86_64-linux-gnu/libGL.so.1";
 const ENVIRONMENT: &str = "PYTHONHOME=/usr PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1 LC_ALL=C.UTF-8";
 
 /// One test, and what was written to standard error while it ran.
@@ -126,8 +128,8 @@ fn suite_ends_alike() {
     for mode in Mode::chosen() {
         let options = mode.options("--secret-file a.key");
         interpreters.succeed(&format!(
-            "{ENVIRONMENT} \"$TACIT\" harden {options} $(printf ' --library %s' {EXTENSIONS}/*.so) -o {mode} \
-             -- {PYTHON} train.py a.key"
+            "{ENVIRONMENT} \"$TACIT\" harden {options} $(printf ' --library %s' {EXTENSIONS}/*.so) \
+             {NAME_SERVICES} --library {LIBGL} -o {mode} -- {PYTHON} train.py a.key"
         ));
     }
 

@@ -57,7 +57,7 @@ impl Entry {
         if words.iter().any(|word| word.starts_with('<')) {
             options.insert(0, "--secret-stdin".into());
         }
-        options.push("--secret-random".into());
+        options.push("--secret-env HOME".into());
         options
     }
 }
@@ -116,7 +116,12 @@ fn check(entry: &Entry, inputs: &Scratch, modes: &[Mode]) -> Result<Vec<Finding>
     fs::create_dir(scratch.path("out")).unwrap();
     fs::copy(entry.installed_file().unwrap(), scratch.path("out").join(&entry.program)).unwrap();
     let [original, again] = [(); 2].map(|()| Outcome::of(entry, &scratch, &unseen, Duration::from_secs(120)));
-    if original.run.status.code().is_none_or(|code| code >= 126 || (code == 0) != entry.succeeds) {
+    if original
+        .run
+        .status
+        .code()
+        .is_none_or(|code| (126..255).contains(&code) || (code == 0) != entry.succeeds)
+    {
         return Err(original.run.ending());
     }
     if let Some(difference) = again.difference_from(&original) {

@@ -27,7 +27,8 @@ impl Glibc {
         let (root, probe) = (self.sysroot.display(), data("glibcs/version.c"));
         // Before 2.34, threads and `dlopen` have libraries of their own.
         let common = format!(
-            "'{}' --sysroot='{root}' -B'{root}/libraries' -L'{root}/libraries' -pthread -ldl",
+            "'{}' --sysroot='{root}' -B'{root}/libraries' -L'{root}/libraries' -pthread -ldl \
+             -DCHARACTER_SETS='\"{root}/libraries/gconv\"'",
             probe.display()
         );
         if variant.build.contains(" -static") {

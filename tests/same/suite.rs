@@ -12,6 +12,9 @@ use crate::{cores, data};
 const WORKERS: usize = 2;
 const HARDENING_LIMIT: Duration = Duration::from_secs(1200);
 
+/// A shell word for the options that add the system's name services, which glibc loads on first use.
+pub const NAME_SERVICES: &str = "$(printf ' --library %s' /usr/lib/x86_64-linux-gnu/libnss_*.so.2)";
+
 #[derive(Clone)]
 pub enum Verdict {
     Same,

@@ -166,11 +166,11 @@ impl Masker<'_> {
 
     /// Has the runtime remove the masks from a state-saving area, then runs the instruction as it is.
     fn state_transfer(&mut self, instruction: &Instruction, place: Memory, bytes: usize) {
-        self.isolated(|masker| {
-            let address = masker.gpr().full();
-            emit!(masker.asm, Code::Lea_r64_m, address, place.data());
-            emit!(masker.asm, Code::Mov_rm64_r64, Memory::thread(tls::ARGUMENT).data(), address);
-        });
+        // No register can be parked, as the instruction may use every vector.
+        let (rax, argument) = (Gpr::RAX.full(), Memory::thread(tls::ARGUMENT).data());
+        emit!(self.asm, Code::Mov_rm64_r64, argument, rax);
+        emit!(self.asm, Code::Lea_r64_m, rax, place.data());
+        emit!(self.asm, Code::Xchg_rm64_r64, argument, rax);
         self.request(if bytes == 0 { request::UNMASK_XSAVE } else { request::UNMASK | (bytes as u32) << 8 });
         // Saving or restoring state involves every vector register.
         self.settle();

@@ -16,7 +16,7 @@ pub fn effects(request: u32) -> Option<&'static [Effect]> {
     match (request >> 8) as u8 {
         b'T' => terminal(request).or_else(|| tunnel(request)).or_else(|| non_transient(request)),
         0x89 => socket(request),
-        0x12 => block_device(request),
+        0x02 | 0x12 => block_device(request),
         _ => file(request).or_else(|| other_device(request)),
     }
 }
@@ -89,6 +89,8 @@ fn block_device(request: u32) -> Option<&'static [Effect]> {
         0x125d | 0x125e | 0x1267 | 0x1268 | 0x1278..=0x127c | 0x127e | 0x8008_1270 => bytes!(4),
         // The device's size, read-ahead and sequence number.
         0x1260 | 0x1263 | 0x8008_1272 | 0x8008_1280 => bytes!(8),
+        // The geometry of a floppy disk, which file system tools ask any device for.
+        0x8020_0204 => bytes!(32),
         // Discarding or zeroing a range.
         0x1277 | 0x127d | 0x127f => bytes!(16),
         _ => return None,

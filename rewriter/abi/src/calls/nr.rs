@@ -75,3 +75,4 @@ pub const PKEY_ALLOC: u64 = 330;
 pub const RSEQ: u64 = 334;
 pub const CLONE3: u64 = 435;
 pub const OPENAT2: u64 = 437;
+pub const FUTEX_WAITV: u64 = 449;

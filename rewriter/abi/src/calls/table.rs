@@ -18,7 +18,7 @@ pub static REFUSED: &[(u16, &str)] = &[
     (298, "perf_event_open"), (313, "finit_module"), (317, "seccomp"), (320, "kexec_file_load"), (321, "bpf"),
     (323, "userfaultfd"), (333, "io_pgetevents"), (425, "io_uring_setup"), (426, "io_uring_enter"),
     (427, "io_uring_register"), (430, "fsopen"), (431, "fsconfig"), (432, "fsmount"), (433, "fspick"),
-    (440, "process_madvise"), (443, "quotactl_fd"), (449, "futex_waitv"),
+    (440, "process_madvise"), (443, "quotactl_fd"),
 ];
 
 const fn call(number: u16, name: &'static str, arguments: u8, effects: &'static [Effect]) -> Row {
@@ -339,6 +339,7 @@ pub static ROWS: &[Row] = &[
     call(446, "landlock_restrict_self", 2, &[]),
     call(447, "memfd_secret", 1, &[]),
     call(448, "process_mrelease", 2, &[]),
+    call(449, "futex_waitv", 5, &[Reads(0, Count(1, 24)), Reads(3, Bytes(16))]),
     call(450, "set_mempolicy_home_node", 4, &[]),
     call(451, "cachestat", 4, &[Reads(1, Bytes(16)), Writes(2, Bytes(40))]),
     call(452, "fchmodat2", 4, &[Path(1)]),

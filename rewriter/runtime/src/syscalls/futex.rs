@@ -42,6 +42,10 @@ fn require_plain(address: u64) {
 pub fn futex(effects: &[Effect], arguments: Arguments) -> Result<Outcome, Fault> {
     let (word, operation, second_word) = (arguments[0], arguments[1] as u32 & 0x7f, arguments[4]);
     match operation {
+        // glibc unlocks a word of zeros on its stack, to learn from the error that the kernel has such locks.
+        UNLOCK_PI if mask_of_word(word) != 0 && masks::read::<u32>(word)? == 0 => {
+            return Ok(Outcome::Done(sys::EPERM));
+        }
         LOCK_PI | UNLOCK_PI | TRYLOCK_PI | LOCK_PI2 => require_plain(word),
         WAIT_REQUEUE_PI | CMP_REQUEUE_PI => require_plain(second_word),
         WAKE_OP if second_word.is_multiple_of(4) && mask_of_word(second_word) != 0 => {
@@ -58,6 +62,24 @@ pub fn futex(effects: &[Effect], arguments: Arguments) -> Result<Outcome, Fault>
         _ => {}
     }
     Ok(transfer.make_if_needed())
+}
+
+/// `futex_waitv`, which has an array of words and of the values to compare them with.
+pub fn wait_for_any(effects: &[Effect], arguments: Arguments) -> u64 {
+    const MOST_WORDS: u64 = 128;
+    /// The value, the word's address, and flags.
+    const ENTRY_BYTES: u64 = 24;
+    let mut transfer = Transfer::prepare(nr::FUTEX_WAITV, effects, arguments);
+    let count = u64::from(arguments[1] as u32);
+    if arguments[0] != 0 && count <= MOST_WORDS {
+        let copy = transfer.buffers.copy(arguments[0], count * ENTRY_BYTES);
+        for entry in (0..copy.len / ENTRY_BYTES).map(|index| copy.address + index * ENTRY_BYTES) {
+            let [value, word]: [u64; 2] = sys::peek(entry);
+            sys::poke(entry, value ^ mask_of_word(word));
+        }
+        transfer.kernel[0] = copy.address;
+    }
+    transfer.make()
 }
 
 /// Changes the second word under its mask, and wakes the waiters that the kernel would.

@@ -104,6 +104,7 @@ fn dispatch(number: u64, row: &Row, arguments: Arguments, frame: &Frame) -> Resu
         nr::SET_TID_ADDRESS | nr::SET_ROBUST_LIST => process::name_kernel_words(number, arguments),
         nr::ARCH_PRCTL => process::arch_prctl(first, second)?,
         nr::FUTEX => return futex::futex(effects, arguments),
+        nr::FUTEX_WAITV => futex::wait_for_any(effects, arguments),
 
         // The kernel would write between calls; the C library does without both.
         nr::RSEQ | nr::CLONE3 => sys::ENOSYS,
