@@ -6,6 +6,9 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use tacit_platform::calls::{self, Effect, Position};
+use tacit_platform::cpuid;
+
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
 const CACHE_NAME: &str = "dynamorio-11.90.1";
 const LIBRARY: &str = "libdynamorio.so";
@@ -32,18 +35,33 @@ fn main() {
     build_client(&dynamorio, &out);
 }
 
-/// What the client must agree on with hardened programs.
+/// The tables that the client shares with the rest of Tacit, as initialisers for C.
 fn generated_header() -> String {
-    let rows = tacit_abi::cpuid::ALLOWED.iter().map(|row| {
-        let (subleaf, [eax, ebx, ecx, edx]) = (row.subleaf.map_or(-1, i64::from), row.bits);
+    let features = cpuid::ALLOWED.iter().map(|row| {
+        let subleaf = row.subleaf.map_or(-1, i64::from);
+        let [eax, ebx, ecx, edx] = row.bits;
         format!(
             "{{{}u, {}u, {subleaf}, {{{eax}u, {ebx}u, {ecx}u, {edx}u}}}}, ",
             row.first_leaf, row.last_leaf
         )
     });
+    let transfers = calls::rows().iter().filter_map(|row| {
+        let has_offset = row.position? == Position::Given;
+        let (direction, shape) = match row.effects(0).ok()?.first()? {
+            Effect::Delivers(..) => ("INTO_MEMORY", "ONE_BUFFER"),
+            Effect::Scatters(_) => ("INTO_MEMORY", "IO_VECTOR"),
+            Effect::Receives(_) => ("INTO_MEMORY", "MESSAGE"),
+            Effect::Reads(..) => ("OUT_OF_MEMORY", "ONE_BUFFER"),
+            Effect::Gathers(_) => ("OUT_OF_MEMORY", "IO_VECTOR"),
+            Effect::Sends(_) => ("OUT_OF_MEMORY", "MESSAGE"),
+            other => panic!("the client cannot list the buffers of {other:?}"),
+        };
+        Some(format!("[{}] = {{{direction}, {shape}, {has_offset}}}, ", row.number))
+    });
     format!(
-        "#define ALLOWED_CPUID {}\n#define TRACER_STEP ({})\n",
-        rows.collect::<String>(),
+        "#define ALLOWED_CPUID {}\n#define TRANSFERS {}\n#define TRACER_STEP ({})\n",
+        features.collect::<String>(),
+        transfers.collect::<String>(),
         tacit_abi::TRACER_STEP
     )
 }

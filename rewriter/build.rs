@@ -44,16 +44,19 @@ fn build_start_up(out: &Path) {
 }
 
 fn main() {
-    println!("cargo::rerun-if-changed=abi");
+    println!("cargo::rerun-if-changed=../base/abi");
+    println!("cargo::rerun-if-changed=../base/platform");
     println!("cargo::rerun-if-changed=runtime");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     build_start_up(&out);
-    rustc(&["--crate-name=tacit_abi", "--crate-type=rlib", "abi/src/lib.rs"], &out);
+    rustc(&["--crate-name=tacit_abi", "--crate-type=rlib", "../base/abi/src/lib.rs"], &out);
+    rustc(&["--crate-name=tacit_platform", "--crate-type=rlib", "../base/platform/src/lib.rs"], &out);
     rustc(
         &[
             "--crate-name=tacit_runtime",
             "--crate-type=cdylib",
             "--extern=tacit_abi",
+            "--extern=tacit_platform",
             "-Clto",
             "-Clink-args=-nostdlib -Wl,-T,runtime/image.ld,-Bsymbolic,--no-undefined,-z,norelro,--hash-style=gnu,--build-id=none",
             "runtime/src/lib.rs",

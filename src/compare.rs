@@ -10,7 +10,7 @@ use tacit_simcore::{Config, DEFAULT_CORE};
 
 use crate::Verdict;
 use crate::many_runs::Jobs;
-use crate::output::{Spool, check_replaces_no_input, format_of, print};
+use crate::output::{OutputFile, check_replaces_no_input, format_of, print};
 use crate::training::{TrainingArgs, resolve_program};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -98,14 +98,13 @@ pub fn run(arguments: &CompareArgs, matches: &ArgMatches) -> Result<Verdict> {
     let inputs =
         arguments.command.iter().map(PathBuf::from).chain(secret_files).chain(arguments.other_secret.clone());
     check_replaces_no_input(output, inputs.chain([arguments.core.clone().into()]))?;
-    let spool = output.map(Spool::new).transpose()?;
+    let file = output.map(OutputFile::private).transpose()?;
     let comparison = arguments.jobs.run(|runner| compare(&request, runner))?;
     let result = match arguments.format.or_else(|| format_of(output)).unwrap_or(Format::Text) {
         Format::Text => render::text(&comparison),
         Format::Json => render::json(&comparison),
         Format::Html => render::html(&comparison)?,
     };
-    spool.as_ref().map_or_else(|| print(&result), |spool| spool.write(&result))?;
-    Spool::commit_all(spool.into_iter())?;
+    file.map_or_else(|| print(&result), |file| file.finish(&result))?;
     Ok(if comparison.holds() { Verdict::Clean } else { Verdict::Failed })
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use tacit_report::printable;
+use tacit_output::printable;
 use tacit_simcore::{compare_buses, compare_observations, holds_observations};
 use tacit_writes::{Trace, compare, is_trace, render};
 
@@ -50,7 +50,7 @@ pub fn run(arguments: &DiffArgs) -> Result<Verdict> {
         arguments.bus || holds_observations(&arguments.first) || holds_observations(&arguments.second);
     let (result, verdict) =
         if is_simulated { compare_simulations } else { compare_writes }(arguments, format)?;
-    deliver(arguments.output.as_deref(), result)?;
+    deliver(arguments.output.as_deref(), &result)?;
     Ok(verdict)
 }
 

@@ -1,7 +1,6 @@
 //! `tacit harden`: trains, or reads profiles, then writes the hardened folder and a summary.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -12,9 +11,9 @@ use tacit_rewriter::{
     Defense, Defenses, Destination, Generator, Invocation, Job, Level, Options, Summary, check_can_harden,
     harden_knowing,
 };
-use tempfile::NamedTempFile;
 
 use crate::branch_traces::{BranchTraceArgs, OPTIONS_WITH_ARGUMENTS};
+use crate::output::OutputFile;
 use crate::training::{TrainingArgs, resolve_program, uninterruptibly};
 use crate::{Verdict, say};
 
@@ -108,7 +107,7 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
     check_can_harden(&record.profile.program)?;
     let destination = Destination::check(&arguments.output)?;
     let summary_file =
-        arguments.summary.as_deref().map(|path| SummaryFile::create(path, &arguments.output)).transpose()?;
+        arguments.summary.as_deref().map(|path| summary_file(path, &arguments.output)).transpose()?;
     let plan = records
         .then(|| arguments.traces.plan(&arguments.training, &arguments.command, trains))
         .transpose()?;
@@ -144,7 +143,9 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
     let mut draft = harden_knowing(&job, &conduct)?;
     plan.map(|plan| plan.apply(&mut draft)).transpose()?;
     let summary = uninterruptibly(|| draft.install(&destination))?;
-    summary_file.map(|file| file.write(&summary)).transpose()?;
+    if let Some(file) = summary_file {
+        file.finish(&(serde_json::to_string_pretty(&summary)? + "\n"))?;
+    }
     print_summary(&summary, &arguments.output.join(&job.name));
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
 }
@@ -226,42 +227,12 @@ impl HardenArgs {
     }
 }
 
-/// Made before the work, so that a bad path costs nothing, and put in place after it.
-struct SummaryFile<'a> {
-    path: &'a Path,
-    temporary: Option<NamedTempFile>,
-}
-
-impl<'a> SummaryFile<'a> {
-    fn create(path: &'a Path, output: &Path) -> Result<Self> {
-        let absolute = std::path::absolute(path).with_context(|| Self::complaint(path))?;
-        if absolute.starts_with(std::path::absolute(output)?) || path.is_dir() {
-            bail!("{}; choose a file outside the hardened folder", Self::complaint(path));
-        }
-        // A terminal or a pipe is written to, not replaced.
-        let is_stream = path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file());
-        let temporary =
-            (!is_stream).then(|| NamedTempFile::new_in(absolute.parent().unwrap_or(&absolute))).transpose();
-        let temporary = temporary.map_err(|cause| {
-            anyhow::anyhow!("{} ({}); choose another file", Self::complaint(path), cause.kind())
-        })?;
-        Ok(Self { path, temporary })
+/// The file for `--summary`. It is made before the work, so that a bad path costs nothing.
+fn summary_file(path: &Path, folder: &Path) -> Result<OutputFile> {
+    if std::path::absolute(path)?.starts_with(std::path::absolute(folder)?) {
+        bail!("cannot write the summary {}; choose a file outside the hardened folder", path.display());
     }
-
-    fn complaint(path: &Path) -> String {
-        format!("cannot write the summary {}", path.display())
-    }
-
-    fn write(self, summary: &Summary) -> Result<()> {
-        let json = serde_json::to_string_pretty(summary)? + "\n";
-        let written = match self.temporary {
-            Some(mut file) => {
-                file.write_all(json.as_bytes()).and_then(|()| Ok(file.persist(self.path).map(drop)?))
-            }
-            None => std::fs::write(self.path, json),
-        };
-        written.with_context(|| Self::complaint(self.path))
-    }
+    OutputFile::private(path).context("--summary")
 }
 
 fn print_masking(summary: &Summary) {

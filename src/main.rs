@@ -112,7 +112,7 @@ fn fail(message: &str) -> ExitCode {
 /// Prints one line on stderr. Paths and symbols come from anywhere, so control characters are escaped.
 fn say(line: &str) {
     // With stderr closed, there is nobody to tell.
-    let _ = writeln!(std::io::stderr(), "{}", tacit_report::printable(line));
+    let _ = writeln!(std::io::stderr(), "{}", tacit_output::printable(line));
 }
 
 /// Clap's first paragraph names the cause, and a later one may hold a tip.

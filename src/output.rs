@@ -1,22 +1,18 @@
 //! Where a command's result goes: standard output, or a file that appears whole or not at all.
 
 use std::fs::{self, File};
-use std::io::{self, Cursor, ErrorKind, Read, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use clap::ValueEnum;
-use tempfile::NamedTempFile;
-
-/// For results whose counts or drawings can reveal a key.
-const PRIVATE: u32 = 0o600;
+use tacit_output::{AtomicFile, PRIVATE};
 
 /// Writes `text` to `path` with mode 0600, or else prints it.
-pub fn deliver(path: Option<&Path>, text: String) -> Result<()> {
+pub fn deliver(path: Option<&Path>, text: &str) -> Result<()> {
     match path {
-        Some(path) => Staged::new(path, text, PRIVATE)?.commit(),
-        None => print(&text),
+        Some(path) => OutputFile::private(path)?.finish(text),
+        None => print(text),
     }
 }
 
@@ -51,90 +47,48 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// An output that is ready to appear whole.
-pub struct Staged {
+/// An `AtomicFile` whose errors name it. It is made before the work, so that a bad path costs nothing.
+pub struct OutputFile {
     path: PathBuf,
-    /// A finished file to rename, or the text for a device or a pipe, which cannot be replaced.
-    contents: Result<NamedTempFile, Box<dyn Read>>,
+    file: AtomicFile,
 }
 
-fn unwritable(path: &Path, cause: &io::Error) -> anyhow::Error {
-    anyhow!("cannot write {}: {}; choose a file in a writable folder", path.display(), cause.kind())
-}
-
-fn is_stream(path: &Path) -> bool {
-    path.exists() && !path.is_file() && !path.is_dir()
-}
-
-/// The file to replace, so that a link keeps pointing at it, and its folder.
-fn place_of(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    if target.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        return Err(ErrorKind::IsADirectory.into());
-    }
-    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    Ok((target.clone(), folder.to_owned()))
-}
-
-impl Staged {
-    pub fn new(path: &Path, text: String, mode: u32) -> Result<Self> {
-        Self::copy(path, Box::new(Cursor::new(text)), mode)
-    }
-
-    fn copy(path: &Path, mut from: Box<dyn Read>, mode: u32) -> Result<Self> {
-        if is_stream(path) {
-            return Ok(Self { path: path.to_owned(), contents: Err(from) });
-        }
-        let mut write = || {
-            let (target, folder) = place_of(path)?;
-            let mut builder = tempfile::Builder::new();
-            let mut file =
-                builder.prefix(".tacit-").permissions(PermissionsExt::from_mode(mode)).tempfile_in(folder)?;
-            io::copy(&mut from, &mut file).map(|_| Self { path: target, contents: Ok(file) })
-        };
-        write().map_err(|cause| unwritable(path, &cause))
-    }
-
-    pub fn commit(self) -> Result<()> {
-        let written = match self.contents {
-            Ok(file) => file.persist(&self.path).map(drop).map_err(io::Error::from),
-            Err(mut from) => {
-                File::create(&self.path).and_then(|mut to| io::copy(&mut from, &mut to)).map(drop)
-            }
-        };
-        written.map_err(|cause| unwritable(&self.path, &cause))
+fn unwritable(path: &Path) -> impl Fn(io::Error) -> anyhow::Error {
+    move |cause| {
+        anyhow!("cannot write {}: {}; choose a file in a writable folder", path.display(), cause.kind())
     }
 }
 
-/// An output that grows during a long run. It has no name until then, so an interrupt leaves nothing.
-pub struct Spool {
-    path: PathBuf,
-    file: File,
-}
+impl OutputFile {
+    pub fn new(path: &Path, mode: u32) -> Result<Self> {
+        Ok(Self { path: path.to_owned(), file: AtomicFile::create(path, mode).map_err(unwritable(path))? })
+    }
 
-impl Spool {
-    pub fn new(path: &Path) -> Result<Self> {
-        let file = match is_stream(path) {
-            true => tempfile::tempfile(),
-            false => place_of(path).and_then(|(_, folder)| tempfile::tempfile_in(folder)),
-        };
-        Ok(Self { path: path.to_owned(), file: file.map_err(|cause| unwritable(path, &cause))? })
+    pub fn private(path: &Path) -> Result<Self> {
+        Self::new(path, PRIVATE)
     }
 
     pub fn writer(&self) -> Result<File> {
-        self.file.try_clone().map_err(|cause| unwritable(&self.path, &cause))
+        self.file.writer().map_err(unwritable(&self.path))
     }
 
     pub fn write(&self, text: &str) -> Result<()> {
-        (&self.file).write_all(text.as_bytes()).map_err(|cause| unwritable(&self.path, &cause))
+        self.writer()?.write_all(text.as_bytes()).map_err(unwritable(&self.path))
     }
 
-    /// Gives each its name and mode 0600, once all are ready.
-    pub fn commit_all(spools: impl Iterator<Item = Self>) -> Result<()> {
-        let stage = |Self { path, mut file }| {
-            file.rewind().map_err(|cause| unwritable(&path, &cause))?;
-            Staged::copy(&path, Box::new(file), PRIVATE)
-        };
-        spools.map(stage).collect::<Result<Vec<_>>>()?.into_iter().try_for_each(Staged::commit)
+    /// Writes `text`, and puts the file in place.
+    pub fn finish(self, text: &str) -> Result<()> {
+        self.write(text)?;
+        Self::commit_all([self])
+    }
+
+    /// Puts the files in place once all are ready.
+    pub fn commit_all(files: impl IntoIterator<Item = Self>) -> Result<()> {
+        let mut staged = Vec::new();
+        for Self { path, file } in files {
+            let file = file.stage().map_err(unwritable(&path))?;
+            staged.push((file, path));
+        }
+        staged.into_iter().try_for_each(|(file, path)| file.commit().map_err(unwritable(&path)))
     }
 }

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use tacit_profile::{Kind, Profile};
 use tacit_report::{BASELINE_HEADER, Format, Options, Pattern, Report, parse_kinds};
 
-use crate::output::{Staged, deliver, format_of};
+use crate::output::{OutputFile, deliver, format_of};
 use crate::{Verdict, say};
 
 #[derive(clap::Args)]
@@ -72,10 +72,10 @@ pub fn run(arguments: &ReportArgs) -> Result<Verdict> {
     let rendered = report.render(format)?;
 
     // Both files are complete before either replaces an old one. Counts can reveal a key; names cannot.
-    let staged_baseline =
-        baseline.as_ref().map(|path| Staged::new(path, report.baseline(), 0o666)).transpose()?;
-    deliver(arguments.output.as_deref(), rendered)?;
-    staged_baseline.map(Staged::commit).transpose()?;
+    let baseline_file =
+        baseline.as_ref().map(|path| OutputFile::new(path, tacit_output::SHARED)).transpose()?;
+    deliver(arguments.output.as_deref(), &rendered)?;
+    baseline_file.map(|file| file.finish(&report.baseline())).transpose()?;
 
     if arguments.output.is_some() || !matches!(format, Format::Text { .. }) {
         report.warnings().iter().for_each(|warning| say(warning));

@@ -10,12 +10,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
-use tacit_report::printable_json;
+use tacit_output::printable_json;
 use tacit_simcore::{
     Config, DEFAULT_CORE, Exit, Fault, MemoryPolicy, Options, Policy, Program, simulate_with_progress,
 };
 
-use crate::output::{Spool, check_replaces_no_input, print};
+use crate::output::{OutputFile, check_replaces_no_input, print};
 use crate::training::resolve_program;
 use crate::{Verdict, say};
 
@@ -132,7 +132,7 @@ pub fn run(arguments: &SimArgs) -> Result<Verdict> {
     let inputs =
         command[1..].iter().map(PathBuf::from).chain([program.path.clone(), arguments.core.clone().into()]);
     check_replaces_no_input(paths.into_iter().flatten(), inputs)?;
-    let [stats, observations, trace] = paths.map(|path| path.map(Spool::new).transpose());
+    let [stats, observations, trace] = paths.map(|path| path.map(OutputFile::private).transpose());
     let (stats, observations, trace) = (stats?, observations?, trace?);
     let options = Options {
         policies: arguments.policy.clone(),
@@ -144,8 +144,8 @@ pub fn run(arguments: &SimArgs) -> Result<Verdict> {
         region: extent.region.clone(),
         warm_up: extent.warm_up,
         max_instructions: extent.max_instructions,
-        observations: observations.as_ref().map(Spool::writer).transpose()?,
-        pipeline_trace: trace.as_ref().map(Spool::writer).transpose()?,
+        observations: observations.as_ref().map(OutputFile::writer).transpose()?,
+        pipeline_trace: trace.as_ref().map(OutputFile::writer).transpose()?,
         ..Options::new(config)
     };
     let bar = progress_bar(extent.max_instructions, outputs.quiet);
@@ -161,7 +161,7 @@ pub fn run(arguments: &SimArgs) -> Result<Verdict> {
     if let Some(stats) = &stats {
         stats.write(&printable_json(&(serde_json::to_string_pretty(&outcome.statistics)? + "\n")))?;
     }
-    Spool::commit_all([stats, observations, trace].into_iter().flatten())?;
+    OutputFile::commit_all([stats, observations, trace].into_iter().flatten())?;
     for (name, figures) in &outcome.statistics.defenses {
         if figures.get("marked_ranges") == Some(&0) && !outputs.quiet {
             say(&format!(

@@ -9,7 +9,7 @@ use clap::Parser;
 use tacit_compare::{Axis, Sweep};
 
 use crate::many_runs::Jobs;
-use crate::output::{Staged, check_replaces_no_input, print};
+use crate::output::{OutputFile, check_replaces_no_input, print};
 use crate::sim::SimArgs;
 use crate::{Verdict, say, usage_message};
 
@@ -76,7 +76,7 @@ pub fn run(arguments: &SweepArgs) -> Result<Verdict> {
     let runs = PathBuf::from([output.as_os_str(), ".runs".as_ref()].into_iter().collect::<OsString>());
     let sweep = Sweep::new(arguments.vary.clone(), &fixed, &runs)?;
     check(&sweep)?;
-    drop(Staged::new(output, String::new(), 0o600)?);
+    let file = OutputFile::private(output)?;
     fs::create_dir_all(&runs)
         .with_context(|| format!("cannot make {}; choose another -o", runs.display()))?;
     if arguments.print_commands {
@@ -85,7 +85,7 @@ pub fn run(arguments: &SweepArgs) -> Result<Verdict> {
     if !arguments.merge {
         arguments.jobs.run_without_input(|runner| sweep.run(runner))?;
     }
-    Staged::new(output, sweep.csv()?, 0o600)?.commit()?;
+    file.finish(&sweep.csv()?)?;
     let (all, missing) = (sweep.points.len(), sweep.unfinished().len());
     say(&format!("Wrote {}, with {} of {all} runs.", output.display(), all - missing));
     Ok(if missing == 0 { Verdict::Clean } else { Verdict::Failed })

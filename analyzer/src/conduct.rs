@@ -45,7 +45,7 @@ impl Witness {
 
     fn enter(&mut self, origin: Origin, call: &Syscall, layout: &Layout, modules: &Modules) {
         let number = call.number as u64;
-        self.conduct.calls.insert((number, tacit_abi::calls::operation(number, &call.arguments)));
+        self.conduct.calls.insert((number, tacit_platform::calls::operation(number, &call.arguments)));
         let [first, len, protection, ..] = call.arguments;
         match call.number {
             libc::SYS_mprotect | libc::SYS_pkey_mprotect if protection & libc::PROT_WRITE as u64 != 0 => {

@@ -1,5 +1,6 @@
 //! The ELF files that training meets, and where each process has them.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::fs;
@@ -7,9 +8,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use object::LittleEndian as LE;
-use object::elf::{self, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use tacit_elf::{Image, Linkage, Symboliser, constants as elf};
 
 use crate::calls::Role;
 use crate::residence::Residence;
@@ -78,7 +77,7 @@ impl Modules {
 
     fn read(&mut self, path: &Path) -> Option<ModuleFile> {
         let data = &fs::read(path).ok()?[..];
-        let header = FileHeader64::<LE>::parse(data).ok()?;
+        let image = Image::parse_loosely(data).ok()?;
         let mut file = ModuleFile {
             path: path.to_owned(),
             sha256: tacit_profile::sha256_hex(data),
@@ -90,46 +89,46 @@ impl Modules {
             read_only: Vec::new(),
             roles: Vec::new(),
         };
-        for segment in header.program_headers(LE, data).ok()? {
-            let addresses = segment.p_vaddr(LE)..segment.p_vaddr(LE).checked_add(segment.p_memsz(LE))?;
-            let is_loaded = segment.p_type(LE) == elf::PT_LOAD;
-            let is_writable = segment.p_flags(LE) & elf::PF_W != 0;
-            if is_loaded && !is_writable || segment.p_type(LE) == elf::PT_GNU_RELRO {
-                file.read_only.push(addresses.clone());
+        for segment in &image.segments {
+            let (is_loaded, is_writable) = (segment.kind == elf::PT_LOAD, segment.is_writable());
+            if is_loaded && !is_writable || segment.kind == elf::PT_GNU_RELRO {
+                file.read_only.push(segment.range());
             }
             if is_loaded {
-                file.segments.push(Segment { addresses, file_offset: segment.p_offset(LE), is_writable });
-            }
-            if let Ok(Some(interpreter)) = segment.interpreter(LE, data) {
-                file.interpreter = Some(OsStr::from_bytes(interpreter).into());
-            }
-        }
-        let sections = header.sections(LE, data).unwrap_or_default();
-        for table in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
-            let symbols = sections.symbols(LE, data, table).unwrap_or_default();
-            for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined(LE)) {
-                if matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE)
-                    && let Some(name) =
-                        symbols.symbol_name(LE, symbol).ok().and_then(|it| str::from_utf8(it).ok())
-                {
-                    file.is_libc |= name == "__libc_start_main";
-                    file.is_loader |= name == "_dl_allocate_tls";
-                    let role = self.role_of(name, symbol.st_type() == elf::STT_GNU_IFUNC);
-                    file.roles.extend(role.map(|role| (symbol.st_value(LE), role)));
-                }
+                file.segments.push(Segment {
+                    addresses: segment.range(),
+                    file_offset: segment.offset,
+                    is_writable,
+                });
             }
         }
+        file.interpreter = image.interpreter().map(|name| OsStr::from_bytes(name).into());
+        for symbol in Linkage::read(&image).symbols.into_iter().chain(image.static_symbols()) {
+            let is_code = symbol.is_defined && (symbol.is_function || symbol.is_untyped);
+            let Some(name) = str::from_utf8(symbol.name).ok().filter(|_| is_code) else { continue };
+            file.is_libc |= name == "__libc_start_main";
+            file.is_loader |= name == "_dl_allocate_tls";
+            let role = Role::of_allocator(name).or_else(|| Role::of_length_taker(name, symbol.is_resolver));
+            file.roles.extend(role.map(|role| (symbol.address, role)));
+        }
+        // Later roles take the place of earlier ones.
+        file.roles.extend(self.declassified_entries(path, &image));
         Some(file).filter(|file| !file.segments.is_empty())
     }
 
-    fn role_of(&mut self, name: &str, is_resolver: bool) -> Option<Role> {
-        // Compilers name their specialised copies `function.isra.0` and the like.
-        let source_name = name.split('.').next().filter(|_| !name.ends_with(".cold")).unwrap_or(name);
-        if let Some(is_defined) = self.declassified.get_mut(source_name) {
-            *is_defined = true;
-            return Some(if is_resolver { Role::ResolvesDeclassified } else { Role::Declassified });
+    fn declassified_entries(&mut self, path: &Path, image: &Image) -> Vec<(u64, Role)> {
+        let symboliser = LazyCell::new(|| Symboliser::new(path, image, &[]));
+        let mut roles = Vec::new();
+        for (name, is_defined) in &mut self.declassified {
+            for entry in symboliser.functions().entries_of(name) {
+                *is_defined = true;
+                roles.push((
+                    entry.address,
+                    if entry.is_resolver { Role::ResolvesDeclassified } else { Role::Declassified },
+                ));
+            }
         }
-        Role::of_allocator(name).or_else(|| Role::of_length_taker(name, is_resolver))
+        roles
     }
 }
 

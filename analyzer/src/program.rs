@@ -1,12 +1,11 @@
 //! Tells a program that can be traced from the other things that users name.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use object::LittleEndian as LE;
-use object::elf::{self, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader};
+use tacit_elf::{Image, constants as elf};
 
 use crate::Error;
 
@@ -42,21 +41,20 @@ fn problem_with(data: &[u8]) -> Option<String> {
     Some(problem.into())
 }
 
+/// Fails if the file is damaged.
 fn problem_with_contents(data: &[u8]) -> Result<Option<String>, ()> {
-    let header = FileHeader64::<LE>::parse(data).map_err(drop)?;
-    if !matches!(header.e_type(LE), elf::ET_EXEC | elf::ET_DYN) || header.e_entry(LE) == 0 {
-        return Ok(Some("is a library or an object file, not a program; name a program that uses it".into()));
+    const TYPE_OFFSET: usize = 16;
+    let library =
+        || Some("is a library or an object file, not a program; name a program that uses it".into());
+    if [elf::ET_REL, elf::ET_CORE].iter().any(|kind| data[TYPE_OFFSET..].starts_with(&kind.to_le_bytes())) {
+        return Ok(library());
     }
-    let segments = header.program_headers(LE, data).map_err(drop)?;
-    segments.iter().find(|segment| segment.p_type(LE) == elf::PT_LOAD).ok_or(())?;
-    header.section_headers(LE, data).map_err(drop)?;
-    for segment in segments {
-        segment.data(LE, data)?;
-        if let Some(loader) = segment.interpreter(LE, data).map_err(drop)?.map(std::ffi::OsStr::from_bytes)
-            && !Path::new(loader).is_file()
-        {
-            return Ok(Some(format!("needs the loader {}, which is missing; install it", loader.display())));
-        }
+    let image = Image::parse_headers(data).map_err(drop)?;
+    image.loadable().next().ok_or(())?;
+    if image.entry() == 0 {
+        return Ok(library());
     }
-    Ok(None)
+    let missing =
+        image.interpreter().map(|name| Path::new(OsStr::from_bytes(name))).filter(|path| !path.is_file());
+    Ok(missing.map(|loader| format!("needs the loader {}, which is missing; install it", loader.display())))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use tacit_pintools::{Direction, File, Syscall};
+use tacit_platform::calls::{self, Effect, Len};
 use tacit_profile::Area;
 
 use crate::channels::Channels;
@@ -14,56 +15,6 @@ use crate::taint::{PUBLIC, Shadow, Taint, span};
 
 /// More than a pipe takes at once. A longer write's end counts as public.
 const MAX_WRITE_BYTES: u64 = 1 << 30;
-
-#[derive(Clone, Copy)]
-enum Length {
-    Fixed(u64),
-    /// The call's result, times an element's size.
-    Result(u64),
-}
-
-/// Public data that calls write: the call, the argument that points to it, and its length.
-const OUTPUTS: &[(i64, usize, Length)] = &[
-    (libc::SYS_stat, 1, Length::Fixed(144)),
-    (libc::SYS_fstat, 1, Length::Fixed(144)),
-    (libc::SYS_lstat, 1, Length::Fixed(144)),
-    (libc::SYS_newfstatat, 2, Length::Fixed(144)),
-    (libc::SYS_statx, 4, Length::Fixed(256)),
-    (libc::SYS_statfs, 1, Length::Fixed(120)),
-    (libc::SYS_fstatfs, 1, Length::Fixed(120)),
-    (libc::SYS_getdents64, 1, Length::Result(1)),
-    (libc::SYS_readlink, 1, Length::Result(1)),
-    (libc::SYS_readlinkat, 2, Length::Result(1)),
-    (libc::SYS_getcwd, 0, Length::Result(1)),
-    (libc::SYS_pipe, 0, Length::Fixed(8)),
-    (libc::SYS_pipe2, 0, Length::Fixed(8)),
-    (libc::SYS_socketpair, 3, Length::Fixed(8)),
-    // Of a socket address, the part that every family has.
-    (libc::SYS_accept, 1, Length::Fixed(16)),
-    (libc::SYS_accept4, 1, Length::Fixed(16)),
-    (libc::SYS_getsockname, 1, Length::Fixed(16)),
-    (libc::SYS_getpeername, 1, Length::Fixed(16)),
-    (libc::SYS_getsockopt, 3, Length::Fixed(4)),
-    (libc::SYS_epoll_wait, 1, Length::Result(12)),
-    (libc::SYS_epoll_pwait, 1, Length::Result(12)),
-    (libc::SYS_clock_gettime, 1, Length::Fixed(16)),
-    (libc::SYS_clock_getres, 1, Length::Fixed(16)),
-    (libc::SYS_gettimeofday, 0, Length::Fixed(16)),
-    (libc::SYS_time, 0, Length::Fixed(8)),
-    (libc::SYS_times, 0, Length::Fixed(32)),
-    (libc::SYS_getrusage, 1, Length::Fixed(144)),
-    (libc::SYS_getrlimit, 1, Length::Fixed(16)),
-    (libc::SYS_prlimit64, 3, Length::Fixed(16)),
-    (libc::SYS_sysinfo, 0, Length::Fixed(112)),
-    (libc::SYS_uname, 0, Length::Fixed(390)),
-    (libc::SYS_sched_getaffinity, 2, Length::Result(1)),
-    (libc::SYS_wait4, 1, Length::Fixed(4)),
-    (libc::SYS_waitid, 2, Length::Fixed(28)),
-    (libc::SYS_rt_sigaction, 2, Length::Fixed(32)),
-    (libc::SYS_rt_sigprocmask, 2, Length::Fixed(8)),
-    (libc::SYS_rt_sigtimedwait, 1, Length::Fixed(128)),
-    (libc::SYS_sigaltstack, 1, Length::Fixed(24)),
-];
 
 /// The state outside any one process that calls act on.
 pub struct Kernel {
@@ -86,6 +37,35 @@ fn fill_buffers(memory: &mut Shadow, buffers: &[Range<u64>], part: Range<u64>, t
         memory.fill(address(part.start)..address(part.end), taint);
         before = before.saturating_add(length);
     }
+}
+
+/// The memory in which a successful call leaves the kernel's own data, as far as its arguments tell.
+fn public_outputs(call: &Syscall, result: u64) -> impl Iterator<Item = Range<u64>> {
+    /// Of a socket address, the part that every family has.
+    const ADDRESS_BYTES: u64 = 16;
+    let number = call.number as u64;
+    let effects =
+        calls::row(number).ok().flatten().map(|row| row.effects(calls::operation(number, &call.arguments)));
+    let count = |index: u8| u64::from(call.arguments[usize::from(index)] as u32);
+    effects.and_then(Result::ok).unwrap_or_default().iter().filter_map(move |&effect| {
+        let bytes = match effect {
+            Effect::Fills(_, Len::Count(index, size)) => result.min(count(index)) * u64::from(size),
+            Effect::Fills(_, Len::Size(index) | Len::Int(index)) => result.min(count(index)),
+            Effect::ListsFolder(_) => result,
+            Effect::Writes(_, Len::Int(index)) => count(index),
+            Effect::Writes(_, len) | Effect::Updates(_, len) => match len {
+                Len::Bytes(bytes) => bytes.into(),
+                Len::Count(index, size) => count(index) * u64::from(size),
+                Len::Bits(index) => count(index).div_ceil(64) * 8,
+                Len::Pointed(_) if call.number == libc::SYS_getsockopt => 4,
+                Len::Pointed(_) => ADDRESS_BYTES,
+                _ => return None,
+            },
+            _ => return None,
+        };
+        let start = call.arguments[effect.argument()];
+        (start != 0).then(|| span(start, bytes))
+    })
 }
 
 /// What a new mapping is for, going by who asks for it.
@@ -187,15 +167,7 @@ impl Kernel {
                 process.heap_end = result;
                 process.layout.residence.move_break(result);
             }
-            _ => {
-                for &(_, argument, length) in OUTPUTS.iter().filter(|output| output.0 == call.number) {
-                    let bytes = match length {
-                        Length::Fixed(bytes) => bytes,
-                        Length::Result(element) => result.saturating_mul(element),
-                    };
-                    process.memory.fill(span(call.arguments[argument], bytes), PUBLIC);
-                }
-            }
+            _ => public_outputs(call, result).for_each(|bytes| process.memory.fill(bytes, PUBLIC)),
         }
     }
 
@@ -245,4 +217,25 @@ fn is_housekeeping(process: &Process, thread: u32, call: &Syscall, modules: &Mod
     let is_one_word = length == 8 && flags as u32 == libc::GRND_NONBLOCK;
     flags as u32 & libc::GRND_INSECURE != 0
         || is_one_word && (is_by_libc || thread.calls.scope.allocator_stack.is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outputs_follow_the_table_of_calls() {
+        let outputs = |number, [a, b, c]: [u64; 3], result| {
+            let arguments = [a, b, c, 0, 0, 0];
+            let call = Syscall { number, arguments, file: None, direction: None, buffers: Vec::new() };
+            public_outputs(&call, result).map(|bytes| (bytes.start, bytes.end)).collect::<Vec<_>>()
+        };
+        assert_eq!(outputs(libc::SYS_poll, [0x1000, 3, 0], 1), [(0x1000, 0x1018)]);
+        assert_eq!(outputs(libc::SYS_epoll_wait, [4, 0x1000, 9], 2), [(0x1000, 0x1018)]);
+        assert_eq!(outputs(libc::SYS_ioctl, [0, libc::TCGETS, 0x1000], 0), [(0x1000, 0x1024)]);
+        // A null pointer, a call that only asks for the size, and one that only reads.
+        assert_eq!(outputs(libc::SYS_time, [0, 0, 0], 7), []);
+        assert_eq!(outputs(libc::SYS_getgroups, [0, 0x1000, 0], 5), [(0x1000, 0x1000)]);
+        assert_eq!(outputs(libc::SYS_connect, [3, 0x1000, 16], 0), []);
+    }
 }

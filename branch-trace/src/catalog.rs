@@ -1,16 +1,19 @@
 //! The modules as they will finally run, and what training and the user said of their code.
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use tacit_elf::origins::Origins;
+use tacit_elf::{Image, Symboliser};
 use tacit_hints::branch_trace::Place;
 use tacit_hints::{CodeDigest, DualPath};
-use tacit_rewriter::{Draft, Origins, Output};
+use tacit_rewriter::{Draft, Output};
 
 use crate::Error;
-use crate::functions::{Functions, is_or_extends};
+use crate::regions::Regions;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -24,11 +27,13 @@ pub struct Module {
     pub name: String,
     pub role: Role,
     pub digest: CodeDigest,
-    pub functions: Functions,
+    pub regions: Regions,
     /// Where `--crypto` names a function that starts.
     pub named_entries: BTreeSet<u64>,
     /// The branches that dual-path steers, which need no trace.
     pub secure_jumps: BTreeSet<u64>,
+    /// For each name that `--crypto` gives, whether a function here has it.
+    has_function: Vec<bool>,
     is_named: bool,
     trained: tacit_profile::Module,
     /// For a masked module, whose code has moved.
@@ -42,8 +47,12 @@ impl Module {
             Some(bytes) => Cow::from(bytes),
             None => fs::read(&output.source).map_err(unreadable)?.into(),
         };
-        let read = CodeDigest::of(&bytes).zip(Functions::read(&bytes));
-        let (digest, functions) = read.ok_or_else(|| unreadable(std::io::ErrorKind::InvalidData.into()))?;
+        let read = CodeDigest::of(&bytes).zip(Image::parse_loosely(&bytes).ok());
+        let (digest, image) = read.ok_or_else(|| unreadable(std::io::ErrorKind::InvalidData.into()))?;
+        let symboliser = LazyCell::new(|| Symboliser::new(&output.source, &image, &[]));
+        let entries_of =
+            |wanted: &String| symboliser.functions().parts_of(wanted).map(|entry| entry.address).collect();
+        let entries_by_name: Vec<Vec<u64>> = crypto.iter().map(entries_of).collect();
         let name = file_name(&output.path);
         let trained = draft.job.profile.modules.iter().find(|module| module.path == output.source);
         let dual_path = output.hints.get::<DualPath>().ok().flatten();
@@ -55,11 +64,12 @@ impl Module {
                 _ => Role::Other,
             },
             digest,
-            named_entries: crypto.iter().flat_map(|wanted| functions.entries_of(wanted)).collect(),
+            named_entries: entries_by_name.iter().flatten().copied().collect(),
+            has_function: entries_by_name.iter().map(|entries| !entries.is_empty()).collect(),
             is_named: crypto.iter().any(|wanted| names_file(wanted, output)),
             trained: trained.cloned().unwrap_or_default(),
             origins: Origins::read(&bytes),
-            functions,
+            regions: Regions::of(&image),
             name,
         })
     }
@@ -94,14 +104,14 @@ impl Module {
     /// The regions in which training saw a secret loaded, stored or branched on.
     pub fn regions_with_secrets(&self) -> impl Iterator<Item = usize> {
         let sites = [&self.trained.secret_loads, &self.trained.secret_stores, &self.trained.secret_branches];
-        sites.into_iter().flat_map(|sites| self.moved(sites)).filter_map(|address| self.functions.at(address))
+        sites.into_iter().flat_map(|sites| self.moved(sites)).filter_map(|address| self.regions.at(address))
     }
 
     pub fn named_regions(&self) -> Vec<usize> {
         if self.is_named {
-            return (0..self.functions.regions.len()).collect();
+            return (0..self.regions.all.len()).collect();
         }
-        self.named_entries.iter().filter_map(|&entry| self.functions.at(entry)).collect()
+        self.named_entries.iter().filter_map(|&entry| self.regions.at(entry)).collect()
     }
 }
 
@@ -111,7 +121,9 @@ fn file_name(path: &Path) -> String {
 
 /// A module goes by its path, its file's name, or that name without `.so` and what follows.
 fn names_file(wanted: &str, output: &Output) -> bool {
-    [&output.path, &output.source].iter().any(|path| is_or_extends(&file_name(path), wanted))
+    let is_or_extends =
+        |name: String| name.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+    [&output.path, &output.source].iter().any(|path| is_or_extends(file_name(path)))
         || fs::canonicalize(wanted).is_ok_and(|path| path == output.source)
 }
 
@@ -128,14 +140,14 @@ impl Catalog {
     pub fn new(draft: &Draft, crypto: &[String], has_secrets: bool) -> Result<Self, Error> {
         let modules = draft.outputs.iter().map(|output| Module::new(output, draft, crypto));
         let modules: Vec<_> = modules.collect::<Result<_, _>>()?;
-        let exists = |wanted: &&String| {
+        let exists = |&(index, wanted): &(usize, &String)| {
             draft.outputs.iter().any(|output| names_file(wanted, output))
-                || modules.iter().any(|module| module.functions.entries_of(wanted).next().is_some())
+                || modules.iter().any(|module| module.has_function[index])
         };
         let uses_secret =
             |module: &Module| module.role == Role::Other && module.regions_with_secrets().next().is_some();
         let holds_idle_secret = has_secrets && crypto.is_empty() && !modules.iter().any(uses_secret);
-        match crypto.iter().find(|wanted| !exists(wanted)) {
+        match crypto.iter().enumerate().find(|name| !exists(name)).map(|(_, name)| name) {
             Some(unknown) => Err(Error::UnknownCrypto(unknown.clone())),
             None => Ok(Self { modules, is_named: !crypto.is_empty(), holds_idle_secret }),
         }
@@ -146,7 +158,7 @@ impl Catalog {
     }
 
     pub fn function_at(&self, place: Place) -> Option<String> {
-        let functions = &self.module_of(place).functions;
-        functions.regions[functions.at(place.offset)?].function.clone()
+        let regions = &self.module_of(place).regions;
+        regions.all[regions.at(place.offset)?].function.clone()
     }
 }

@@ -6,9 +6,9 @@
 mod catalog;
 mod compress;
 mod evidence;
-mod functions;
 mod merge;
 mod recorder;
+mod regions;
 mod rehearsal;
 mod report;
 mod scope;

@@ -61,7 +61,7 @@ const FIRST_SITE: u32 = 2;
 impl<'a> Recorder<'a> {
     pub fn new(catalog: &'a Catalog) -> Self {
         let slots = |module: &Module| {
-            let code = module.functions.code();
+            let code = module.regions.code();
             (code.start, vec![UNSEEN; (code.end - code.start) as usize])
         };
         Self {

@@ -18,7 +18,7 @@ impl<'a> Scope<'a> {
         let mut regions: Vec<BTreeSet<_>> =
             catalog.modules.iter().map(|it| it.named_regions().into_iter().collect()).collect();
         for place in evidence.iter().flat_map(Evidence::crypto) {
-            regions[usize::from(place.module)].extend(catalog.module_of(place).functions.at(place.offset));
+            regions[usize::from(place.module)].extend(catalog.module_of(place).regions.at(place.offset));
         }
         // Only a run can tell the C library's use of a secret from its spilling a stale one.
         let has_runs = evidence.iter().all(|evidence| evidence.run_count() > 0);
@@ -26,21 +26,21 @@ impl<'a> Scope<'a> {
             if module.role == Role::Other || (module.role == Role::CLibrary && !has_runs) {
                 regions.extend(module.regions_with_secrets());
             } else if module.role == Role::CLibrary {
-                regions.extend(module.secret_branches().into_iter().filter_map(|it| module.functions.at(it)));
+                regions.extend(module.secret_branches().into_iter().filter_map(|it| module.regions.at(it)));
             }
         }
         Self { catalog, regions }
     }
 
     pub fn contains(&self, place: Place) -> bool {
-        let region = self.catalog.module_of(place).functions.at(place.offset);
+        let region = self.catalog.module_of(place).regions.at(place.offset);
         region.is_some_and(|region| self.regions[usize::from(place.module)].contains(&region))
     }
 
     pub fn regions_of(&self, module: usize) -> Vec<Region> {
         self.regions[module]
             .iter()
-            .map(|&index| self.catalog.modules[module].functions.regions[index].clone())
+            .map(|&index| self.catalog.modules[module].regions.all[index].clone())
             .collect()
     }
 }

@@ -1,7 +1,7 @@
 //! A comparison as text, JSON, or one HTML page.
 
-use minijinja::{Environment, UndefinedBehavior, context};
-use tacit_report::{printable, printable_json};
+use minijinja::context;
+use tacit_output::{printable, printable_json};
 
 use crate::comparison::{Check, Comparison, Output, Row, Sites, Verdict, View};
 
@@ -108,16 +108,16 @@ pub fn html(comparison: &Comparison) -> Result<String, minijinja::Error> {
     let leaks = comparison.leaks.iter().map(|(kind, &count)| {
         context! { name => kind.name(), source => "sites", label => count, percent => 100.0 * count as f64 / most_sites as f64 }
     });
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.add_template("page.html", include_str!("page.html"))?;
-    environment.get_template("page.html")?.render(context! {
-        program => printable(&comparison.program),
-        holds => comparison.holds(),
-        headings => HEADINGS,
-        rows => Vec::from_iter(applied(comparison).map(cells)),
-        leaks => Vec::from_iter(leaks),
-        slowdowns => Vec::from_iter(slowdowns),
-        footnotes => footnotes(comparison),
-    })
+    tacit_output::html::render(
+        include_str!("page.html"),
+        context! {
+            program => printable(&comparison.program),
+            holds => comparison.holds(),
+            headings => HEADINGS,
+            rows => Vec::from_iter(applied(comparison).map(cells)),
+            leaks => Vec::from_iter(leaks),
+            slowdowns => Vec::from_iter(slowdowns),
+            footnotes => footnotes(comparison),
+        },
+    )
 }

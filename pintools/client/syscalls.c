@@ -2,6 +2,7 @@
  * names, and what the structures behind the arguments hold. */
 #define _GNU_SOURCE
 #include "client.h"
+#include "generated.h"
 #include <asm/prctl.h>
 #include <errno.h>
 #include <linux/sched.h>
@@ -22,15 +23,7 @@ static const struct transfer {
     enum direction direction : 8;
     enum shape shape : 8;
     bool has_offset; /* in argument 3 */
-} transfers[] = {
-    [SYS_read] = {INTO_MEMORY, ONE_BUFFER, false},     [SYS_write] = {OUT_OF_MEMORY, ONE_BUFFER, false},
-    [SYS_pread64] = {INTO_MEMORY, ONE_BUFFER, true},   [SYS_pwrite64] = {OUT_OF_MEMORY, ONE_BUFFER, true},
-    [SYS_readv] = {INTO_MEMORY, IO_VECTOR, false},     [SYS_writev] = {OUT_OF_MEMORY, IO_VECTOR, false},
-    [SYS_preadv] = {INTO_MEMORY, IO_VECTOR, true},     [SYS_pwritev] = {OUT_OF_MEMORY, IO_VECTOR, true},
-    [SYS_preadv2] = {INTO_MEMORY, IO_VECTOR, true},    [SYS_pwritev2] = {OUT_OF_MEMORY, IO_VECTOR, true},
-    [SYS_recvfrom] = {INTO_MEMORY, ONE_BUFFER, false}, [SYS_sendto] = {OUT_OF_MEMORY, ONE_BUFFER, false},
-    [SYS_recvmsg] = {INTO_MEMORY, MESSAGE, false},     [SYS_sendmsg] = {OUT_OF_MEMORY, MESSAGE, false},
-};
+} transfers[] = {TRANSFERS};
 
 struct entry {
     uint64 number, arguments[6];

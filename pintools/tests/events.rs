@@ -154,7 +154,7 @@ fn cpuid_shows_only_the_allowed_features() {
     #[allow(unused_unsafe, reason = "older compilers require the block")]
     // SAFETY: every x86-64 CPU has the instruction.
     let real = unsafe { std::arch::x86_64::__cpuid_count(7, 0) };
-    let [_, ebx, ecx, _] = tacit_abi::cpuid::allowed(7, 0);
+    let [_, ebx, ecx, _] = tacit_platform::cpuid::allowed(7, 0);
     let visible = Seen::Mark((real.ebx & ebx).into(), (real.ecx & ecx).into());
     assert_eq!(trace("cpuid", 0).kinds()[1], &visible);
 }

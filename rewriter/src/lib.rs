@@ -1,31 +1,35 @@
 //! Rewrites x86-64 ELF programs and their libraries.
 //!
-//! `module` takes one file through `elf`, `code`, `mask`, `relocate` and back to `elf`.
-//! `folder` does that for a program and everything that it loads.
+//! A module goes through four stages, each of which uses only those before it:
+//!
+//! | Stage | Job |
+//! |---|---|
+//! | `facts` | Finds the code, and works out control flow, liveness and the use of stack frames. |
+//! | `plan` | Decides what each access does. The result is data. |
+//! | `lower` | Emits the new code. |
+//! | `link` | Gives it addresses and unwind entries, and writes the file. |
+//!
+//! `folder` holds a program with all that it loads, and each defence is one of the `passes` over that.
 
-mod assembler;
-mod code;
 mod defense;
-mod dual_path;
-mod elf;
 mod error;
+mod facts;
 mod folder;
-mod mask;
-mod module;
-mod non_transient;
-mod origins;
-mod relocate;
-mod summary;
-mod trampolines;
-mod unwind;
+mod link;
+mod lower;
+mod options;
+mod passes;
+mod plan;
+#[cfg(test)]
+mod specimen;
 
 pub use defense::{Defense, Defenses};
-pub use elf::Editor;
-pub use error::{Error, Problem};
+pub use error::{Error, Failure, Problem};
 pub use folder::{
-    Destination, Draft, Drift, Invocation, Job, Manifest, Output, check_can_harden, harden, harden_knowing,
+    Destination, Draft, Drift, Invocation, Job, Manifest, ModuleSummary, Output, Place, Summary,
+    check_can_harden,
 };
-pub use mask::{Generator, Level, Options};
-pub use module::rewrite_library;
-pub use origins::Origins;
-pub use summary::{ModuleSummary, Place, Summary};
+pub use options::{Generator, Level, Options};
+pub use passes::{harden, harden_knowing, rewrite_library};
+pub use tacit_elf::Editor;
+pub use tacit_elf::origins::Origins;

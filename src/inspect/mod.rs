@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use tacit_hints::branch_trace::BranchTraces;
 use tacit_hints::non_transient::SecretMemory;
 use tacit_hints::{DualPath, Hints, Record};
-use tacit_report::{printable, printable_json};
+use tacit_output::{printable, printable_json};
 use tacit_rewriter::{Defense, Manifest, Origins};
 
 use crate::output;
@@ -80,7 +80,7 @@ pub fn run(arguments: &InspectArgs) -> Result<()> {
         }
         lines.iter().map(|line| printable(line) + "\n").collect()
     };
-    output::deliver(None, text)
+    output::print(&text)
 }
 
 fn sections(file: &[u8], arguments: &InspectArgs) -> Result<Vec<Section>, tacit_hints::Error> {

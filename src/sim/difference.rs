@@ -1,6 +1,6 @@
 //! How two files of observations differ, as text, JSON or a page.
 
-use tacit_report::{counted, printable, printable_json};
+use tacit_output::{counted, printable, printable_json};
 use tacit_simcore::{Difference, DifferingSite};
 use tacit_writes::render::{page, table};
 

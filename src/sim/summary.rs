@@ -2,7 +2,7 @@
 
 use indicatif::HumanCount;
 use serde::Serialize;
-use tacit_report::printable;
+use tacit_output::printable;
 use tacit_simcore::Statistics;
 use tacit_simcore::statistics::FunctionCounts;
 

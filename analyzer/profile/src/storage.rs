@@ -1,11 +1,11 @@
 //! The profile as a file: versioned JSON, which only its owner can read.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::io::{BufWriter, ErrorKind, Read, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
+use tacit_output::{AtomicFile, PRIVATE};
 
 use crate::{Conduct, Error, Profile, Record};
 
@@ -98,18 +98,15 @@ impl Profile {
     fn save_with(&self, conduct: Option<&Conduct>, path: &Path) -> Result<(), Error> {
         let file = prepare(path)?;
         let write = || {
-            let mut writer = BufWriter::new(file.as_file());
+            let mut writer = BufWriter::new(file);
             serde_json::to_writer(
                 &mut writer,
                 &Stored { format: FORMAT, version: VERSION, profile: self, conduct },
             )?;
             writer.write_all(b"\n")?;
-            writer.flush()?;
-            file.as_file().sync_all()
+            writer.into_inner()?.commit()
         };
-        write()
-            .and_then(|()| file.persist(path).map(drop).map_err(io::Error::from))
-            .map_err(|cause| Error::Write { path: path.to_owned(), cause })
+        write().map_err(|cause| Error::Write { path: path.to_owned(), cause })
     }
 
     /// Fails where `save` would, so that a long run is not wasted.
@@ -148,8 +145,8 @@ fn read_bounded(path: &Path) -> Result<Vec<u8>, Error> {
     if is_too_large { Err(Error::TooLarge(path.to_owned())) } else { Ok(bytes) }
 }
 
-/// Returns a new file beside `path`, with mode 0600.
-fn prepare(path: &Path) -> Result<NamedTempFile, Error> {
+/// Returns a private file that will take the place of `path`.
+fn prepare(path: &Path) -> Result<AtomicFile, Error> {
     let unwritable = |cause| Error::Write { path: path.to_owned(), cause };
     let is_replaceable = match fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => true,
@@ -167,10 +164,5 @@ fn prepare(path: &Path) -> Result<NamedTempFile, Error> {
     if !is_replaceable {
         return Err(Error::WouldOverwrite(path.to_owned()));
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // The bare cause, without the temporary name that the crate adds.
-    tempfile::Builder::new()
-        .prefix(".tacit-")
-        .tempfile_in(folder)
-        .map_err(|error| unwritable(error.kind().into()))
+    AtomicFile::create(path, PRIVATE).map_err(unwritable)
 }

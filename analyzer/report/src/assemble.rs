@@ -11,9 +11,9 @@ use crate::advice::advise;
 use crate::binary::Binary;
 use crate::model::{Finding, Location, Onset, Part, Report, Stack, executions};
 use crate::parts::{is_assertion, is_parser};
-use crate::printable::counted;
 use crate::reach::was_reached;
 use crate::{Error, Pattern, Suppressions};
+use tacit_output::counted;
 
 #[derive(Default)]
 pub struct Options {

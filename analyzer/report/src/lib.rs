@@ -9,7 +9,6 @@ mod formats;
 mod model;
 mod parts;
 mod pattern;
-mod printable;
 mod reach;
 mod suppress;
 
@@ -21,8 +20,8 @@ pub use binary::Binary;
 pub use formats::Format;
 pub use model::Report;
 pub use pattern::Pattern;
-pub use printable::{counted, printable, printable_json};
 pub use suppress::{BASELINE_HEADER, Suppressions, parse_kinds};
+pub use tacit_output::{counted, printable, printable_json};
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]

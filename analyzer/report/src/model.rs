@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use serde::Serialize;
+pub use tacit_elf::Frame;
 use tacit_profile::{Kind, Quantity};
 
 use crate::parts::is_parser;
@@ -28,14 +29,6 @@ pub struct Report {
     pub saw_secret: bool,
     /// What the report does not cover.
     pub(crate) notes: Vec<String>,
-}
-
-/// A function and a position in its source.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Frame {
-    pub function: Option<String>,
-    pub file: Option<String>,
-    pub line: Option<u32>,
 }
 
 #[derive(Debug, Serialize)]
@@ -134,13 +127,6 @@ impl Part {
 
     pub fn title(self) -> &'static str {
         ["Algorithm", "Assertions", "Key parsing and encoding"][self as usize]
-    }
-}
-
-impl Frame {
-    pub fn position(&self) -> Option<String> {
-        let file = self.file.as_ref()?;
-        Some(self.line.map_or(file.clone(), |line| format!("{file}:{line}")))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::printable::printable;
+use tacit_output::printable;
 
 /// Matches a name as reports show it. `*` crosses `/`.
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ impl Pattern {
 
     /// A C++ function can be named without its parameters.
     pub(crate) fn matches_function(&self, name: &str) -> bool {
-        self.matches(name) || name.match_indices('(').any(|(end, _)| end > 0 && self.matches(&name[..end]))
+        tacit_elf::names::spellings(name).any(|spelling| self.matches(spelling))
     }
 
     /// A path can be named by its last components, so the folder of the build does not matter.

@@ -52,7 +52,7 @@ impl Evidence {
 fn distrust_general_functions(verdicts: &mut BTreeMap<Place, Verdict>, catalog: &Catalog) {
     let function = |place: &Place| {
         let module = catalog.module_of(*place);
-        Some((place.module, module.functions.at(place.offset)?)).filter(|_| module.role == Role::CLibrary)
+        Some((place.module, module.regions.at(place.offset)?)).filter(|_| module.role == Role::CLibrary)
     };
     let is_erratic = |verdict: &Verdict| {
         verdict.as_ref().map_or_else(|&it| it == Reason::Surroundings, |it| !it.is_short())
@@ -68,7 +68,7 @@ fn distrust_general_functions(verdicts: &mut BTreeMap<Place, Verdict>, catalog: 
 
 fn trace(outcomes: Option<&Outcomes>, branch: Place, catalog: &Catalog) -> Verdict {
     let outcomes = outcomes.ok_or(Reason::Irregular)?;
-    let is_stub = |place: Place| catalog.module_of(place).functions.is_stub(place.offset);
+    let is_stub = |place: Place| catalog.module_of(place).regions.is_stub(place.offset);
     let mut runs = outcomes.runs();
     // A jump that binds a function goes to its stub once. Repeating that would be wrong.
     let trace = match runs.next().filter(|first| is_stub(branch) && is_stub(first.target)) {

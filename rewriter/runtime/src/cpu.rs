@@ -31,7 +31,7 @@ pub fn check_features(hwcap2: u64) {
 
 /// What the program is told: eax, ebx, ecx and edx.
 pub fn visible_cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
-    let (result, allowed) = (cpuid(leaf, subleaf), tacit_abi::cpuid::allowed(leaf, subleaf));
+    let (result, allowed) = (cpuid(leaf, subleaf), tacit_platform::cpuid::allowed(leaf, subleaf));
     [result.eax & allowed[0], result.ebx & allowed[1], result.ecx & allowed[2], result.edx & allowed[3]]
 }
 

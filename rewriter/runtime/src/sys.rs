@@ -2,7 +2,7 @@
 
 use core::arch::asm;
 
-pub use tacit_abi::calls::nr;
+pub use tacit_platform::calls::nr;
 
 pub const PAGE: u64 = 4096;
 pub const PROT_NONE: u64 = 0;

@@ -10,9 +10,9 @@ use super::manifest::{self, Entry, Manifest, Origin};
 use super::sources::{Source, Sources};
 use super::{Destination, Job};
 use crate::defense::Defense;
-use crate::elf::Image;
 use crate::error::Error;
-use crate::summary::Summary;
+use crate::folder::Summary;
+use tacit_elf::Image;
 
 /// What becomes of one source file.
 pub struct Output {
@@ -37,7 +37,13 @@ pub struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub(super) fn new(job: &'a Job) -> Result<Self, Error> {
+    pub(crate) fn new(job: &'a Job) -> Result<Self, Error> {
+        if [LIBRARY_FOLDER, manifest::FILE_NAME].iter().any(|reserved| job.name == *reserved) {
+            return Err(Error::Refused(format!(
+                "the hardened folder needs the name {} itself; rename the program",
+                job.name.display()
+            )));
+        }
         let sources = Sources::collect(job)?;
         let outputs = sources.all.iter().enumerate().map(|(index, source)| Output {
             path: Path::new(if index == 0 { "" } else { LIBRARY_FOLDER }).join(&source.name),

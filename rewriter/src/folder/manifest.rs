@@ -12,7 +12,7 @@ use super::Job;
 use super::staging::Staging;
 use crate::defense::Defenses;
 use crate::error::Error;
-use crate::mask::Options;
+use crate::options::Options;
 
 pub const FILE_NAME: &str = "tacit-manifest.json";
 const VERSION: u32 = 1;

@@ -12,9 +12,8 @@ use rustc_hash::FxHashSet;
 use tacit_profile::sha256_hex;
 
 use super::Job;
-use crate::elf::{Image, Linkage};
-use crate::error::{Error, Problem};
-use crate::module::check_supported;
+use crate::error::{Error, OfFile, Problem};
+use tacit_elf::{Image, Linkage, Symbol};
 
 const MOST_FILE_BYTES: u64 = 2 << 30;
 const GLIBC_LOADER: &[u8] = b"ld-linux-x86-64.so.2";
@@ -63,6 +62,25 @@ pub fn check_can_harden(program: &Path) -> Result<(), Error> {
         return Err(
             Problem::unsupported(format!("its loader, {}, is not glibc's", loader.display())).of(program)
         );
+    }
+    Ok(())
+}
+
+/// Refuses what can be seen, before any analysis, not to work.
+pub fn check_supported(image: &Image, linkage: &Linkage) -> Result<(), Problem> {
+    if [".go.buildinfo", ".gopclntab", ".note.go.buildid"].iter().any(|name| image.section(name).is_some()) {
+        return Err(Problem::unsupported(
+            "it is written in Go, whose runtime inspects its own code and stacks",
+        ));
+    }
+    // Their callers keep values in registers that the calling convention gives away.
+    let is_profiler =
+        |symbol: &Symbol| !symbol.is_defined && matches!(symbol.name, b"mcount" | b"__fentry__");
+    if linkage.symbols.iter().any(is_profiler) {
+        return Err(Problem::unsupported("it was built for gprof; rebuild it without -pg"));
+    }
+    if linkage.relocates_text() {
+        return Err(Problem::unsupported("it has text relocations; rebuild it with -fPIC"));
     }
     Ok(())
 }

@@ -74,19 +74,21 @@ impl Cpuid {
     }
 }
 
-/// The host's answer, without unsupported features or anything that names the current core.
+/// What a trained or masked program is told, less the features that the model lacks and anything that names
+/// the host's current core.
 fn visible(leaf: u32, subleaf: u32) -> [u32; 4] {
     #[allow(unused_unsafe, reason = "the intrinsic is safe in newer compilers")]
     // SAFETY: every x86-64 processor has the instruction.
     let host = unsafe { __cpuid_count(leaf, subleaf) };
-    let (eax, ebx, ecx, edx) = (host.eax, host.ebx, host.ecx, host.edx);
+    let allowed = tacit_platform::cpuid::allowed(leaf, subleaf);
+    let [eax, ebx, ecx, edx] =
+        std::array::from_fn(|at| [host.eax, host.ebx, host.ecx, host.edx][at] & allowed[at]);
     let known = |register: usize| {
         let run = OPTIONAL.iter().map(|&(_, leaf, register, bit)| (leaf, register, 1 << bit));
         let rows = run.chain(EMULATED.iter().copied()).filter(|row| (row.0, row.1) == (leaf, register));
         rows.fold(0, |bits, row| bits | row.2)
     };
     const XSAVEOPT_AND_XSAVEC: u32 = 3;
-    const THREE_D_NOW: u32 = 3 << 30;
     let size = XSAVE_BYTES as u32;
     match (leaf, subleaf) {
         (1, _) => [eax, ebx & 0x00ff_ffff, ecx & known(ECX), edx],
@@ -95,9 +97,16 @@ fn visible(leaf: u32, subleaf: u32) -> [u32; 4] {
         (0xd, 0) => [XSAVE_COMPONENTS as u32, size, size, 0],
         (0xd, 1) => [XSAVEOPT_AND_XSAVEC, size, 0, 0],
         (0xd, 2) => [256, 576, 0, 0],
-        (EXTENDED, _) => [eax, ebx, ecx & known(ECX), edx & !THREE_D_NOW],
-        (0x8000_0008, _) => [eax, 0, ecx, 0],
-        (0 | 2 | 4 | 0x8000_0000..=0x8000_0006 | 0x8000_001d, _) => [eax, ebx, ecx, edx],
+        (EXTENDED, _) => [eax, ebx, ecx & known(ECX), edx],
+        (0 | 2 | 4 | 0x8000_0000..=0x8000_0006 | 0x8000_0008 | 0x8000_001d, _) => [eax, ebx, ecx, edx],
         _ => [0; 4],
+    }
+}
+
+#[test]
+fn the_model_offers_no_feature_that_training_hides() {
+    let run = OPTIONAL.iter().map(|&(_, leaf, register, bit)| (leaf, register, 1 << bit));
+    for (leaf, register, bits) in run.chain(EMULATED.iter().copied()) {
+        assert_eq!(tacit_platform::cpuid::allowed(leaf, 0)[register] & bits, bits, "leaf {leaf:#x}");
     }
 }

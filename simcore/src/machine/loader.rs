@@ -5,10 +5,7 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use object::LittleEndian as LE;
-use object::elf::{self, FileHeader64, ProgramHeader64};
-use object::read::ReadCache;
-use object::read::elf::{FileHeader, ProgramHeader};
+use tacit_elf::{Segment, constants as elf};
 
 use super::kernel::Overlay;
 use super::memory::{ADDRESS_LIMIT, EXECUTE, Memory, PAGE, READ, WRITE, page_up};
@@ -62,7 +59,7 @@ pub struct Start {
     pub heap: u64,
 }
 
-struct Image {
+struct Loaded {
     base: u64,
     entry: u64,
     end: u64,
@@ -89,62 +86,56 @@ fn map_image(
     path: &Path,
     place: Option<u64>,
     memory: &mut Memory,
-) -> Result<Image, Box<dyn std::error::Error>> {
+) -> Result<Loaded, Box<dyn std::error::Error>> {
     if !path.metadata()?.is_file() {
         return Err("it is not a regular file".into());
     }
     let module = Module::new(File::open(path)?, path.to_owned());
-    let file_len = module.file.metadata()?.len();
-    let data = ReadCache::new(&module.file);
-    let header = FileHeader64::<LE>::parse(&data).map_err(|_| "it is not a 64-bit ELF file")?;
-    if header.e_machine(LE) != elf::EM_X86_64 || !matches!(header.e_type(LE), elf::ET_EXEC | elf::ET_DYN) {
-        return Err("it is not an x86-64 program".into());
-    }
-    let segments = header.program_headers(LE, &data)?;
-    let loaded = || segments.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD);
+    let data = module.read().map_err(|_| "it is not a 64-bit ELF file")?;
+    let file_len = data.len() as u64;
+    let image = tacit_elf::Image::parse_loosely(&data).map_err(|_| "it is not an x86-64 program")?;
+    let loaded = || image.loadable();
     if loaded().any(|it| !is_sound(it, file_len)) {
         return Err("a segment lies outside the file or the address space".into());
     }
-    let end =
-        loaded().map(|it| page_up(it.p_vaddr(LE) + it.p_memsz(LE))).max().ok_or("it has no segments")?;
-    let base = match header.e_type(LE) {
-        elf::ET_EXEC => Some(0),
-        _ => place.or_else(|| memory.find_gap(end, MMAP_CEILING)),
+    let end = loaded().map(|it| page_up(it.address + it.len)).max().ok_or("it has no segments")?;
+    let base = match image.is_position_independent() {
+        false => Some(0),
+        true => place.or_else(|| memory.find_gap(end, MMAP_CEILING)),
     };
     let base = base.filter(|base| base + end <= MMAP_CEILING).ok_or("it is too large")?;
     for segment in loaded() {
-        let start = base + segment.p_vaddr(LE);
-        let (first, file_end) = (start & !(PAGE - 1), start + segment.p_filesz(LE));
-        let pages = first..page_up(start + segment.p_memsz(LE));
+        let start = base + segment.address;
+        let (first, file_end) = (start & !(PAGE - 1), start + segment.file_len);
+        let pages = first..page_up(start + segment.len);
         memory.map(pages.clone(), READ | WRITE, None);
         if file_end > start {
-            let file = (module.clone(), segment.p_offset(LE) - (start - first));
+            let file = (module.clone(), segment.offset - (start - first));
             memory.map(first..page_up(file_end), READ | WRITE, Some(file));
         }
-        if segment.p_memsz(LE) > segment.p_filesz(LE) {
+        if segment.len > segment.file_len {
             let zeros = vec![0; (page_up(file_end) - file_end) as usize];
             memory.write(file_end, &zeros).map_err(|_| "a segment cannot be read")?;
         }
         let rights = [(elf::PF_R, READ), (elf::PF_W, WRITE), (elf::PF_X, EXECUTE)];
-        memory
-            .protect(pages, rights.iter().filter(|it| segment.p_flags(LE) & it.0 != 0).map(|it| it.1).sum());
+        memory.protect(pages, rights.iter().filter(|it| segment.flags & it.0 != 0).map(|it| it.1).sum());
     }
-    let table = header.e_phoff(LE);
-    let holder = loaded().find(|it| table.wrapping_sub(it.p_offset(LE)) < it.p_filesz(LE));
-    let interpreter = segments.iter().find_map(|it| it.interpreter(LE, &data).transpose()).transpose()?;
-    Ok(Image {
+    let table = image.segments_offset().get();
+    let holder = loaded().find(|it| table.wrapping_sub(it.offset) < it.file_len);
+    let interpreter = image.interpreter();
+    Ok(Loaded {
         base,
-        entry: base.wrapping_add(header.e_entry(LE)),
+        entry: base.wrapping_add(image.entry()),
         end: base + end,
-        headers: holder.map_or(0, |it| base + it.p_vaddr(LE) + (table - it.p_offset(LE))),
-        header_count: segments.len() as u64,
+        headers: holder.map_or(0, |it| base + it.address + (table - it.offset)),
+        header_count: image.segments.len() as u64,
         interpreter: interpreter.map(|name| OsStr::from_bytes(name).into()),
     })
 }
 
-fn is_sound(segment: &ProgramHeader64<LE>, file_len: u64) -> bool {
-    let (offset, address) = (segment.p_offset(LE), segment.p_vaddr(LE));
-    let (stored, size) = (segment.p_filesz(LE), segment.p_memsz(LE));
+fn is_sound(segment: &Segment, file_len: u64) -> bool {
+    let (offset, address) = (segment.offset, segment.address);
+    let (stored, size) = (segment.file_len, segment.len);
     address.saturating_add(size) <= ADDRESS_LIMIT
         && stored <= size
         && (stored == 0 || offset.saturating_add(stored) <= file_len && offset % PAGE == address % PAGE)
@@ -152,7 +143,7 @@ fn is_sound(segment: &ProgramHeader64<LE>, file_len: u64) -> bool {
 
 fn build_stack(
     program: &Program,
-    image: &Image,
+    image: &Loaded,
     interpreter_base: u64,
     random: [u8; 16],
     memory: &mut Memory,
@@ -179,7 +170,7 @@ fn build_stack(
         [libc::AT_PAGESZ, PAGE],
         [libc::AT_CLKTCK, 100],
         [libc::AT_PHDR, image.headers],
-        [libc::AT_PHENT, size_of::<ProgramHeader64<LE>>() as u64],
+        [libc::AT_PHENT, size_of::<Segment>() as u64],
         [libc::AT_PHNUM, image.header_count],
         [libc::AT_BASE, interpreter_base],
         [libc::AT_ENTRY, image.entry],

@@ -3,16 +3,14 @@
 use std::cell::OnceCell;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use object::elf::{FileHeader64, PF_X, PT_LOAD, ProgramHeader64};
-use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{LittleEndian as LE, Object, ObjectSymbol, ReadCache, SymbolKind};
 use serde::Serialize;
+use tacit_elf::{Image, Segment, Symboliser, constants as elf};
 
 use super::memory::{EXECUTE, Memory, PAGE};
 
@@ -22,65 +20,44 @@ pub struct Module {
     pub path: PathBuf,
     /// Both are read on first use, as most files are not code and most runs ask for few names.
     segments: OnceCell<Vec<Segment>>,
-    functions: OnceCell<Vec<Function>>,
-}
-
-struct Segment {
-    in_file: Range<u64>,
-    address: u64,
-    executable: bool,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Function {
-    address: u64,
-    size: u64,
-    name: String,
+    symboliser: OnceCell<Option<Symboliser>>,
 }
 
 impl Module {
     pub fn new(file: File, path: PathBuf) -> Rc<Self> {
-        Rc::new(Self { file, path, segments: OnceCell::new(), functions: OnceCell::new() })
+        Rc::new(Self { file, path, segments: OnceCell::new(), symboliser: OnceCell::new() })
     }
 
-    /// Opens the file anew, because the guest may share this descriptor's position.
-    fn reopen(&self) -> io::Result<File> {
-        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).or_else(|_| File::open(&self.path))
+    /// The whole file, if it starts as an ELF file does. The guest may share the descriptor, so its
+    /// position is left alone.
+    pub fn read(&self) -> io::Result<Vec<u8>> {
+        let mut magic = [0; elf::ELFMAG.len()];
+        self.file.read_exact_at(&mut magic, 0)?;
+        if magic != elf::ELFMAG {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let mut bytes = vec![0; self.file.metadata()?.len() as usize];
+        self.file.read_exact_at(&mut bytes, 0).map(|()| bytes)
+    }
+
+    fn with_image<T>(&self, read: impl FnOnce(&Image) -> T) -> Option<T> {
+        Some(read(&Image::parse_loosely(&self.read().ok()?).ok()?))
     }
 
     fn segments(&self) -> &[Segment] {
-        self.segments.get_or_init(|| self.read_segments().unwrap_or_default())
+        self.segments
+            .get_or_init(|| self.with_image(|image| image.loadable().copied().collect()).unwrap_or_default())
     }
 
-    fn read_segments(&self) -> Option<Vec<Segment>> {
-        let data = ReadCache::new(self.reopen().ok()?);
-        let headers = FileHeader64::<LE>::parse(&data).ok()?.program_headers(LE, &data).ok()?;
-        let segment = |header: &ProgramHeader64<LE>| Segment {
-            in_file: header.p_offset(LE)..header.p_offset(LE).saturating_add(header.p_filesz(LE)),
-            address: header.p_vaddr(LE),
-            executable: header.p_flags(LE) & PF_X != 0,
-        };
-        Some(headers.iter().filter(|it| it.p_type(LE) == PT_LOAD).map(segment).collect())
+    fn symboliser(&self) -> Option<&Symboliser> {
+        self.symboliser
+            .get_or_init(|| self.with_image(|image| Symboliser::new(&self.path, image, &[])))
+            .as_ref()
     }
+}
 
-    /// In order of address.
-    fn functions(&self) -> &[Function] {
-        self.functions.get_or_init(|| self.read_functions().unwrap_or_default())
-    }
-
-    fn read_functions(&self) -> Option<Vec<Function>> {
-        let data = ReadCache::new(self.reopen().ok()?);
-        let elf = ElfFile64::<LE, _>::parse(&data).ok()?;
-        let mut functions: Vec<_> = (elf.symbols().chain(elf.dynamic_symbols()))
-            .filter(|it| it.kind() == SymbolKind::Text && !it.is_undefined())
-            .filter_map(|it| {
-                let name = String::from_utf8_lossy(it.name_bytes().ok()?).into();
-                Some(Function { address: it.address(), size: it.size(), name })
-            })
-            .collect();
-        functions.sort();
-        Some(functions)
-    }
+fn offsets_of(segment: &Segment) -> Range<u64> {
+    segment.offset..segment.offset.saturating_add(segment.file_len)
 }
 
 /// An ELF file whose code is mapped.
@@ -99,15 +76,14 @@ impl MappedModule {
         &self.module.path
     }
 
+    /// The whole file.
     pub fn read(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.module.reopen()?.read_to_end(&mut bytes)?;
-        Ok(bytes)
+        self.module.read()
     }
 
     pub(super) fn entries_of(&self, name: &str) -> impl Iterator<Item = u64> {
-        let named = self.module.functions().iter().filter(move |it| it.name == name);
-        named.map(|it| self.base.wrapping_add(it.address))
+        let entries = self.module.symboliser().into_iter().flat_map(|it| it.functions().entries_of(name));
+        entries.map(|entry| self.base.wrapping_add(entry.address))
     }
 }
 
@@ -122,9 +98,11 @@ pub(super) fn mapped_modules(memory: &Memory) -> Vec<MappedModule> {
     let mut modules: Vec<MappedModule> = Vec::new();
     for (start, region) in memory.regions().filter(|(_, region)| region.protection & EXECUTE != 0) {
         let Some((module, offset)) = &region.file else { continue };
-        let holds = |it: &&Segment| (it.in_file.start & !(PAGE - 1)..it.in_file.end).contains(offset);
-        let Some(segment) = module.segments().iter().filter(|it| it.executable).find(holds) else { continue };
-        let address = segment.address.wrapping_add(*offset).wrapping_sub(segment.in_file.start);
+        let holds = |it: &&Segment| (it.offset & !(PAGE - 1)..offsets_of(it).end).contains(offset);
+        let Some(segment) = module.segments().iter().filter(|it| it.is_executable()).find(holds) else {
+            continue;
+        };
+        let address = segment.address.wrapping_add(*offset).wrapping_sub(segment.offset);
         let mapped = MappedModule {
             module: module.clone(),
             base: start.wrapping_sub(address),
@@ -168,14 +146,12 @@ impl Origin {
         let Self(Some(module), position) = self else {
             return Site { module: "[anonymous]".into(), offset: self.1, function: None };
         };
-        let segment = module.segments().iter().find(|it| it.in_file.contains(position));
-        let offset = segment.map_or(*position, |it| it.address.wrapping_add(position - it.in_file.start));
-        let functions = module.functions();
-        let nearest = functions[..functions.partition_point(|it| it.address <= offset)].last();
+        let segment = module.segments().iter().find(|it| offsets_of(it).contains(position));
+        let offset = segment.map_or(*position, |it| it.address.wrapping_add(position - it.offset));
         Site {
             module: module.path.file_name().unwrap_or_default().to_string_lossy().into(),
             offset,
-            function: nearest.filter(|it| offset - it.address < it.size).map(|it| it.name.clone()),
+            function: module.symboliser().and_then(|it| it.functions().name_at(offset)),
         }
     }
 }

@@ -29,7 +29,7 @@ impl Binary {
         let through_pointer = |it: &Instruction| {
             let is_indirect =
                 matches!(it.flow_control(), FlowControl::IndirectCall | FlowControl::IndirectBranch);
-            self.functions
+            self.functions()
                 .import(it.ip_rel_memory_address())
                 .filter(|_| is_indirect && it.is_ip_rel_memory_operand())
         };
@@ -37,7 +37,7 @@ impl Binary {
             return through_pointer(instruction);
         }
         let target = instruction.near_branch_target();
-        self.functions.names(target).next().or_else(|| {
+        self.functions().names(target).next().or_else(|| {
             through_pointer(&self.decode_from(target).take(2).find(|it| it.mnemonic() != Mnemonic::Endbr64)?)
         })
     }
@@ -84,7 +84,7 @@ impl Binary {
     }
 
     fn is_one_function(&self, one: u64, other: u64) -> bool {
-        self.functions.containing(one) == self.functions.containing(other)
+        self.functions().containing(one) == self.functions().containing(other)
     }
 }
 

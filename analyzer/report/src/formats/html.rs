@@ -2,26 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use minijinja::{Environment, UndefinedBehavior, Value, context};
+use minijinja::{Value, context};
 use tacit_profile::Kind;
 
 use super::{frame_lines, stack_lines};
 use crate::model::{Finding, Part, Report, SHOWN_STACKS, executions};
-use crate::printable::{counted, printable};
+use tacit_output::{counted, html};
 
 /// How many of the leading functions start unfolded.
 const OPEN_FUNCTIONS: usize = 1;
 
 pub fn render(report: &Report) -> Result<String, minijinja::Error> {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
-    environment.set_formatter(|output, state, value| match value.as_str() {
-        Some(text) => minijinja::escape_formatter(output, state, &Value::from(printable(text))),
-        None => minijinja::escape_formatter(output, state, value),
-    });
-    environment.add_template("page.html", include_str!("page.html"))?;
     let parts = Part::ALL.map(|part| {
         let groups = report.groups().enumerate().filter(|(_, group)| group[0].part == part);
         context! {
@@ -35,16 +26,19 @@ pub fn render(report: &Report) -> Result<String, minijinja::Error> {
         let frames = stack_lines(&onset.location, &onset.calls);
         context! { sentence => onset.sentence(), instruction => onset.instruction, frames }
     });
-    environment.get_template("page.html")?.render(context! {
-        program => report.program,
-        total => counted(report.findings.len() as u64, "finding"),
-        suppressed => report.suppressed.len(),
-        kinds => Kind::ALL,
-        parts,
-        onsets => Vec::from_iter(onsets),
-        warnings => report.warnings(),
-        notes => report.notes,
-    })
+    html::render(
+        include_str!("page.html"),
+        context! {
+            program => report.program,
+            total => counted(report.findings.len() as u64, "finding"),
+            suppressed => report.suppressed.len(),
+            kinds => Kind::ALL,
+            parts,
+            onsets => Vec::from_iter(onsets),
+            warnings => report.warnings(),
+            notes => report.notes,
+        },
+    )
 }
 
 fn function(group: &[Finding], is_open: bool) -> Value {

@@ -10,8 +10,8 @@ use serde::Serialize;
 use tacit_profile::Kind;
 
 use crate::model::{Finding, Location};
-use crate::printable::printable_json;
 use crate::{Error, Report};
+use tacit_output::printable_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tacit_profile::{Kind, sha256_hex};
 
 use crate::model::{Finding, Frame, Location, Part, Report, SHOWN_STACKS};
-use crate::printable::{counted, printable};
+use tacit_output::{counted, printable};
 
 const SCHEMA: &str =
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json";

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{kind_counts, stack_lines};
 use crate::model::{Finding, Location, Part, Report, SHOWN_STACKS, executions};
-use crate::printable::{counted, printable};
+use tacit_output::{counted, printable};
 
 /// How much of each list is shown.
 struct Limits {

@@ -1,6 +1,6 @@
 //! Compares an original program's run with its hardened copy's, site by site.
 
-use tacit_report::counted;
+use tacit_output::counted;
 
 use super::chance::is_beyond_chance;
 use super::cursor::visit_writes;

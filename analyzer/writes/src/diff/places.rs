@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Serialize;
-use tacit_report::printable;
+use tacit_output::printable;
 
 use crate::Error;
 use crate::file::{BlockWrite, Event, Index, SiteId, Step};

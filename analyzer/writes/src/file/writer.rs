@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
-use tempfile::NamedTempFile;
+use tacit_output::{AtomicFile, PRIVATE};
 
 use super::events::{Codec, MAX_EVENT_BYTES};
 use super::{Event, INDEX_CHUNK, Index, MAGIC, MAX_CHUNK_BYTES, VERSION, is_trace};
@@ -21,7 +21,7 @@ struct Stream {
 
 pub struct Writer {
     path: PathBuf,
-    file: NamedTempFile,
+    file: AtomicFile,
     streams: Vec<Stream>,
     /// The first failure, which `finish` reports.
     status: io::Result<()>,
@@ -37,10 +37,8 @@ impl Writer {
             Ok(metadata) if metadata.is_file() && (metadata.len() == 0 || is_trace(path)) => {}
             Ok(_) => return Err(Error::WouldOverwrite(path.to_owned())),
         }
-        let beside = path.with_file_name(".");
-        let created = NamedTempFile::with_prefix_in(".tacit-", beside);
-        let mut file = created.map_err(|error| unwritable(error.kind().into()))?;
-        file.as_file_mut().write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat()).map_err(unwritable)?;
+        let mut file = AtomicFile::create(path, PRIVATE).map_err(unwritable)?;
+        file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat()).map_err(unwritable)?;
         Ok(Self { path: path.to_owned(), file, streams: Vec::new(), status: Ok(()) })
     }
 
@@ -77,7 +75,7 @@ impl Writer {
         encoder.write_all(bytes)?;
         let packed = encoder.finish()?;
         let header = [thread, packed.len() as u32].map(u32::to_le_bytes);
-        self.file.as_file_mut().write_all(&[header.as_flattened(), &packed].concat())
+        self.file.write_all(&[header.as_flattened(), &packed].concat())
     }
 
     /// Completes `index`, whose threads are in the order of their numbers, and returns the file's size.
@@ -93,7 +91,7 @@ impl Writer {
     fn seal(mut self, index: &Index) -> io::Result<u64> {
         std::mem::replace(&mut self.status, Ok(()))?;
         self.write_chunk(INDEX_CHUNK, &serde_json::to_vec(index)?)?;
-        self.file.as_file().sync_all()?;
-        Ok(self.file.persist(&self.path)?.metadata()?.len())
+        self.file.commit()?;
+        Ok(self.path.metadata()?.len())
     }
 }

@@ -5,12 +5,10 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
-use tacit_rewriter::Origins;
+use tacit_elf::origins::Origins;
+use tacit_elf::{Image, Symboliser, page_down};
 
 use crate::file::{Module, Site, SiteId};
-
-const PAGE_MASK: u64 = 0xfff;
 
 pub fn is_hardened(program: &Path) -> bool {
     fs::read(program).is_ok_and(|bytes| Origins::read(&bytes).is_some())
@@ -22,30 +20,25 @@ struct ModuleFile {
     /// The address of each segment's first page, by that page's offset in the file.
     segments: Vec<(u64, u64)>,
     extent: Range<u64>,
-    /// In the order of their starts.
-    functions: Vec<(Range<u64>, String)>,
+    symboliser: Option<Symboliser>,
 }
 
 impl ModuleFile {
-    fn parse(bytes: &[u8]) -> Option<Self> {
-        let file = object::File::parse(bytes).ok()?;
-        let symbols = file.symbols().chain(file.dynamic_symbols());
-        let mut functions: Vec<_> = symbols
-            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0)
-            .filter_map(|it| {
-                Some((it.address()..it.address().checked_add(it.size())?, it.name().ok()?.into()))
-            })
-            .collect();
-        functions.sort_by_key(|(addresses, _): &(Range<u64>, String)| addresses.start);
+    fn parse(path: &Path, bytes: &[u8]) -> Option<Self> {
+        let image = Image::parse_loosely(bytes).ok()?;
         let segments: Vec<_> =
-            file.segments().map(|it| (it.file_range().0 & !PAGE_MASK, it.address() & !PAGE_MASK)).collect();
-        let end = file.segments().map(|it| it.address().saturating_add(it.size())).max()?;
-        Some(Self { origins: Origins::read(bytes), extent: segments.first()?.1..end, segments, functions })
+            image.loadable().map(|it| (page_down(it.offset), page_down(it.address))).collect();
+        let end = image.loadable().map(|segment| segment.range().end).max()?;
+        Some(Self {
+            origins: Origins::read(bytes),
+            extent: segments.first()?.1..end,
+            segments,
+            symboliser: Some(Symboliser::new(path, &image, &[])),
+        })
     }
 
-    fn function_at(&self, address: u64) -> Option<&String> {
-        let started = &self.functions[..self.functions.partition_point(|it| it.0.start <= address)];
-        started.last().filter(|(addresses, _)| addresses.contains(&address)).map(|(_, name)| name)
+    fn function_at(&self, address: u64) -> Option<String> {
+        self.symboliser.as_ref()?.functions().name_at(address)
     }
 }
 
@@ -76,7 +69,7 @@ impl Sites {
             return known;
         }
         let bytes = if path.is_absolute() && path.is_file() { fs::read(path).ok() } else { None };
-        let file = bytes.as_deref().and_then(ModuleFile::parse).unwrap_or_default();
+        let file = bytes.as_deref().and_then(|bytes| ModuleFile::parse(path, bytes)).unwrap_or_default();
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         self.modules.push(Module {
             sha256: tacit_profile::sha256_hex(bytes.as_deref().unwrap_or(name.as_bytes())),
@@ -109,7 +102,7 @@ impl Sites {
         let original = file.origins.as_ref().map_or(Some(address), |origins| origins.original(address));
         let (offset, in_runtime) = (original.unwrap_or(address), original.is_none());
         *self.by_place.entry((module, offset, in_runtime)).or_insert_with(|| {
-            let function = file.function_at(offset).or(file.function_at(address)).cloned();
+            let function = file.function_at(offset).or_else(|| file.function_at(address));
             self.sites.push(Site { module, offset, function, in_runtime, stores_secret: false });
             (self.sites.len() - 1) as SiteId
         })

@@ -1,5 +1,7 @@
 //! A comparison as one page without scripts, which draws blocks against time.
 
+use tacit_output::html::escape;
+
 use super::{evidence, parting_story, place_name, remarks, trace_name, verdict};
 use crate::WINDOW;
 use crate::diff::{Comparison, Finding, Mode, Panel, Timeline};
@@ -10,10 +12,6 @@ const ROW_PIXELS: usize = 14;
 /// So that a site with a few writes does not get huge cells.
 const MIN_COLUMNS: usize = 64;
 const OPEN_TIMELINES: usize = 4;
-
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
-}
 
 fn class_of(outcome: Outcome) -> &'static str {
     match outcome {

@@ -4,7 +4,7 @@ mod html;
 mod text;
 
 use serde::Serialize;
-use tacit_report::{counted, printable, printable_json};
+use tacit_output::{counted, printable, printable_json};
 
 pub use html::{html, page, table};
 pub use text::text;

@@ -3,7 +3,7 @@
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tacit_abi::MAGIC;
-use tacit_abi::calls::Effect;
+use tacit_platform::calls::Effect;
 
 use super::transfer::Transfer;
 use super::{Arguments, Outcome};

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use tacit_abi::calls::Effect;
+use tacit_platform::calls::Effect;
 
 use super::transfer::Transfer;
 use super::{Arguments, Outcome};

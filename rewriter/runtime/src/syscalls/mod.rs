@@ -1,4 +1,4 @@
-//! System calls. Most are described by `tacit_abi::calls`; those that change the address space, threads
+//! System calls. Most are described by `tacit_platform::calls`; those that change the address space, threads
 //! or signals have code of their own.
 
 mod advice;
@@ -15,7 +15,7 @@ mod transfer;
 
 pub use clock::{init, is_in_vdso};
 
-use tacit_abi::calls::{self, Effect, Refusal, Row};
+use tacit_platform::calls::{self, Effect, Refusal, Row};
 
 use crate::gate::{Frame, Saved};
 use crate::masks::{self, Fault};

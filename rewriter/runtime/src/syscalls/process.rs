@@ -1,7 +1,7 @@
 //! Calls that make or end threads and processes, or move the thread pointer.
 
-use tacit_abi::calls::Effect;
 use tacit_abi::tls;
+use tacit_platform::calls::Effect;
 
 use super::buffers::Buffers;
 use super::transfer::Transfer;

@@ -4,7 +4,7 @@
 //! cleared afterwards. That needs to know exactly which bytes it wrote. Where that is not known, it works
 //! on a decoded copy, whose changes are passed on.
 
-use tacit_abi::calls::{Effect, Len};
+use tacit_platform::calls::{Effect, Len};
 
 use super::buffers::{Buffers, Copied, outside_masks};
 use super::messages::MOST_PIECES;
@@ -39,7 +39,7 @@ fn measure(len: Len, arguments: &Arguments) -> u64 {
     // If it cannot be read, the kernel will say so.
     let field = |address: u64| masks::read::<i32>(address).map_or(0, |count| count.max(0) as u64);
     match len {
-        Len::Bytes(count) => count.into(),
+        Len::Bytes(count) | Len::AtMost(count) => count.into(),
         Len::Size(index) => argument(index).min(MOST_BYTES),
         Len::Int(index) => int(index),
         Len::Count(index, size) => int(index) * u64::from(size),
@@ -103,7 +103,7 @@ impl<'a> Transfer<'a> {
             Effect::Writes(_, len) => self.result_space(start, measure(len, &arguments)),
             Effect::Fills(_, len) | Effect::Delivers(_, len) => self.output(start, measure(len, &arguments)),
             Effect::ListsFolder(_) => self.output(start, following()),
-            Effect::Path(_) => self.buffers.decoded_string(start),
+            Effect::Path(_) | Effect::Text(_) => self.buffers.decoded_string(start),
             Effect::Strings(_) => self.strings(start),
             Effect::WaitsUnder(_) => {
                 self.waiting_mask = masks::read(start).ok();

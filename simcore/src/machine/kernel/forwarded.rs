@@ -1,7 +1,8 @@
-//! The system calls that the host answers. A table says what each argument is, and buffers are
+//! The system calls that the host answers. The table of calls says what each argument is, and buffers are
 //! copied in and out of the guest.
 
 use libc::*;
+use tacit_platform::calls::{self, Effect, Len};
 
 use self::Argument::*;
 use super::{Arguments, Errno, Reply};
@@ -29,66 +30,67 @@ enum Argument {
     Updates(usize),
 }
 
-const STAT: Argument = Writes(size_of::<stat>());
-const STATFS: Argument = Writes(size_of::<statfs>());
-/// The kernel's `termios` is shorter than the C library's.
-const TERMIOS_BYTES: usize = 36;
+/// The calls whose answers cannot make two runs differ, unless the host's files do.
+#[rustfmt::skip]
+const FORWARDED: &[c_long] = &[
+    SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_getdents64, SYS_lseek, SYS_sendfile, SYS_fadvise64,
+    SYS_fallocate, SYS_fsync, SYS_fdatasync, SYS_flock, SYS_truncate, SYS_ftruncate,
+    SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
+    SYS_access, SYS_faccessat, SYS_faccessat2, SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_utimensat,
+    SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat,
+    SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat, SYS_rename, SYS_renameat, SYS_renameat2,
+    SYS_link, SYS_linkat, SYS_symlink, SYS_symlinkat, SYS_readlink, SYS_readlinkat,
+    SYS_fsetxattr, SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr, SYS_llistxattr, SYS_flistxattr,
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_uname,
+];
+const FORWARDED_COMMANDS: &[c_int] = &[
+    F_GETFL,
+    F_SETFL,
+    F_GETPIPE_SZ,
+    F_SETPIPE_SZ,
+    F_GETLK,
+    F_SETLK,
+    F_SETLKW,
+    F_OFD_GETLK,
+    F_OFD_SETLK,
+    F_OFD_SETLKW,
+];
+const FORWARDED_REQUESTS: &[Ioctl] = &[TCGETS, TCSETS, TCSETSW, TCSETSF, TIOCGWINSZ, FIONREAD, TIOCGPGRP];
 
+/// What each argument is, if the host answers this call.
 #[allow(non_upper_case_globals, reason = "libc's names for the calls")]
-fn signature(number: i64, second: u64) -> Option<&'static [Argument]> {
-    Some(match number {
-        SYS_read | SYS_getdents64 => &[Fd, Output, Value],
-        SYS_write => &[Fd, Input, Value],
-        SYS_pread64 => &[Fd, Output, Value, Value],
-        SYS_pwrite64 => &[Fd, Input, Value, Value],
-        SYS_lseek | SYS_fchown => &[Fd, Value, Value],
-        SYS_fadvise64 | SYS_fallocate => &[Fd, Value, Value, Value],
-        SYS_fsync | SYS_fdatasync => &[Fd],
-        SYS_ftruncate | SYS_fchmod | SYS_flock => &[Fd, Value],
-        SYS_sendfile => &[Fd, Fd, Updates(8), Value],
-        SYS_fstat => &[Fd, STAT],
-        SYS_stat | SYS_lstat => &[Path, STAT],
-        SYS_newfstatat => &[Directory, Path, STAT, Value],
-        SYS_statx => &[Directory, Path, Value, Value, Writes(256)],
-        SYS_statfs => &[Path, STATFS],
-        SYS_fstatfs => &[Fd, STATFS],
-        SYS_access | SYS_mkdir | SYS_chmod | SYS_truncate => &[Path, Value],
-        SYS_chown | SYS_lchown => &[Path, Value, Value],
-        SYS_unlink | SYS_rmdir => &[Path],
-        SYS_rename | SYS_link => &[Path, Path],
-        SYS_symlink => &[Text, Path],
-        SYS_symlinkat => &[Text, Directory, Path],
-        SYS_faccessat | SYS_mkdirat | SYS_unlinkat | SYS_fchmodat => &[Directory, Path, Value],
-        SYS_faccessat2 => &[Directory, Path, Value, Value],
-        SYS_fchownat => &[Directory, Path, Value, Value, Value],
-        SYS_renameat => &[Directory, Path, Directory, Path],
-        SYS_renameat2 | SYS_linkat => &[Directory, Path, Directory, Path, Value],
-        SYS_utimensat => &[Directory, Path, Reads(32), Value],
-        SYS_readlink => &[Path, Output, Value],
-        SYS_readlinkat => &[Directory, Path, Output, Value],
-        SYS_fsetxattr => &[Fd, Text, Input, Value, Value],
-        SYS_getxattr | SYS_lgetxattr => &[Path, Text, Output, Value],
-        SYS_fgetxattr => &[Fd, Text, Output, Value],
-        SYS_listxattr | SYS_llistxattr => &[Path, Output, Value],
-        SYS_flistxattr => &[Fd, Output, Value],
-        SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => &[],
-        SYS_getresuid | SYS_getresgid => &[Writes(4), Writes(4), Writes(4)],
-        SYS_uname => &[Writes(size_of::<utsname>())],
-        SYS_fcntl => match second as i32 {
-            F_GETFL | F_SETFL | F_GETPIPE_SZ | F_SETPIPE_SZ => &[Fd, Value, Value],
-            F_GETLK | F_OFD_GETLK => &[Fd, Value, Updates(size_of::<flock>())],
-            F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => &[Fd, Value, Reads(size_of::<flock>())],
+fn signature(number: i64, arguments: &Arguments) -> Option<Vec<Argument>> {
+    let is_forwarded = match number {
+        SYS_fcntl => FORWARDED_COMMANDS.contains(&(arguments[1] as c_int)),
+        SYS_ioctl => FORWARDED_REQUESTS.contains(&Ioctl::from(arguments[1] as u32)),
+        _ => FORWARDED.contains(&number),
+    };
+    let row = calls::row(number as u64).ok()?.filter(|_| is_forwarded)?;
+    let effects = row.effects(calls::operation(number as u64, arguments)).ok()?;
+    let mut kinds = vec![Value; row.arguments.into()];
+    for &index in row.descriptors {
+        kinds[usize::from(index)] = if effects.contains(&Effect::Path(index + 1)) { Directory } else { Fd };
+    }
+    for &effect in effects {
+        let is_next = |length: u8| usize::from(length) == effect.argument() + 1;
+        kinds[effect.argument()] = match effect {
+            Effect::Path(_) => Path,
+            Effect::Text(_) => Text,
+            Effect::Reads(_, Len::Bytes(bytes)) => Reads(bytes.into()),
+            Effect::Writes(_, Len::Bytes(bytes)) => Writes(bytes.into()),
+            Effect::Updates(_, Len::Bytes(bytes)) => Updates(bytes.into()),
+            Effect::Reads(_, Len::Size(length)) if is_next(length) => Input,
+            Effect::Delivers(_, Len::Size(length))
+            | Effect::Fills(_, Len::Size(length) | Len::Int(length))
+                if is_next(length) =>
+            {
+                Output
+            }
+            Effect::ListsFolder(_) => Output,
             _ => return None,
-        },
-        SYS_ioctl => match Ioctl::from(second as u32) {
-            TCGETS => &[Fd, Value, Writes(TERMIOS_BYTES)],
-            TCSETS | TCSETSW | TCSETSF => &[Fd, Value, Reads(TERMIOS_BYTES)],
-            TIOCGWINSZ => &[Fd, Value, Writes(size_of::<winsize>())],
-            FIONREAD | TIOCGPGRP => &[Fd, Value, Writes(4)],
-            _ => return None,
-        },
-        _ => return None,
-    })
+        };
+    }
+    Some(kinds)
 }
 
 /// # Safety
@@ -101,8 +103,8 @@ pub(super) unsafe fn host_call(number: i64, [a, b, c, d, e, f]: Arguments) -> Re
 
 impl Machine {
     pub(super) fn forwarded_call(&mut self, number: i64, arguments: Arguments) -> Option<Reply> {
-        match signature(number, arguments[1]) {
-            Some(signature) => Some(self.forward(number, signature, arguments)),
+        match signature(number, &arguments) {
+            Some(signature) => Some(self.forward(number, &signature, arguments)),
             // What a file says to a request that it does not know.
             None => (number == SYS_ioctl).then_some(Err(Errno(ENOTTY))),
         }
@@ -144,15 +146,31 @@ impl Machine {
                 host[index] = buffer.as_mut_ptr() as u64;
             }
         }
+        let updates = signature.iter().zip(&buffers).filter(|(kind, _)| matches!(kind, Updates(_)));
+        let mut before = Vec::from_iter(updates.map(|(_, buffer)| buffer.clone())).into_iter();
         // SAFETY: by the table, each pointer is null or to a buffer of the size that the call expects.
         let result = unsafe { host_call(number, host) }?;
         for ((kind, buffer), to) in signature.iter().zip(&buffers).zip(guest) {
             match kind {
                 Output => self.state.memory.write(to, &buffer[..buffer.len().min(result as usize)])?,
+                // A structure that the call only read may lie in read-only memory.
+                Updates(_) if before.next().as_ref() == Some(buffer) => {}
                 Writes(_) | Updates(_) => self.state.memory.write(to, buffer)?,
                 _ => {}
             }
         }
         Ok(result)
+    }
+}
+
+#[test]
+fn the_table_describes_every_forwarded_call() {
+    let commands = FORWARDED_COMMANDS.iter().map(|&command| (SYS_fcntl, command as u64));
+    let requests = FORWARDED_REQUESTS.iter().map(|&request| (SYS_ioctl, request));
+    for (number, operation) in FORWARDED.iter().map(|&number| (number, 0)).chain(commands).chain(requests) {
+        assert!(
+            signature(number, &[0, operation, 0, 0, 0, 0]).is_some(),
+            "call {number}, operation {operation}"
+        );
     }
 }

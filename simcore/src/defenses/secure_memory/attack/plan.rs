@@ -1,8 +1,8 @@
 //! When each fault is due, and what its symbols stand for.
 
-use object::read::elf::ElfFile64;
-use object::{LittleEndian, Object, ObjectSymbol, SymbolKind};
 use rustc_hash::FxHashMap;
+use tacit_elf::names::is_named;
+use tacit_elf::{Image, Linkage};
 
 use super::fault::{Change, Fault, Moment, Place};
 use crate::error::{Error, Result};
@@ -53,13 +53,13 @@ impl Plan {
     }
 
     pub fn learn_symbols(&mut self, module: &MappedModule, file: &[u8]) {
-        let Ok(elf) = ElfFile64::<LittleEndian>::parse(file) else { return };
-        for symbol in elf.symbols().chain(elf.dynamic_symbols()) {
-            if symbol.section_index().is_some()
-                && symbol.kind() != SymbolKind::Tls
-                && let Some(address) = symbol.name().ok().and_then(|it| self.symbols.get_mut(it))
-            {
-                address.get_or_insert(module.base.wrapping_add(symbol.address()));
+        let Ok(image) = Image::parse_loosely(file) else { return };
+        for symbol in image.static_symbols().chain(Linkage::read(&image).symbols).filter(|it| it.is_defined) {
+            let name = String::from_utf8_lossy(symbol.name);
+            // A place is an offset from one symbol, so a function's copies and parts do not count.
+            let means_it = |wanted: &str| name == wanted || (!name.contains('.') && is_named(&name, wanted));
+            for (_, address) in self.symbols.iter_mut().filter(|(wanted, _)| means_it(wanted)) {
+                address.get_or_insert(module.base.wrapping_add(symbol.address));
             }
         }
         self.find_stops();

@@ -1,0 +1,218 @@
+//! What rewritten code, the files that hold it and the runtime agree on.
+
+#![no_std]
+
+/// Per-thread state, as offsets from `fs`. glibc leaves `START..END` of its thread header unused.
+pub mod tls {
+    pub const START: u32 = 0x80;
+    /// 32 bytes that have never served as a mask. Whoever uses them advances them.
+    pub const HOME: u32 = 0x80;
+    /// The AES round key that advances `HOME`.
+    pub const HOME_KEY: u32 = 0xa0;
+    /// The AES round key that draws masks from a register seeded from `HOME`.
+    pub const DRAW_KEY: u32 = 0xb0;
+    /// Two lanes of xorshift128+ state.
+    pub const XORSHIFT: u32 = 0xc0;
+    /// Ones while nothing else can access this thread's memory, then zeros.
+    pub const SOLO: u32 = 0xe0;
+    /// The value of the `gs` base.
+    pub const MASK_OFFSET: u32 = 0xe8;
+    /// The complement of `SOLO`, in 16 bytes: the bits of its old mask that a public store keeps.
+    pub const COMPANY: u32 = 0xf0;
+    /// The address of the runtime's gate.
+    pub const GATE: u32 = 0x100;
+    /// The value of the `fs` base.
+    pub const THREAD_POINTER: u32 = 0x108;
+    #[deprecated = "the runtime keeps its signal state beside its own stack"]
+    pub const SIGNALS: u32 = 0x110;
+    /// The top of the stack on which the runtime serves this thread.
+    pub const RUNTIME_STACK: u32 = 0x110;
+    /// The program's stack pointer, while it is on that stack.
+    pub const PROGRAM_STACK: u32 = 0x118;
+
+    /// From here to `END` is scratch, which the runtime saves around a signal handler.
+    pub const SCRATCH: u32 = 0x120;
+    pub const REQUEST: u32 = 0x120;
+    /// A request's argument.
+    pub const ARGUMENT: u32 = 0x128;
+    #[deprecated = "the gate's frame lies just below `RUNTIME_STACK`"]
+    pub const FRAME: u32 = 0x130;
+    /// A byte that is not zero while a short store may rewrite the word around it, as nothing else
+    /// can be writing that word. It is no scratch.
+    pub const WIDENS: u32 = 0x130;
+    /// Ones while the `memcpy` in progress has a masked source, else zeros.
+    pub const COPIES_SECRET: u32 = 0x138;
+    /// A decoded operand, for instructions that have no register form or no register to spare.
+    pub const OPERAND: u32 = 0x140;
+    pub const OPERAND_BYTES: usize = 32;
+    /// The mask of the spill slots.
+    pub const SPILL_MASK: u32 = 0x160;
+    pub const SPILL_SLOTS: u32 = 0x180;
+    pub const SPILL_SLOT_COUNT: u32 = 8;
+    pub const END: u32 = 0x280;
+
+    /// Words of glibc's thread header that never carry a mask: its two pointers to itself, the
+    /// stack canary and the pointer guard.
+    pub const PUBLIC_WORDS: [u32; 4] = [0, 0x10, 0x28, 0x30];
+    /// Where glibc tells the kernel which robust mutex it is about to lock or unlock.
+    pub const ROBUST_PENDING: u32 = 0x2f0;
+}
+
+/// What rewritten code asks of the gate, in the low byte of `tls::REQUEST`.
+pub mod request {
+    /// The `syscall` instruction follows. The runtime has it skipped by leaving zero in rcx.
+    pub const SYSCALL: u32 = 0;
+    pub const CPUID: u32 = 1;
+    /// Clear the masks at the argument, keeping the values. The size is in the upper bytes.
+    pub const UNMASK: u32 = 2;
+    /// As `UNMASK`, for the area that `xsave` or `xrstor` is about to use.
+    pub const UNMASK_XSAVE: u32 = 3;
+    /// The instruction at the argument has no template.
+    pub const UNSUPPORTED: u32 = 4;
+    /// Control was about to go where no code was found.
+    pub const UNDISCOVERED: u32 = 5;
+    /// If rdi points into rewritten code, replace it by the original's address.
+    pub const ORIGINAL_ADDRESS: u32 = 6;
+    /// Do the same to each of the esi addresses in the array at rdi.
+    pub const ORIGINAL_ADDRESSES: u32 = 7;
+
+    /// The length of a request's code up to the gate's return: it names the request, changes stacks
+    /// and calls.
+    pub const CALL_BYTES: u64 = 38;
+    /// The length of the rest, which changes back to the program's stack.
+    pub const RETURN_BYTES: u64 = 9;
+}
+
+/// The memory that the runtime keeps for each thread, around `tls::RUNTIME_STACK`.
+pub mod thread_area {
+    /// Its stack for signals, and then its stack for requests.
+    pub const BELOW: u64 = 64 << 10;
+    /// Its state, and then buffers for system calls.
+    pub const ABOVE: u64 = 80 << 10;
+}
+
+/// The `si_code` of a SIGTRAP by which the tracer stands in for the trap flag.
+pub const TRACER_STEP: i32 = -0x7ac;
+
+/// How far below the stack pointer a function may keep data.
+pub const RED_ZONE: u32 = 128;
+
+pub const MAGIC: [u8; 8] = *b"\0Tacit\x001";
+
+/// The folder beside a hardened program that holds its loader and libraries.
+pub const LIBRARY_FOLDER: &str = "lib";
+
+/// A range of a module's ELF virtual addresses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span {
+    pub start: u64,
+    pub len: u64,
+}
+
+impl Span {
+    pub const fn contains(self, address: u64) -> bool {
+        address.wrapping_sub(self.start) < self.len
+    }
+}
+
+/// Opens the last loadable segment of every rewritten file.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ModuleHeader {
+    pub magic: [u8; 8],
+    /// Where this header is.
+    pub address: u64,
+    pub name: Span,
+    /// The module's lowest address.
+    pub start: u64,
+    /// The pages that may hold masks. Loads from the module's other pages skip decoding.
+    pub writable: Span,
+    /// The pages from the first original code to the last. That code is now trampolines and traps.
+    pub text: Span,
+    /// Masks under which `text` decodes to its original bytes, for the data kept in it.
+    pub text_masks: u64,
+    /// For each byte of `text`, the 32-bit offset in `code` of its copy, or zero.
+    pub jump_table: u64,
+    pub code: Span,
+    /// One bit for each byte of `code`: set where a signal handler may run.
+    pub safe_points: u64,
+    /// For tools: the way back from `code` to the original addresses.
+    pub origins: Span,
+}
+
+/// What the runtime needs to show a signal handler the original's addresses. Every module has it
+/// `SignalTables::OFFSET` bytes after its header.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct SignalTables {
+    /// An `OriginMark` for every `OriginMark::SPACING` bytes of the module's code.
+    pub origin_marks: u64,
+    /// One bit for each byte of `text`: set where an instruction's template has some of the program's
+    /// registers parked or spilled.
+    pub borrowing: u64,
+}
+
+impl SignalTables {
+    /// Leaves room for the `ProgramHeader`.
+    pub const OFFSET: u64 = 512;
+
+    pub const fn new(origin_marks: u64, borrowing: u64) -> Self {
+        Self { origin_marks, borrowing }
+    }
+}
+
+/// A place from which `ModuleHeader::origins` can be read without reading all before it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct OriginMark {
+    /// Where the next pair starts in `origins`.
+    pub position: u32,
+    /// The offset in the code of the piece before that pair, and its original's address.
+    pub offset: u32,
+    pub original: u32,
+}
+
+impl OriginMark {
+    pub const SPACING: u64 = 1024;
+
+    pub const fn new(position: u32, offset: u32, original: u32) -> Self {
+        Self { position, offset, original }
+    }
+}
+
+/// Follows the `ModuleHeader` of the program.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProgramHeader {
+    pub entry: u64,
+    /// The program headers that the loader is shown. Unlike the file's, they name an interpreter.
+    pub segments: Span,
+    /// The loader's file name in `LIBRARY_FOLDER`; empty for a static program.
+    pub loader: Span,
+    /// `Redirect` records.
+    pub redirects: Span,
+    /// The entry of the dynamic section that may become `DT_RPATH`: the run path or an unused one. Or zero.
+    pub search_path_entry: u64,
+    pub dynamic_strings: u64,
+    /// One bit for each system call whose output is masked on arrival.
+    pub secret_syscalls: [u64; 8],
+    /// Non-zero if the thread header is glibc's, so that `tls` fits in it.
+    pub uses_glibc: u64,
+    /// Non-zero if every store was taken for a secret one.
+    pub masks_all: u64,
+    /// Non-zero at level `base`, where a third buffer says whether each mask applies.
+    pub keeps_secrecy: u64,
+}
+
+/// Sends the loader to a rewritten copy. Both strings end in a NUL.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Redirect {
+    /// A path, or a bare name that stands for that file in any folder.
+    pub original: Span,
+    /// A path within `LIBRARY_FOLDER`.
+    pub copy: Span,
+}

@@ -1,0 +1,274 @@
+//! Loads and stores of one register, of which every template is made.
+//!
+//! A secret store writes its mask first: see the runtime's `layout` and `plain_store`, which also
+//! rely on the shapes used here. A load reads its data first, so that any fault comes before it has a mask,
+//! which the fault's handler might change.
+
+use iced_x86::{Code, Register};
+use tacit_abi::tls;
+
+use super::{BySize, Freshness, Level, Masker, words};
+use crate::facts::{Gpr, Vector};
+use crate::lower::assembler::{Memory, Target, emit};
+use tacit_elf::PAGE;
+
+pub fn vector_load(bytes: usize) -> Code {
+    match bytes {
+        4 => Code::VEX_Vmovd_xmm_rm32,
+        8 => Code::VEX_Vmovq_xmm_xmmm64,
+        16 => Code::VEX_Vmovdqu_xmm_xmmm128,
+        _ => Code::VEX_Vmovdqu_ymm_ymmm256,
+    }
+}
+
+/// As `vector_load`, and for one or two bytes, which fill the register.
+pub fn low_load(bytes: usize) -> Code {
+    match bytes {
+        1 => Code::VEX_Vpbroadcastb_xmm_xmmm8,
+        2 => Code::VEX_Vpbroadcastw_xmm_xmmm16,
+        _ => vector_load(bytes),
+    }
+}
+
+pub fn vector_store(bytes: usize) -> Code {
+    match bytes {
+        4 => Code::VEX_Vmovd_rm32_xmm,
+        8 => Code::VEX_Vmovq_xmmm64_xmm,
+        16 => Code::VEX_Vmovdqu_xmmm128_xmm,
+        _ => Code::VEX_Vmovdqu_ymmm256_ymm,
+    }
+}
+
+pub fn vector_xor(bytes: usize) -> Code {
+    if bytes > 16 { Code::VEX_Vpxor_ymm_ymm_ymmm256 } else { Code::VEX_Vpxor_xmm_xmm_xmmm128 }
+}
+
+/// A register to be stored.
+#[derive(Clone, Copy)]
+pub struct Value<R> {
+    pub register: R,
+    /// The store may overwrite it.
+    pub is_spare: bool,
+}
+
+impl<R> Value<R> {
+    pub fn spare(register: R) -> Self {
+        Self { register, is_spare: true }
+    }
+}
+
+impl Memory {
+    pub(super) fn uses(self, register: Gpr) -> bool {
+        [self.base, self.index].iter().any(|used| used.is_gpr() && Gpr::of(*used) == register)
+    }
+}
+
+impl Masker<'_> {
+    /// Loads 1, 2, 4 or 8 bytes, zero-extended. `to` may be part of the address.
+    pub(super) fn load_gpr(&mut self, to: Gpr, from: Memory, bytes: usize) {
+        self.briefly(|masker| {
+            let (load, whole) = (BySize::LOAD.of(bytes), bytes.max(4));
+            if !masker.flags_matter && !from.uses(to) && !masker.keeps_secrecy() {
+                emit!(masker.asm, load, to.sized(whole), from.data());
+                emit!(masker.asm, BySize::XOR.of(bytes), to.sized(bytes), from.mask());
+                return;
+            }
+            masker.pin(to);
+            let data = match masker.flags_matter {
+                true => None,
+                false if masker.keeps_secrecy() => return masker.load_gpr_by_secrecy(to, from, bytes),
+                false if masker.has_free_vectors(2) => masker.free_gpr(),
+                false => Some(masker.gpr()),
+            };
+            if let Some(data) = data {
+                emit!(masker.asm, load, data.sized(whole), from.data());
+                emit!(masker.asm, load, to.sized(whole), from.mask());
+                emit!(masker.asm, BySize::XOR.of(whole), to.sized(whole), data.sized(whole));
+                return;
+            }
+            let decoded = masker.vector();
+            masker.load_vector(decoded, from, bytes);
+            match bytes {
+                1 => emit!(masker.asm, Code::VEX_Vpextrb_r32m8_xmm_imm8, to.dword(), decoded.xmm(), 0),
+                2 => emit!(masker.asm, Code::VEX_Vpextrw_r32_xmm_imm8, to.dword(), decoded.xmm(), 0),
+                4 => emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, to.dword(), decoded.xmm()),
+                _ => emit!(masker.asm, Code::VEX_Vmovq_rm64_xmm, to.full(), decoded.xmm()),
+            }
+        });
+    }
+
+    /// Loads 1 to 32 bytes without changing the flags. From 4 bytes up, the rest is zeroed.
+    pub(super) fn load_vector(&mut self, to: Vector, from: Memory, bytes: usize) {
+        self.briefly(|masker| {
+            if masker.keeps_secrecy() {
+                return masker.load_vector_by_secrecy(to, from, bytes);
+            }
+            let value = to.sized(bytes);
+            if bytes >= 16 {
+                emit!(masker.asm, vector_load(bytes), value, from.data());
+                emit!(masker.asm, vector_xor(bytes), value, value, from.mask());
+                return;
+            }
+            masker.pin(to);
+            let (mask, load) = (masker.vector().xmm(), low_load(bytes));
+            emit!(masker.asm, load, value, from.data());
+            emit!(masker.asm, load, mask, from.mask());
+            emit!(masker.asm, vector_xor(bytes), value, value, mask);
+        });
+    }
+
+    /// Makes bytes that have just been written public, at any level.
+    pub(super) fn clear_mask(&mut self, of: Memory, bytes: usize) {
+        if bytes == 32 || (bytes == 16 && self.has_free_vectors(1)) {
+            let zero = self.briefly(Self::vector);
+            emit!(self.asm, vector_xor(16), zero.xmm(), zero.xmm(), zero.xmm());
+            emit!(self.asm, vector_store(bytes), of.mask(), zero.sized(bytes));
+            return;
+        }
+        for (offset, size) in words(bytes) {
+            emit!(self.asm, BySize::STORE_CONSTANT.of(size), of.plus(offset).mask(), 0);
+        }
+    }
+
+    pub(super) fn store_gpr(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
+        self.briefly(|masker| {
+            masker.pin(value.register);
+            match (masker.action.freshness, bytes) {
+                _ if masker.stores_plainly() => {
+                    emit!(masker.asm, BySize::STORE.of(bytes), to.data(), value.register.sized(bytes));
+                    masker.mark_public(to, bytes);
+                }
+                (Freshness::Public, _) if bytes < 4 || !masker.flags_matter => {
+                    masker.with_flags_saved(|masker| {
+                        let mask = masker.kept_mask_in_gpr(to, bytes);
+                        masker.store_consuming(to, value.register, mask, bytes);
+                    });
+                }
+                (_, 1 | 2) => masker.with_flags_saved(|masker| masker.store_short(to, value, bytes)),
+                _ => masker.store_word(to, value, bytes),
+            }
+        });
+        if !self.stores_plainly() {
+            self.mark_masked(to, bytes);
+        }
+    }
+
+    fn store_word(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
+        let (mask, source) = (self.mask_for(to, bytes), value.register.sized(bytes));
+        let (store, xor) = (BySize::STORE.of(bytes), BySize::XOR.of(bytes));
+        let in_gpr = if self.flags_matter { None } else { self.mask_in_gpr(mask) };
+        let Some(mask) = in_gpr else {
+            let masked = self.vector();
+            let transfer = if bytes == 8 { Code::VEX_Vmovq_xmm_rm64 } else { Code::VEX_Vmovd_xmm_rm32 };
+            emit!(self.asm, transfer, masked.xmm(), source);
+            return self.store_masked(to, masked, masked, mask, bytes);
+        };
+        let Some(masked) = (value.is_spare && !to.uses(value.register))
+            .then_some(value.register)
+            .or_else(|| self.free_gpr())
+        else {
+            return self.store_consuming(to, value.register, mask, bytes);
+        };
+        if masked != value.register {
+            emit!(self.asm, BySize::LOAD.of(bytes), masked.sized(bytes), source);
+        }
+        emit!(self.asm, xor, masked.sized(bytes), mask.sized(bytes));
+        emit!(self.asm, store, to.mask(), mask.sized(bytes));
+        emit!(self.asm, store, to.data(), masked.sized(bytes));
+    }
+
+    fn store_consuming(&mut self, to: Memory, value: Gpr, mask: Gpr, bytes: usize) {
+        emit!(self.asm, BySize::STORE.of(bytes), to.mask(), mask.sized(bytes));
+        emit!(self.asm, BySize::XOR.of(bytes.max(4)), mask.sized(bytes.max(4)), value.sized(bytes.max(4)));
+        emit!(self.asm, BySize::STORE.of(bytes), to.data(), mask.sized(bytes));
+        self.forget_mask_in(mask);
+    }
+
+    /// A store of 4 to 32 bytes under `mask_for`. Changes no flag.
+    pub(super) fn store_vector(&mut self, to: Memory, value: Value<Vector>, bytes: usize) {
+        self.briefly(|masker| {
+            masker.pin(value.register);
+            let mask = masker.mask_for(to, bytes);
+            let masked = if value.is_spare { value.register } else { masker.vector() };
+            masker.store_masked(to, value.register, masked, mask, bytes);
+        });
+        self.mark_masked(to, bytes);
+    }
+
+    fn store_masked(&mut self, to: Memory, value: Vector, masked: Vector, mask: Vector, bytes: usize) {
+        emit!(self.asm, vector_xor(bytes), masked.sized(bytes), value.sized(bytes), mask.sized(bytes));
+        emit!(self.asm, vector_store(bytes), to.mask(), mask.sized(bytes));
+        emit!(self.asm, vector_store(bytes), to.data(), masked.sized(bytes));
+    }
+
+    /// A secret store of one or two bytes. So few mask bits repeat often, so each byte re-masks
+    /// the aligned word around it, unless another thread could be using that word.
+    fn store_short(&mut self, to: Memory, Value { register: value, is_spare }: Value<Gpr>, bytes: usize) {
+        let mask = self.unshared_mask();
+        let narrow = |masker: &mut Self, copy: Gpr| {
+            emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, copy.dword(), mask.xmm());
+            if let Some(gate) = masker.gate() {
+                let kept = masker.kept_mask_in_gpr(to, bytes).dword();
+                emit!(masker.asm, Code::Xor_r32_rm32, copy.dword(), kept);
+                emit!(masker.asm, Code::And_r32_rm32, copy.dword(), gate.data());
+                emit!(masker.asm, Code::Xor_r32_rm32, copy.dword(), kept);
+            }
+            masker.store_consuming(to, value, copy, bytes);
+        };
+        let other = self.gpr();
+        if self.options.level != Level::Enhanced {
+            return narrow(self, other);
+        }
+        let word = self.gpr();
+        let change = if is_spare && bytes == 1 && !to.uses(value) { value } else { self.gpr() };
+        let (shared, done) = (self.asm.new_label(), self.asm.new_label());
+        if !self.action.is_private {
+            // No store widens once there is company, so that gate needs no test of its own.
+            let gate = self.gate().filter(|&gate| gate != Memory::thread(tls::SOLO));
+            for gate in gate.into_iter().chain([Memory::thread(tls::WIDENS)]) {
+                emit!(self.asm, Code::Cmp_rm8_imm8, gate.data(), 0);
+                self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
+            }
+            if bytes == 2 {
+                // Across two pages, the second byte could fault once the first has been written.
+                emit!(self.asm, Code::Lea_r64_m, word.full(), to.plus(1).data());
+                emit!(self.asm, Code::Test_rm32_imm32, word.dword(), PAGE as i32 - 1);
+                self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
+            }
+            self.out_of_line(shared, |masker| {
+                masker.isolated(|masker| narrow(masker, other));
+                masker.asm.jump(Target::Label(done));
+            });
+        }
+        let (asm, at) = (&mut self.asm, Memory::at(word.full(), 0));
+        for byte in 0..bytes {
+            emit!(asm, Code::Lea_r64_m, word.full(), to.plus(byte).data());
+            if byte == 0 {
+                emit!(asm, Code::Movzx_r32_rm8, change.dword(), value.sized(1));
+            } else {
+                emit!(asm, Code::Movzx_r32_rm16, change.dword(), value.sized(2));
+                emit!(asm, Code::Shr_rm32_imm8, change.dword(), 8);
+            }
+            emit!(asm, Code::Xor_r8_rm8, change.sized(1), at.mask());
+            emit!(asm, Code::Xor_r8_rm8, change.sized(1), at.data());
+            // The shift takes its count modulo 32, which leaves the byte's place in its word.
+            emit!(
+                asm,
+                Code::Lea_r32_m,
+                other.dword(),
+                Memory::at(Register::None, 0).indexed(word.full(), 8).data()
+            );
+            emit!(asm, Code::VEX_Shlx_r32_rm32_r32, change.dword(), change.dword(), other.dword());
+            emit!(asm, Code::And_rm64_imm8, word.full(), -4);
+            if byte == 0 {
+                emit!(asm, Code::VEX_Vmovd_rm32_xmm, other.dword(), mask.xmm());
+            } else {
+                emit!(asm, Code::VEX_Vpextrd_rm32_xmm_imm8, other.dword(), mask.xmm(), 1);
+            }
+            emit!(asm, Code::Xor_r32_rm32, change.dword(), other.dword());
+            emit!(asm, Code::Xor_rm32_r32, at.mask(), other.dword());
+            emit!(asm, Code::Xor_rm32_r32, at.data(), change.dword());
+        }
+        asm.bind(done);
+    }
+}

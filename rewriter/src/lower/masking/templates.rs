@@ -1,0 +1,240 @@
+//! Templates for instructions with one explicit memory operand.
+//!
+//! Most instructions also have a register form. Their template decodes the operand into a spare
+//! register, runs that form, and stores the register if it was written.
+
+use iced_x86::{Code, EncodingKind, Instruction, Mnemonic, OpKind};
+use tacit_abi::{request, tls};
+
+use super::access::{Value, vector_xor};
+use super::operands::{is_high_byte, with_memory, with_register};
+use super::{BySize, Freshness, Masker, Step, words};
+use crate::facts::{Gpr, Registers, Vector};
+use crate::lower::assembler::{Memory, emit};
+use crate::plan::{
+    Class, Form, is_vector_move, loads_through_memory, moved_half, register_class, vector_twin,
+};
+
+impl Masker<'_> {
+    pub(super) fn template(&mut self, step: Step, form: Form) {
+        let instruction = step.instruction;
+        match form {
+            Form::Padding | Form::Unsupported => {}
+            Form::Unchanged => {
+                if instruction.mnemonic() == Mnemonic::Vzeroupper {
+                    self.settle();
+                    // The program may go on to read the zeros in the generator's register.
+                    if self.generator().is_some_and(|register| step.live_after.intersects(register)) {
+                        self.assume_generator(None);
+                    }
+                }
+                self.asm.put(*instruction);
+            }
+            Form::Load | Form::Store | Form::PlainStore | Form::Update if self.action.is_plain => {
+                self.asm.put(*instruction);
+            }
+            Form::Load => self.load(step),
+            Form::Store if self.action.freshness != Freshness::Public => self.masked_store(step),
+            Form::Store | Form::PlainStore => {
+                let to = self.address(instruction);
+                self.action.freshness = Freshness::Public;
+                self.store_publicly(
+                    to,
+                    instruction.memory_size().size(),
+                    |masker| masker.asm.put(*instruction),
+                    |masker| match form {
+                        Form::Store => masker.masked_store(step),
+                        _ => masker.store_through_memory(step, to),
+                    },
+                );
+            }
+            Form::Update
+                if self.action.freshness == Freshness::Public
+                    && self.tests_first(instruction.memory_size().size()) =>
+            {
+                let (place, bytes) =
+                    (self.briefly(|masker| masker.address(instruction)), instruction.memory_size().size());
+                self.if_masked(
+                    place,
+                    bytes,
+                    |masker| masker.update(step),
+                    |masker| masker.asm.put(*instruction),
+                );
+            }
+            Form::Update => self.update(step),
+            Form::InPlace => self.in_place(instruction),
+            Form::Stack => self.stack(step),
+            Form::String => self.string(step),
+            Form::Selective => self.selective(instruction),
+            Form::Return => self.function_return(instruction),
+            Form::Indirect => self.indirect(instruction),
+            Form::Syscall => self.syscall(),
+            Form::Cpuid => self.request(request::CPUID),
+        }
+    }
+
+    fn load(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let destination = instruction.op0_register();
+        if let Some(Class::General(size)) =
+            register_class(instruction).filter(|_| !is_vector_move(instruction))
+        {
+            return self.load_general(instruction, size);
+        }
+        let from = self.address(instruction);
+        // Legacy encodings keep the destination's upper half; VEX ones, as used here, zero it.
+        let may_zero_upper = instruction.encoding() != EncodingKind::Legacy
+            || (destination.is_xmm() && !step.live_after.intersects(Vector::of(destination).upper_half()));
+        match instruction.mnemonic() {
+            _ if is_vector_move(instruction) && may_zero_upper => {
+                self.load_vector(Vector::of(destination), from, bytes)
+            }
+            Mnemonic::Pxor | Mnemonic::Xorps | Mnemonic::Vpxor | Mnemonic::Vxorps
+                if may_zero_upper && !self.keeps_secrecy() =>
+            {
+                self.asm.put(*instruction);
+                emit!(self.asm, vector_xor(bytes), destination, destination, from.mask());
+            }
+            Mnemonic::Vbroadcastf128 | Mnemonic::Vbroadcasti128 => {
+                let low = Vector::of(destination);
+                self.load_vector(low, from, bytes);
+                emit!(
+                    self.asm,
+                    Code::VEX_Vinserti128_ymm_ymm_xmmm128_imm8,
+                    destination,
+                    destination,
+                    low.xmm(),
+                    1
+                );
+            }
+            Mnemonic::Mov | Mnemonic::Movbe => {
+                let value = self.gpr();
+                self.load_gpr(value, from, bytes);
+                if instruction.mnemonic() == Mnemonic::Movbe {
+                    self.swap_bytes(value, bytes);
+                }
+                emit!(self.asm, BySize::STORE.of(bytes), destination, value.sized(bytes));
+            }
+            _ if loads_through_memory(instruction) => {
+                let (slot, word) = (Memory::thread(tls::OPERAND), self.gpr());
+                self.has_borrowed = true;
+                for (offset, size) in words(bytes) {
+                    self.load_gpr(word, from.plus(offset), size);
+                    emit!(self.asm, BySize::STORE.of(size), slot.plus(offset).data(), word.sized(size));
+                }
+                self.asm.put(with_memory(instruction, slot));
+            }
+            _ => {
+                let value = self.vector();
+                self.load_vector(value, from, bytes);
+                let size = if register_class(instruction) == Some(Class::Vector(32)) { 32 } else { 16 };
+                self.asm
+                    .put(with_register(&vector_twin(instruction).unwrap_or(*instruction), value.sized(size)));
+            }
+        }
+    }
+
+    fn load_general(&mut self, instruction: &Instruction, size: usize) {
+        let (destination, bytes) = (instruction.op0_register(), instruction.memory_size().size());
+        let is_whole = destination.is_gpr() && destination.size() >= 4 && Gpr::of(destination) != Gpr::RSP;
+        if is_whole && matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movzx) {
+            let from = self.address(instruction);
+            return self.load_gpr(Gpr::of(destination), from, bytes);
+        }
+        let xors_in_place = instruction.mnemonic() == Mnemonic::Xor
+            && !self.keeps_secrecy()
+            && (destination.size() >= 4 || !is_high_byte(destination))
+            && Gpr::of(destination) != Gpr::RSP
+            && !super::operands::written(instruction).uses(Gpr::of(destination));
+        if xors_in_place {
+            let from = self.address(instruction);
+            self.asm.put(*instruction);
+            return emit!(self.asm, instruction.code(), destination, from.mask());
+        }
+        let value = self.stand_in(instruction);
+        let from = self.address(instruction);
+        self.load_gpr(value, from, bytes);
+        self.asm.put(with_register(instruction, value.sized(size)));
+    }
+
+    fn swap_bytes(&mut self, value: Gpr, bytes: usize) {
+        emit!(
+            self.asm,
+            if bytes == 8 { Code::Bswap_r64 } else { Code::Bswap_r32 },
+            value.sized(bytes.max(4))
+        );
+        if bytes == 2 {
+            emit!(self.asm, Code::VEX_Rorx_r32_rm32_imm8, value.dword(), value.dword(), 16);
+        }
+    }
+
+    /// For a store that has no register form.
+    fn store_through_memory(&mut self, step: Step, to: Memory) {
+        let (slot, word) = (Memory::thread(tls::OPERAND), self.gpr());
+        self.has_borrowed = true;
+        self.asm.put(with_memory(step.instruction, slot));
+        for (offset, size) in words(step.instruction.memory_size().size()) {
+            emit!(self.asm, BySize::LOAD.of(size), word.sized(size.max(4)), slot.plus(offset).data());
+            self.store_gpr(to.plus(offset), Value::spare(word), size);
+        }
+    }
+
+    fn masked_store(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let source = instruction.op1_register();
+        self.flags_matter = step.live_after.intersects(Registers::FLAGS);
+        let to = self.address(instruction);
+        let is_move = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movnti);
+        if is_vector_move(instruction) || moved_half(instruction) == Some(false) {
+            let register = Vector::of(source);
+            self.store_vector(to, Value { register, is_spare: !step.live_after.intersects(register) }, bytes);
+        } else if moved_half(instruction).is_some() {
+            let high = self.vector();
+            emit!(self.asm, Code::VEX_Vpunpckhqdq_xmm_xmm_xmmm128, high.xmm(), source, source);
+            self.store_vector(to, Value::spare(high), bytes);
+        } else if is_move
+            && instruction.op1_kind() == OpKind::Register
+            && source.is_gpr()
+            && !is_high_byte(source)
+        {
+            let register = Gpr::of(source);
+            self.store_gpr(
+                to,
+                Value { register, is_spare: !(step.live_after | Gpr::RSP).intersects(register) },
+                bytes,
+            );
+        } else if let Some(Class::Vector(size)) = register_class(instruction) {
+            let value = self.vector();
+            self.asm.put(with_register(instruction, value.sized(size)));
+            self.store_vector(to, Value::spare(value), bytes);
+        } else {
+            let value = self.gpr();
+            match register_class(instruction) {
+                _ if is_high_byte(source) => {
+                    emit!(self.asm, Code::VEX_Rorx_r32_rm32_imm8, value.dword(), Gpr::of(source).dword(), 8)
+                }
+                // A byte register would depend on the old contents of the whole one.
+                _ if is_move && bytes < 4 && instruction.op1_kind() != OpKind::Register => {
+                    emit!(self.asm, Code::Mov_r32_imm32, value.dword(), instruction.immediate(1) as u32);
+                }
+                Some(Class::General(size)) => self.asm.put(with_register(instruction, value.sized(size))),
+                _ if instruction.mnemonic() == Mnemonic::Movbe => {
+                    emit!(self.asm, Code::Mov_r64_rm64, value.full(), Gpr::of(source).full());
+                    self.swap_bytes(value, bytes);
+                }
+                _ => self.asm.failed = true,
+            }
+            self.store_gpr(to, Value::spare(value), bytes);
+        }
+    }
+
+    fn update(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let value = self.stand_in(instruction);
+        let place = self.address(instruction);
+        self.load_gpr(value, place, bytes);
+        self.asm.put(with_register(instruction, value.sized(bytes)));
+        self.flags_matter = step.live_after.intersects(Registers::FLAGS);
+        self.store_gpr(place, Value::spare(value), bytes);
+    }
+}

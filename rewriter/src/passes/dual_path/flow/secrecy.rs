@@ -1,0 +1,260 @@
+//! Follows what regions write, and what code that training never ran may read, to later branches.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::rc::Rc;
+
+use iced_x86::Mnemonic;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::memory::{Parts, Survey, declassifies};
+use super::places::{Object, Place, Places};
+use super::taint::{State, Taint};
+use super::uses::shown_public;
+use super::values::{Access, Difference, Value, ValueId};
+use super::{RAX, RCX, RDI, RDX, REGISTERS, RSI, RSP, inputs, members};
+use crate::facts::Registers;
+use crate::passes::dual_path::procedure::{NodeId, Procedure, Step};
+use crate::passes::dual_path::program::{Bulk, Callee, Program, Site};
+use crate::passes::dual_path::region::Region;
+
+/// The C library's functions whose result depends on what their first two arguments point to.
+const COMPARISONS: [&str; 6] = ["memcmp", "bcmp", "strcmp", "strncmp", "strlen", "strnlen"];
+
+pub struct Secrecy<'a> {
+    program: &'a Program<'a>,
+    places: &'a Places,
+    joins: FxHashMap<(Site, NodeId), Vec<&'a Difference>>,
+    derived: Parts,
+    survey: Survey<'a>,
+    public: FxHashMap<Site, FxHashSet<ValueId>>,
+    entries: FxHashMap<Site, Option<State>>,
+    exits: FxHashMap<Site, Option<State>>,
+    /// The taint of what steers each branch, `switch` and copy of variable length.
+    pub steering: FxHashMap<(Site, NodeId), Taint>,
+    changed: bool,
+}
+
+impl<'a> Secrecy<'a> {
+    pub fn follow(
+        program: &'a Program<'a>,
+        procedures: &'a [Rc<Procedure>],
+        places: &'a Places,
+        regions: &'a [Rc<Region>],
+    ) -> Self {
+        let mut secrecy = Self {
+            program,
+            places,
+            joins: FxHashMap::default(),
+            derived: Parts::default(),
+            survey: Survey::new(program, procedures, places),
+            public: procedures
+                .iter()
+                .map(|it| (it.entry, shown_public(it, program.code(it.entry.module).trained)))
+                .collect(),
+            entries: entries(procedures),
+            exits: FxHashMap::default(),
+            steering: FxHashMap::default(),
+            changed: true,
+        };
+        regions.iter().for_each(|region| secrecy.mark_writes(region));
+        while std::mem::take(&mut secrecy.changed) {
+            procedures.iter().for_each(|procedure| secrecy.solve(procedure));
+        }
+        secrecy
+    }
+
+    fn mark_writes(&mut self, region: &'a Region) {
+        let own = &region.procedure;
+        self.joins.entry((own.entry, region.join)).or_default().push(&region.difference);
+        for (&slot, &size) in &region.difference.slots {
+            self.derived.add(&[self.places.of_slot(own, slot)], size, true);
+        }
+        // The frames of its callees are gone by the join.
+        let callees: FxHashSet<_> = region.callees.iter().map(|callee| callee.entry).collect();
+        let outlives =
+            |place: &&Place| !matches!(place.object, Object::Local(owner, _) if callees.contains(&owner));
+        for (procedure, id) in region.contents() {
+            let store = procedure.values.stores[id].filter(|store| store.slot.is_none());
+            let is_bulk = matches!(procedure.nodes[id].callee(), Some(Callee::Bulk { .. }));
+            let bulk = is_bulk.then(|| (procedure.values.before[id].registers[RDI], 0));
+            if let Some((address, size)) = store.map(|store| (store.address, store.size)).or(bulk) {
+                let written: Vec<_> =
+                    self.places.of(procedure, address).iter().filter(outlives).cloned().collect();
+                self.derived.add(&written, size, false);
+            }
+        }
+    }
+
+    fn solve(&mut self, procedure: &Procedure) {
+        let mut states = vec![None; procedure.nodes.len()];
+        states[0] = self.entries[&procedure.entry].clone();
+        let mut pending = BTreeSet::from([0]);
+        while let Some(id) = pending.pop_first() {
+            let Some(mut state) = states[id].clone() else { continue };
+            for difference in self.joins.get(&(procedure.entry, id)).into_iter().flatten() {
+                members(difference.registers)
+                    .for_each(|register| _ = state.registers[register].add(Taint::WRITTEN));
+                difference
+                    .slots
+                    .iter()
+                    .for_each(|(&slot, &size)| _ = state.taint_slot(slot, size, Taint::WRITTEN));
+                state.is_declassified = false;
+            }
+            self.execute(procedure, id, &mut state);
+            let successors = procedure.nodes[id].successors.iter().copied();
+            pending.extend(successors.filter(|&next| State::merge(&mut states[next], &state)));
+        }
+    }
+
+    fn execute(&mut self, procedure: &Procedure, id: NodeId, state: &mut State) {
+        let (node, values) = (&procedure.nodes[id], &procedure.values);
+        let public = &self.public[&procedure.entry];
+        let used = inputs(node) | if node.callee().is_some() { Registers::AT_CALL } else { Registers::NONE };
+        for register in
+            members(used).filter(|&register| public.contains(&values.before[id].registers[register]))
+        {
+            state.registers[register] = state.registers[register].replace(Taint::UNKNOWN, Taint::NONE);
+        }
+        let loaded = values.loads[id].map_or(Taint::NONE, |load| self.load(procedure, id, load, state));
+        let result = state.of(inputs(node)).or(loaded);
+        let steering = match &node.step {
+            Step::Branch | Step::Switch(_) => Some(result),
+            Step::Call { callee: Callee::Bulk { kind: Bulk::Erase, .. }, .. } => Some(state.registers[RSI]),
+            Step::Call { callee: Callee::Bulk { .. }, .. } => Some(state.registers[RDX]),
+            _ => node.repeats().then_some(state.registers[RCX]),
+        };
+        self.steering.extend(steering.map(|taint| ((procedure.entry, id), taint)));
+        match &node.step {
+            Step::Return => {
+                let exit = State { slots: Rc::default(), ..*state };
+                self.changed |= State::merge(self.exits.entry(procedure.entry).or_default(), &exit);
+            }
+            Step::Call { callee, .. } => self.call(procedure, id, callee, state),
+            _ if node.instruction.mnemonic() == Mnemonic::Syscall => {
+                members(node.effects.writes).for_each(|register| state.registers[register] = Taint::NONE)
+            }
+            // A string instruction's pointers and count do not depend on what it moves.
+            _ if node.instruction.is_string_instruction() => {
+                let written = node.effects.writes - Registers(1 << RSI | 1 << RDI | 1 << RCX);
+                members(written).for_each(|register| state.registers[register] = result);
+            }
+            _ => members(node.effects.writes).for_each(|register| state.registers[register] = result),
+        }
+        state.registers[RSP] = Taint::NONE;
+        if let Some(store) = values.stores[id] {
+            self.store(procedure, store, result, state);
+        }
+        if declassifies(node) {
+            state.is_declassified = true;
+            let (pointer, length) = (values.before[id].registers[RDI], values.before[id].registers[RSI]);
+            if let (Some(slot), &Value::Constant(size)) = (values.slot(pointer), &values.all[length as usize])
+            {
+                state.clear_slots(slot, size as u32);
+            }
+        }
+    }
+
+    fn is_derived(
+        &self,
+        procedure: &Procedure,
+        address: ValueId,
+        size: u32,
+        state: &State,
+        counts: impl Fn(&Place, &Range<i64>, bool) -> bool,
+    ) -> Taint {
+        let places = self.places.of(procedure, address);
+        let is_cleared =
+            state.is_declassified && self.survey.declassified.overlap(places, size, |_, _, _| true);
+        if !is_cleared && self.derived.overlap(places, size, counts) { Taint::WRITTEN } else { Taint::NONE }
+    }
+
+    fn load(&self, procedure: &Procedure, id: NodeId, load: Access, state: &State) -> Taint {
+        let (node, places) = (&procedure.nodes[id], self.places.of(procedure, load.address));
+        let value = &procedure.values.all[load.value as usize];
+        let is_followed = !matches!(value, Value::Load { address, .. } if *address == load.address);
+        // A slot that holds something calculated is a scalar, not a part of the array below it.
+        let is_scalar = is_followed
+            && !matches!(value, Value::Constant(_))
+            && places.iter().all(|place| place.offset != 0);
+        let derived = self.is_derived(procedure, load.address, load.size, state, |place, part, is_slot| {
+            let is_field = place.offset > 0 && self.survey.lengths_and_pointers.contains(place);
+            !(is_slot && load.slot.is_some() || (is_scalar || is_field) && part.end == i64::MAX)
+        });
+        let held = load.slot.into_iter().flat_map(|slot| state.overlapping(slot, load.size));
+        let taint = held.fold(derived, |all, (_, held)| all.or(held.1));
+        match node.ran {
+            true if node.is_in(&self.program.code(procedure.entry.module).trained.secret_loads) => {
+                taint.or(Taint::SECRET)
+            }
+            false if !is_followed && !self.survey.is_public(procedure, id, places) => {
+                taint.or(Taint::UNKNOWN)
+            }
+            _ => taint,
+        }
+    }
+
+    fn store(&mut self, procedure: &Procedure, store: Access, taint: Taint, state: &mut State) {
+        if taint.has(Taint::DERIVED) {
+            self.changed |=
+                self.derived.add(self.places.of(procedure, store.address), store.size, store.slot.is_some());
+        }
+        if let Some(slot) = store.slot {
+            state.clear_slots(slot, store.size);
+            state.taint_slot(slot, store.size, taint);
+        }
+    }
+
+    fn call(&mut self, procedure: &Procedure, id: NodeId, callee: &Callee, state: &mut State) {
+        let clobbered = members(self.program.clobbered_by(callee));
+        if let Some(site) = callee.site().filter(|_| self.places.follows(callee)) {
+            let read =
+                self.program.procedure(site).nodes[0].live & (Registers::AT_CALL - Registers::CALLEE_SAVED);
+            let mut passed = State { registers: [Taint::NONE; REGISTERS], slots: Rc::default(), ..*state };
+            members(read).for_each(|it| {
+                passed.registers[it] = state.registers[it].replace(Taint::DERIVED, Taint::PASSED)
+            });
+            self.changed |= State::merge(self.entries.entry(site).or_default(), &passed);
+            let (exit, given) =
+                (self.exits.get(&site).and_then(Option::as_ref), state.of(read).only(Taint::DERIVED));
+            for register in clobbered {
+                state.registers[register] =
+                    exit.map_or(Taint::NONE, |exit| exit.registers[register].replace(Taint::PASSED, given));
+            }
+            state.is_declassified |= exit.is_none_or(|exit| exit.is_declassified);
+            return;
+        }
+        let arguments = &procedure.values.before[id].registers;
+        let behind =
+            |register: usize| self.is_derived(procedure, arguments[register], 0, state, |_, _, _| true);
+        let (written, result) = match callee {
+            Callee::Bulk { kind: Bulk::Move, .. } => (behind(RSI), state.registers[RDI]),
+            Callee::Bulk { kind: Bulk::Fill, .. } => (state.registers[RSI], state.registers[RDI]),
+            Callee::Foreign(name) if COMPARISONS.contains(&name.as_str()) => {
+                (Taint::NONE, behind(RDI).or(behind(RSI)).or(Taint::UNKNOWN))
+            }
+            _ => (Taint::NONE, Taint::UNKNOWN),
+        };
+        if written.has(Taint::DERIVED) {
+            self.changed |= self.derived.add(self.places.of(procedure, arguments[RDI]), 0, false);
+        }
+        clobbered.for_each(|register| state.registers[register] = Taint::UNKNOWN);
+        state.registers[RAX] = result;
+    }
+}
+
+/// Nothing is known about the arguments of a procedure that is called only through pointers.
+fn entries(procedures: &[Rc<Procedure>]) -> FxHashMap<Site, Option<State>> {
+    let calls = procedures.iter().flat_map(|procedure| {
+        procedure
+            .nodes
+            .iter()
+            .filter_map(|node| node.callee()?.site())
+            .filter(|&callee| callee != procedure.entry)
+    });
+    let called: FxHashSet<_> = calls.collect();
+    let mut unknown =
+        State { registers: [Taint::UNKNOWN; REGISTERS], slots: Rc::default(), is_declassified: false };
+    unknown.registers[RSP] = Taint::NONE;
+    procedures.iter().map(|it| (it.entry, (!called.contains(&it.entry)).then(|| unknown.clone()))).collect()
+}

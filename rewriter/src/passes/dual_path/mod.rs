@@ -1,0 +1,138 @@
+//! The pass that makes secret branches run both ways, after SeMPE. `docs/dual-path.md` describes it.
+//!
+//! `plan` chooses the branches, from their `region`s and the data's `flow`. `emit` writes the code.
+
+mod emit;
+mod flow;
+mod listing;
+mod plan;
+mod procedure;
+mod program;
+mod refusal;
+mod region;
+mod scope;
+mod tails;
+
+use std::collections::BTreeMap;
+
+use iced_x86::Register;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use tacit_profile::Module as Trained;
+
+use crate::error::{Failure, OfFile, Problem};
+use crate::folder::Draft;
+use emit::Emitter;
+use listing::{Locator, Verdicts};
+use plan::{Evidence, Plan};
+use program::{Code, Program, Site};
+use refusal::Refusal;
+use tacit_elf::Image;
+
+pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
+    let (profile, sources, untrained) = (&draft.job.profile, &draft.sources.all, Trained::default());
+    let trained =
+        sources.iter().map(|source| profile.modules.iter().find(|module| module.path == source.path));
+    let trained: Vec<_> = trained.map(|module| module.unwrap_or(&untrained)).collect();
+    // glibc's parts work only with the loader that they were built with, which an upgrade replaces.
+    let is_system =
+        |index: usize| index > 0 && memchr::memmem::find(&sources[index].data, b"GLIBC_PRIVATE\0").is_some();
+    let has_work =
+        (0..sources.len()).any(|index| !trained[index].secret_branches.is_empty() && !is_system(index));
+    let codes =
+        sources.par_iter().zip(&trained).enumerate().map(|(index, (source, trained))| {
+            match (has_work && !is_system(index)).then(|| Code::read(&source.data, trained)) {
+                None | Some(Err(Problem::NoCode)) => Ok(None),
+                Some(code) => code.map(Some).map_err(|problem| problem.of(&source.path)),
+            }
+        });
+    let mut codes = codes.collect::<Result<Vec<_>, _>>()?;
+    let uses_thread_header =
+        |code: &Code| code.graph.instructions.iter().any(|it| it.segment_prefix() == Register::FS);
+    let lacks_header = !draft.sources.uses_glibc && codes.iter().flatten().any(uses_thread_header);
+    if lacks_header {
+        codes.clear();
+    }
+
+    let program = Program::new(codes);
+    let plan = Plan::new(&program);
+    let (mut verdicts, mut regions) = (Verdicts::new(), vec![BTreeMap::new(); sources.len()]);
+    for (&(entry, id), &evidence) in &plan.evidence {
+        let verdict = &plan.verdicts[&(entry, id)];
+        for &address in &program.procedure(entry).nodes[id].addresses {
+            // Code that several functions jump to has a verdict in each. The worst counts.
+            let listed = verdicts.entry(Site { address, ..entry }).or_insert((evidence, None));
+            listed.0 = listed.0.max(evidence);
+            match verdict {
+                Ok(protected) => _ = regions[entry.module].entry(address).or_insert(protected.region.clone()),
+                Err(refusal) => listed.1 = Some(refusal.clone()),
+            }
+        }
+    }
+    for (module, trained) in trained.iter().enumerate() {
+        let refusal = match () {
+            () if is_system(module) => Refusal::SystemLibrary,
+            () if lacks_header => Refusal::ThreadHeader,
+            () => Refusal::Form,
+        };
+        let is_real =
+            |address: &&u64| !(is_system(module) && tests_for_end_of_file(&sources[module].data, **address));
+        for &address in trained.secret_branches.keys().filter(is_real) {
+            verdicts.entry(Site { module, address }).or_insert((Evidence::Observed, Some(refusal.clone())));
+        }
+    }
+
+    let mut emitters = BTreeMap::new();
+    for (module, _) in program.modules() {
+        let mut emitter =
+            Emitter::new(&program, &plan, module).map_err(|problem| problem.of(&sources[module].path))?;
+        for address in emitter.protect(&regions[module]) {
+            verdicts.entry(Site { module, address }).and_modify(|listed| listed.1 = Some(Refusal::NoRoom));
+        }
+        emitters.insert(module, emitter);
+    }
+    copy_callees(&mut emitters);
+    let distances: FxHashMap<_, _> = emitters.values().flat_map(Emitter::distances).collect();
+    let locator = Locator::new(sources.iter().zip(trained));
+    for (module, emitter) in emitters.into_iter().filter(|(_, emitter)| !emitter.is_empty()) {
+        let finished = emitter.finish(&distances, |address| locator.symbol(Site { module, address }));
+        let (bytes, hints) = finished.map_err(|problem| problem.of(&sources[module].path))?;
+        draft.outputs[module].bytes = Some(bytes);
+        draft.outputs[module].hints.set(&hints);
+    }
+    locator.summarise(&verdicts, &mut draft.summary);
+    if plan.is_partial {
+        draft.summary.notes.push(
+            "The program is large, so what a region wrote is followed only through the functions near it."
+                .into(),
+        );
+    }
+    draft.summary.unprotected.extend(profile.gaps());
+    if profile.threaded || draft.sources.starts_threads {
+        draft.summary.notes.push(
+            "On a core that runs both paths, other threads can see a false path's stores until its join."
+                .into(),
+        );
+    }
+    Ok(())
+}
+
+/// `fread` compares the first byte of a new buffer with `EOF`. Training cannot know that no byte equals it.
+fn tests_for_end_of_file(file: &[u8], branch: u64) -> bool {
+    let before = Image::parse_headers(file).map_or(&[][..], |image| image.bytes(branch.wrapping_sub(8), 8));
+    // call; cmp eax, -1
+    matches!(before, [0xe8, _, _, _, _, 0x83, 0xf8, 0xff])
+}
+
+/// Copies what the regions call, and what that calls, in whichever module it is.
+fn copy_callees(emitters: &mut BTreeMap<usize, Emitter>) {
+    loop {
+        let imports: Vec<_> = emitters.values().flat_map(|emitter| emitter.imports.clone()).collect();
+        for (_, version) in imports {
+            emitters.entry(version.entry.module).and_modify(|emitter| _ = emitter.request(version));
+        }
+        if emitters.values_mut().map(Emitter::copy_callees).filter(|&copied| copied).count() == 0 {
+            return;
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Masks one ELF file: facts, plan, lower, link.
+
+use std::cell::LazyCell;
+use std::path::Path;
+
+use tacit_elf::{Image, Linkage, Problem, Symboliser};
+use tacit_profile::{Module as Trained, sha256_hex};
+
+use crate::error::ModuleFailure;
+use crate::facts::Facts;
+use crate::folder::{ModuleSummary, check_supported};
+use crate::link::{ProgramSettings, Settings, link};
+use crate::lower::{Lowered, Outcome, masking};
+use crate::options::Options;
+use crate::plan::{Knowledge, Plan};
+
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    Program(&'a ProgramSettings),
+    Loader,
+    Library,
+}
+
+/// A module to be masked.
+pub struct Input<'a> {
+    /// That of its copy.
+    pub name: &'a str,
+    /// Where the original lies, and so where its debug file may.
+    pub path: &'a Path,
+    pub role: Role<'a>,
+    /// The file that training saw, by which tools know the result.
+    pub original: &'a [u8],
+    /// What is rewritten: the original, or an edited copy with the same code.
+    pub bytes: &'a [u8],
+    /// Whether every function that it calls is defined as soon as it is loaded, so that all can be bound then.
+    pub has_all_imports: bool,
+}
+
+pub struct Rewritten {
+    pub bytes: Vec<u8>,
+    pub summary: ModuleSummary,
+    /// As `Plan::racing_stores`.
+    pub racing_stores: usize,
+}
+
+/// Masks a library on its own, without training.
+pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem> {
+    let image = Image::parse(data)?;
+    check_supported(&image, &Linkage::read(&image))?;
+    let input = Input {
+        name: "library",
+        path: Path::new(""),
+        role: Role::Library,
+        original: data,
+        bytes: data,
+        has_all_imports: true,
+    };
+    let knowledge = Knowledge {
+        trained: &Trained::default(),
+        saw_secrets: true,
+        may_start_threads: true,
+        copies_follow_source: true,
+    };
+    match rewrite(&input, knowledge, options) {
+        Ok(rewritten) => Ok(rewritten.bytes),
+        Err(ModuleFailure::Problem(problem)) => Err(problem),
+        Err(ModuleFailure::Bug(action)) => {
+            Err(Problem::unsupported(format!("tacit failed to {action}, which is a bug")))
+        }
+    }
+}
+
+pub fn rewrite(input: &Input, knowledge: Knowledge, options: Options) -> Result<Rewritten, ModuleFailure> {
+    let is_loader = matches!(input.role, Role::Loader);
+    let program = if let Role::Program(settings) = input.role { Some(settings) } else { None };
+    let facts = Facts::of(input.bytes, knowledge.trained.blocks.keys().copied(), is_loader)?;
+    let plan = Plan::new(&facts, knowledge, options.mask_all, program.is_some());
+    let lowered = masking::lower(&facts, &plan, options);
+    check_trained_code_runs(&facts, &plan, &lowered)?;
+    let source_sha256 = &sha256_hex(input.original);
+    let settings =
+        Settings { name: input.name, source_sha256, program, bind_now: input.has_all_imports && !is_loader };
+    let linked = link(&facts, &lowered, &settings)?;
+
+    let stopping = lowered.with_outcome(Outcome::Unsupported).chain(lowered.with_outcome(Outcome::Failed));
+    let symboliser = LazyCell::new(|| Symboliser::new(input.path, &facts.image, &[]));
+    let function_at = |address| symboliser.functions().name_at(address);
+    let mut summary =
+        ModuleSummary::new(input.name, &facts.graph, &plan, knowledge.trained, stopping, function_at);
+    summary.binds_lazily = !linked.binds_now && !is_loader;
+    Ok(Rewritten { bytes: linked.bytes, summary, racing_stores: plan.racing_stores() })
+}
+
+/// Fails if the copy would stop at an instruction that training ran.
+fn check_trained_code_runs(facts: &Facts, plan: &Plan, lowered: &Lowered) -> Result<(), ModuleFailure> {
+    let first_trained = |outcome| {
+        let instruction =
+            &facts.graph.instructions[lowered.with_outcome(outcome).find(|&index| plan.runs[index] > 0)?];
+        Some(format!("`{instruction}` at {:#x}", instruction.ip()))
+    };
+    if let Some(instruction) = first_trained(Outcome::Unsupported) {
+        return Err(
+            Problem::unsupported(format!("it runs {instruction}, which cannot work under masking")).into()
+        );
+    }
+    first_trained(Outcome::Failed)
+        .map_or(Ok(()), |instruction| Err(ModuleFailure::Bug(format!("mask {instruction}"))))
+}

@@ -1,0 +1,139 @@
+//! Decides what each access of a masked module does. A plan is data, and is made without emitting any code.
+//!
+//! Every load decodes and every store maintains its mask, so results never depend on training. Training
+//! decides only which stores draw a fresh mask, and which are public.
+
+mod copies;
+mod forms;
+mod preludes;
+mod residency;
+mod stores;
+mod suspicion;
+#[cfg(test)]
+mod tests;
+mod vector_forms;
+
+pub use forms::{Class, Form, has_bit_offset, memory_operand, register_class};
+use iced_x86::{Instruction, Register};
+pub use preludes::Prelude;
+pub use residency::Residency;
+use tacit_abi::tls;
+use tacit_elf::Image;
+use tacit_profile::Module as Trained;
+pub use vector_forms::{is_vector_move, loads_through_memory, moved_half, vector_twin};
+
+use crate::facts::{Facts, Graph};
+
+/// When a store draws a fresh mask.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Freshness {
+    /// No mask, or the one that is there once another thread or process can reach the memory.
+    #[default]
+    Public,
+    /// Fresh until another thread or process can reach the memory, and then public. Such a store may be an
+    /// atomic one, whose mask must not change under a reader.
+    WhileAlone,
+    /// In a routine such as `memcpy`: fresh if its source has masks, and otherwise public.
+    AsSource,
+    Always,
+}
+
+/// What one instruction does about masks. The default is right anywhere: a load decodes, and a store is public.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Action {
+    /// Its operand never has a mask, so it runs as it is.
+    pub is_plain: bool,
+    pub freshness: Freshness,
+    /// No other thread can be using what it writes, as in a stack frame whose address is never taken.
+    pub is_private: bool,
+    /// Its function sets the direction flag.
+    pub may_run_backwards: bool,
+    /// It is the first instruction of a routine whose stores are `AsSource`.
+    pub starts_copy: bool,
+    /// Its function handles no secret, so what it overwrites seldom has a mask.
+    pub expects_no_mask: bool,
+    /// For a public push of a register: how many slots to clear for it and for the pushes that follow.
+    pub slots_to_clear: Option<u8>,
+    pub prelude: Option<Prelude>,
+}
+
+/// What is known about a module beyond its own code.
+#[derive(Clone, Copy)]
+pub struct Knowledge<'a> {
+    /// What training saw of this module.
+    pub trained: &'a Trained,
+    /// Whether training saw a secret in any module.
+    pub saw_secrets: bool,
+    pub may_start_threads: bool,
+    /// Whether `memcpy` may take a source without masks for public; see `copies`.
+    pub copies_follow_source: bool,
+}
+
+/// The decisions for one module.
+pub struct Plan {
+    /// One for each instruction.
+    pub actions: Vec<Action>,
+    /// How many times training ran each instruction.
+    pub runs: Vec<u64>,
+    /// Stores that draw fresh masks although training saw no secret there.
+    pub presumed: usize,
+    pub generators: Residency,
+}
+
+impl Plan {
+    /// With `mask_all`, every store is taken for a secret one.
+    pub fn new(facts: &Facts, knowledge: Knowledge, mask_all: bool, is_program: bool) -> Self {
+        let graph = &facts.graph;
+        let runs = count_runs(graph, knowledge.trained);
+        let plain =
+            |instruction| Action { is_plain: never_has_mask(instruction, &facts.image), ..Action::default() };
+        let mut actions: Vec<_> = graph.instructions.iter().map(plain).collect();
+        let presumed = stores::decide(&mut actions, facts, knowledge, &runs, mask_all);
+        if facts.linkage.is_from_glibc() || is_program {
+            stores::leave_mutexes_plain(&mut actions, facts);
+        }
+        if knowledge.copies_follow_source && !mask_all {
+            stores::follow_sources(&mut actions, facts);
+        }
+        stores::group_pushes(&mut actions, graph);
+        for (address, prelude) in preludes::find(&facts.image, &facts.linkage, is_program) {
+            if let Some(index) = graph.index_of(address) {
+                actions[index].prelude = Some(prelude);
+            }
+        }
+        Self { generators: Residency::plan(graph, &facts.liveness, &actions, &runs), actions, runs, presumed }
+    }
+
+    /// How many stores may change a mask while another thread is reading it.
+    pub fn racing_stores(&self) -> usize {
+        let changes_mask =
+            |action: &&Action| matches!(action.freshness, Freshness::Always | Freshness::AsSource);
+        self.actions.iter().filter(changes_mask).filter(|action| !action.is_private).count()
+    }
+}
+
+fn count_runs(graph: &Graph, trained: &Trained) -> Vec<u64> {
+    let mut runs = vec![0u64; graph.instructions.len()];
+    for (&start, block) in &trained.blocks {
+        let following = |&index: &usize| graph.index_of(graph.instructions[index].next_ip());
+        let ran = std::iter::successors(graph.index_of(start), following);
+        for index in ran.take_while(|&index| graph.instructions[index].ip() - start < block.bytes.into()) {
+            runs[index] = runs[index].saturating_add(block.runs.max(1));
+        }
+    }
+    runs
+}
+
+/// Whether the operand is one of the module's constants, or a word of the thread's header that stays public.
+fn never_has_mask(instruction: &Instruction, image: &Image) -> bool {
+    let start = instruction.memory_displacement64();
+    let bytes = instruction.memory_size().size() as u64;
+    match (instruction.segment_prefix(), instruction.memory_base(), instruction.memory_index()) {
+        _ if has_bit_offset(instruction) => false,
+        (Register::FS, Register::None, Register::None) => {
+            bytes <= 8 && tls::PUBLIC_WORDS.iter().any(|&word| u64::from(word) == start)
+        }
+        (Register::None, Register::RIP, _) => image.is_constant(start..start.saturating_add(bytes)),
+        _ => false,
+    }
+}

@@ -1,0 +1,74 @@
+//! Decides where the generator stays in a register from one block to the next.
+//!
+//! Functions that draw masks keep it in one register throughout, and hand it to each other. Where a
+//! function needs that register itself, each of its loops keeps the generator in one that it leaves alone.
+
+use iced_x86::Mnemonic;
+
+use super::{Action, Freshness};
+use crate::facts::{Block, BlockId, Exit, Graph, Liveness, Registers, Vector, loops};
+
+/// Holds the generator across calls. Compilers allocate xmm15 last, so it is usually free.
+const SHARED: Vector = Vector(15);
+
+pub struct Residency {
+    /// The register that holds the generator all through each block.
+    pub registers: Vec<Option<Vector>>,
+    /// Whether each function returns with the generator still in `SHARED`.
+    hands_back: Vec<bool>,
+}
+
+impl Residency {
+    pub fn plan(graph: &Graph, liveness: &Liveness, actions: &[Action], runs: &[u64]) -> Self {
+        let draws = |&id: &BlockId| {
+            actions[graph.blocks[id].instructions.clone()]
+                .iter()
+                .any(|action| action.freshness != Freshness::Public)
+        };
+        let used = |blocks: &[BlockId]| {
+            blocks.iter().fold(Registers::NONE, |used, &block| used | used_in(graph, liveness, block))
+        };
+        let has_run = |&id: &BlockId| runs[graph.blocks[id].instructions.start] > 0;
+        let mut registers = vec![None; graph.blocks.len()];
+        let mut hands_back = vec![false; graph.functions.len()];
+        for (function, keeps) in graph.functions.iter().zip(&mut hands_back) {
+            *keeps = function.blocks.iter().any(|block| has_run(block) && draws(block))
+                && !used(&function.blocks).intersects(SHARED);
+            function.blocks.iter().for_each(|&block| registers[block] = keeps.then_some(SHARED));
+        }
+        for blocks in loops(graph, (0..graph.blocks.len()).filter(draws)) {
+            if blocks.iter().any(draws) && blocks.iter().all(|&block| registers[block].is_none()) {
+                let used = used(&blocks);
+                let unused = (0..16).rev().map(Vector).find(|&register| !used.intersects(register));
+                blocks.iter().for_each(|&block| registers[block] = unused);
+            }
+        }
+        // A tail call returns whatever its callee leaves.
+        let leaks = |block: &Block, hands_back: &[bool]| {
+            let mut onward = block.local_successors().chain(block.next);
+            matches!(block.exit, Exit::IndirectJump | Exit::ReturnAsJump)
+                || onward.any(|next| !hands_back[graph.blocks[next].function])
+        };
+        let keeping: Vec<_> = graph.blocks.iter().filter(|block| hands_back[block.function]).collect();
+        while let Some(block) =
+            keeping.iter().find(|block| hands_back[block.function] && leaks(block, &hands_back))
+        {
+            hands_back[block.function] = false;
+        }
+        Self { registers, hands_back }
+    }
+
+    /// Whether the generator is in `register` when the call that ends `block` returns.
+    pub fn survives_call(&self, graph: &Graph, block: BlockId, register: Vector) -> bool {
+        matches!(graph.blocks[block].exit, Exit::Call(Some(callee)) if self.hands_back[graph.blocks[callee].function])
+            && register == SHARED
+    }
+}
+
+fn used_in(graph: &Graph, liveness: &Liveness, block: BlockId) -> Registers {
+    let live = liveness.through(graph, block).into_iter().fold(Registers::NONE, |all, live| all | live);
+    graph.blocks[block].instructions.clone().fold(live, |used, index| {
+        let drops_generator = graph.instructions[index].mnemonic() == Mnemonic::Syscall;
+        used | if drops_generator { Registers::ALL } else { graph.effects[index].touched() }
+    })
+}
