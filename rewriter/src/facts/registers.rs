@@ -10,9 +10,13 @@ use iced_x86::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gpr(pub u8);
 
-/// An `xmm` register with its upper half.
+/// One of the 32 vector registers, at any width. All that lies above its first 16 bytes is its upper half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Vector(pub u8);
+
+/// One of the mask registers of AVX-512, `k0` to `k7`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opmask(pub u8);
 
 impl Gpr {
     pub const RAX: Self = Self(0);
@@ -48,36 +52,53 @@ impl Gpr {
 
 impl Vector {
     pub fn of(register: Register) -> Self {
-        Self(register.number() as u8 & 15)
+        Self(register.number() as u8 & 31)
     }
 
     pub fn sized(self, bytes: usize) -> Register {
-        (if bytes > 16 { Register::YMM0 } else { Register::XMM0 }) + u32::from(self.0)
+        let first = match bytes {
+            ..=16 => Register::XMM0,
+            17..=32 => Register::YMM0,
+            _ => Register::ZMM0,
+        };
+        first + u32::from(self.0)
     }
 
     pub fn xmm(self) -> Register {
         self.sized(16)
     }
 
+    /// Empty for the registers from 16 on: only AVX-512 reaches those, and it always writes them whole.
     pub fn upper_half(self) -> Registers {
-        Registers(1 << (32 + self.0))
+        Registers::from(self) & Registers::UPPER_HALVES
     }
 }
 
-/// Sixteen bits each for general registers, lower halves and upper halves, then the six status flags.
+/// A set of registers and flags.
+///
+/// | Bits | Members |
+/// |---|---|
+/// | 0 to 15 | General registers |
+/// | 16 to 31, 32 to 47 | The lower and the upper halves of vectors 0 to 15 |
+/// | 48 to 53 | Status flags |
+/// | 54 to 61 | Mask registers |
+/// | 62 to 77 | Vectors 16 to 31 |
 ///
 /// A vector that the calling convention passes counts by its lower half alone, so that SSE code,
 /// which never writes an upper half, can end its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Registers(pub u64);
+pub struct Registers(pub u128);
 
 impl Registers {
+    /// How many bits have a meaning.
+    pub const BITS: usize = 78;
     pub const NONE: Self = Self(0);
     pub const GENERAL: Self = Self(0xffff);
     pub const UPPER_HALVES: Self = Self(0xffff << 32);
-    pub const VECTORS: Self = Self(0xffff_ffff << 16);
+    pub const VECTORS: Self = Self(0xffff_ffff << 16 | 0xffff << 62);
     pub const FLAGS: Self = Self(0x3f << 48);
-    pub const ALL: Self = Self((1 << 54) - 1);
+    pub const OPMASKS: Self = Self(0xff << 54);
+    pub const ALL: Self = Self((1 << Self::BITS) - 1);
     /// rbx, rsp, rbp and r12 to r15.
     pub const CALLEE_SAVED: Self = Self(0xf038);
     /// The six integer and eight vector arguments, rax for variadic calls, and the static chain r10.
@@ -91,7 +112,7 @@ impl Registers {
 
     /// From iced's flag bits, of which the lowest six are the status flags.
     pub fn flags(bits: u32) -> Self {
-        Self(u64::from(bits & 0x3f) << 48)
+        Self(u128::from(bits & 0x3f) << 48)
     }
 }
 
@@ -103,7 +124,13 @@ impl From<Gpr> for Registers {
 
 impl From<Vector> for Registers {
     fn from(register: Vector) -> Self {
-        Self(0x1_0001_0000 << register.0)
+        Self(if register.0 < 16 { 0x1_0001_0000 << register.0 } else { 1 << 62 << (register.0 - 16) })
+    }
+}
+
+impl From<Opmask> for Registers {
+    fn from(register: Opmask) -> Self {
+        Self(1 << 54 << register.0)
     }
 }
 
@@ -134,6 +161,7 @@ impl<T: Into<Self>> Sub<T> for Registers {
     }
 }
 
+/// What one instruction does to registers and flags.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Effects {
     pub reads: Registers,
@@ -167,6 +195,7 @@ impl Effects {
                 _ if register.is_gpr() => Gpr::of(register).into(),
                 _ if register.is_xmm() => Registers::from(Vector::of(register)) - Registers::UPPER_HALVES,
                 _ if register.is_vector_register() => Vector::of(register).into(),
+                _ if register.is_k() => Opmask(register.number() as u8).into(),
                 _ => continue,
             };
             let access = used.access();
@@ -192,9 +221,9 @@ impl Effects {
             Bsf | Bsr => self.kills = self.kills - Registers::GENERAL,
             Vzeroupper => *self = Self { kills: Registers::UPPER_HALVES, ..Self::default() },
             Fxsave | Fxsave64 | Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt | Xsaveopt64 => {
-                self.reads |= Registers::VECTORS
+                self.reads |= Registers::VECTORS | Registers::OPMASKS
             }
-            Fxrstor | Fxrstor64 | Xrstor | Xrstor64 => self.writes |= Registers::VECTORS,
+            Fxrstor | Fxrstor64 | Xrstor | Xrstor64 => self.writes |= Registers::VECTORS | Registers::OPMASKS,
             Syscall => {
                 let (arguments, clobbered) = (Registers(0x07c5), Registers(0x0803));
                 *self = Self { reads: arguments, kills: clobbered, writes: clobbered };

@@ -17,7 +17,7 @@ mod stack;
 mod strings;
 mod templates;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod vector_select;
 
 use std::ops::Range;

@@ -14,7 +14,7 @@ use crate::plan::memory_operand;
 
 /// The stack lies below this offset of the arena, and all operands above it.
 pub const STACK_TOP: usize = 1024;
-const OPERANDS: u64 = 2560;
+pub const OPERANDS: u64 = 2560;
 
 pub struct Case {
     pub instructions: Vec<Instruction>,
@@ -27,7 +27,7 @@ pub struct Case {
 }
 
 /// Instructions whose registers must hold particular values, and so run alone.
-fn runs_alone(instruction: &Instruction) -> bool {
+pub fn runs_alone(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     instruction.is_string_instruction()
         || instruction.is_vsib()

@@ -10,7 +10,7 @@ use crate::facts::{Gpr, Vector};
 use crate::lower::assembler::{Assembler, Memory, emit};
 
 pub const ARENA: usize = 4096;
-const CODE: usize = 1 << 16;
+const CODE: usize = 1 << 18;
 
 #[repr(C, align(64))]
 #[derive(Clone)]

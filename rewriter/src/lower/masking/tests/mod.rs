@@ -1,7 +1,9 @@
 //! Runs each template and the original instruction on the real processor, from random registers,
-//! flags, memory, masks and liveness, and compares everything that is live afterwards.
+//! flags, memory, masks and liveness, and compares everything that is live afterwards. `functions`
+//! does the same for generated functions, which go through facts, plan, lower and link.
 
 mod case;
+mod functions;
 mod instructions;
 mod machine;
 
@@ -58,7 +60,7 @@ impl Setting {
         // Often nearly everything is live, to force parking and spilling.
         let mut live = Registers::NONE;
         for kind in [Registers::GENERAL, Registers::VECTORS, Registers::FLAGS] {
-            let [a, b, c]: [u64; 3] = rng.random();
+            let [a, b, c]: [u128; 3] = rng.random();
             live |= kind & Registers(*[!0, a | b | c, a, 0].choose(rng).unwrap());
         }
         Self {
@@ -261,16 +263,24 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
     true
 }
 
+fn host_can_mask() -> bool {
+    let can = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("aes") && is_x86_feature_detected!("bmi2");
+    if !can {
+        eprintln!("skipped: masking needs AVX2, AES-NI and BMI2");
+    }
+    can
+}
+
+/// A number from the environment, for longer runs and other seeds.
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
 #[test]
 fn templates_match_the_processor_and_draw_fresh_masks() {
-    if !(is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("aes")
-        && is_x86_feature_detected!("bmi2"))
-    {
-        return eprintln!("skipped: masking needs AVX2, AES-NI and BMI2");
+    if !host_can_mask() {
+        return;
     }
-    let setting =
-        |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let mut rng = StdRng::seed_from_u64(setting("TACIT_TEST_SEED", 1));
     let (machine, samples) = (Machine::new(), instructions::sample(&mut rng));
     let capstone = Capstone::new().x86().mode(arch::x86::ArchMode::Mode64).build().unwrap();

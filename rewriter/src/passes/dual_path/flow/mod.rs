@@ -20,7 +20,7 @@ pub use values::{Difference, Location, Slot, Value, ValueId, Values};
 use crate::facts::Registers;
 
 /// The bits of `Registers`, each of which is followed on its own.
-const REGISTERS: usize = 54;
+const REGISTERS: usize = Registers::BITS;
 const RAX: usize = 0;
 const RCX: usize = 1;
 const RDX: usize = 2;

@@ -1,0 +1,3 @@
+mod discovery;
+mod liveness;
+mod stack_frames;

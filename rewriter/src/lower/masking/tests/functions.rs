@@ -1,0 +1,237 @@
+//! Generated functions with branches, loops, calls and stack frames, run before and after masking.
+//!
+//! This tests what one template cannot: liveness across blocks and calls, borrowed registers at joins,
+//! runs of pushes, and the generator as it is handed from block to block.
+
+use std::fmt::Write;
+
+use iced_x86::{Encoder, InstructionInfoFactory, Register};
+use tacit_elf::NewAddress;
+use tacit_profile::Module as Trained;
+
+use super::case::{OPERANDS, runs_alone};
+use super::instructions::Samples;
+use super::*;
+use crate::facts::Facts;
+use crate::link::AddressMap;
+use crate::lower::assembler::Target;
+use crate::lower::masking::operands::with_memory;
+use crate::plan::{Knowledge, Plan, memory_operand};
+use crate::specimen::Specimen;
+
+const FUNCTIONS: usize = 4;
+const FRAME_BYTES: usize = 48;
+/// Points at the operands throughout.
+const BASE: Gpr = Gpr(3);
+const CALLEE_SAVED: [&str; 5] = ["rbp", "r12", "r13", "r14", "r15"];
+const CONDITIONS: [(&str, iced_x86::Code); 4] =
+    [("z", Code::Je_rel32_64), ("c", Code::Jb_rel32_64), ("l", Code::Jl_rel32_64), ("s", Code::Js_rel32_64)];
+
+struct Author<'a> {
+    samples: &'a Samples,
+    rng: &'a mut StdRng,
+    source: String,
+    labels: usize,
+    /// The flags to which the processor may have given any value.
+    undefined: Registers,
+    /// The bytes that the function has pushed below its frame.
+    pushed: usize,
+}
+
+impl Author<'_> {
+    fn line(&mut self, text: impl std::fmt::Display) {
+        writeln!(self.source, "{text}").unwrap();
+    }
+
+    fn label(&mut self) -> String {
+        self.labels += 1;
+        format!(".L{}", self.labels)
+    }
+
+    /// Any instruction that leaves the stack pointer and `BASE` alone, on the operands or in the frame.
+    fn instruction(&mut self) {
+        let pool = match self.rng.random_bool(0.25) {
+            true => &self.samples.register_only,
+            false => self.samples.by_code.choose(self.rng).unwrap(),
+        };
+        // Most forms are loads of vectors, and most real instructions are not.
+        let is_store = |it: &&Vec<Instruction>| matches!(Form::of(&it[0]), Form::Store | Form::Update);
+        let stores: Vec<_> = self.samples.by_code.iter().filter(is_store).collect();
+        let pool = if self.rng.random_bool(0.4) { *stores.choose(self.rng).unwrap() } else { pool };
+        let mut instruction = *pool.choose(self.rng).unwrap();
+        if memory_operand(&instruction).is_some() {
+            let is_small = instruction.memory_size().size() <= 8 && Form::of(&instruction) != Form::InPlace;
+            let memory = match self.rng.random_range(0..3) {
+                0 if is_small => Memory::at(Register::RSP, self.rng.random_range(0..FRAME_BYTES as i64 - 8) + self.pushed as i64),
+                1 if is_small => Memory::at(BASE.full(), self.rng.random_range(0..96)),
+                _ => Memory::at(BASE.full(), 32 * self.rng.random_range(0..3)),
+            };
+            instruction = with_memory(&instruction, memory);
+        }
+        let effects = Effects::of(&instruction, &mut InstructionInfoFactory::new());
+        let mut encoder = Encoder::new(64);
+        let fits = !runs_alone(&instruction)
+            && !instruction.is_ip_rel_memory_operand()
+            && !effects.writes.intersects(Registers::from(BASE) | Gpr::RSP)
+            && !effects.reads.intersects(self.undefined);
+        if fits && encoder.encode(&instruction, 0).is_ok() {
+            self.undefined = (self.undefined - effects.kills) | Registers::flags(instruction.rflags_undefined());
+            let bytes: Vec<_> = encoder.take_buffer().iter().map(u8::to_string).collect();
+            self.line(format!(".byte {} # {instruction}", bytes.join(",")));
+        }
+    }
+
+    /// Jumps on flags that earlier code left, where those are defined.
+    fn branch(&mut self, target: &str) {
+        let (condition, code) = *CONDITIONS.choose(self.rng).unwrap();
+        let read = Registers::flags(Instruction::with_branch(code, 0).unwrap().rflags_read());
+        if self.undefined.intersects(read) {
+            self.line("cmp al, [rbx]");
+            self.undefined = Registers::NONE;
+        }
+        self.line(format!("j{condition} {target}"));
+    }
+
+    fn statements(&mut self, function: usize, depth: usize) {
+        for _ in 0..self.rng.random_range(2..8) {
+            match self.rng.random_range(if depth < 2 { 0 } else { 3 }..14) {
+                0 => {
+                    let [otherwise, join] = [self.label(), self.label()];
+                    self.branch(&otherwise);
+                    let before = self.undefined;
+                    self.statements(function, depth + 1);
+                    self.line(format!("jmp {join}; {otherwise}:"));
+                    let after_first = std::mem::replace(&mut self.undefined, before);
+                    self.statements(function, depth + 1);
+                    self.line(format!("{join}:"));
+                    self.undefined |= after_first;
+                }
+                1 => {
+                    // The count lies above the part of the frame that other instructions use.
+                    let (head, count) = (self.label(), format!("qword ptr [rsp + {}]", FRAME_BYTES + self.pushed + 8 * depth));
+                    self.line(format!("mov {count}, 3; {head}:"));
+                    self.statements(function, depth + 1);
+                    self.line(format!("sub {count}, 1; jnz {head}"));
+                    self.undefined = Registers::NONE;
+                }
+                2 => {
+                    self.line("push rax; push rcx");
+                    self.pushed += 16;
+                    self.statements(function, depth + 1);
+                    self.pushed -= 16;
+                    self.line("pop rdx; pop rsi");
+                }
+                3 if function + 1 < FUNCTIONS => {
+                    let callee = self.rng.random_range(function + 1..FUNCTIONS);
+                    self.line(format!("call f{callee}"));
+                    self.undefined = Registers::NONE;
+                }
+                _ => self.instruction(),
+            }
+        }
+    }
+
+    fn function(&mut self, number: usize) {
+        let frame = FRAME_BYTES + 16;
+        self.line(format!("function f{number}"));
+        CALLEE_SAVED.iter().for_each(|register| self.line(format!("push {register}")));
+        self.line(format!("sub rsp, {frame}"));
+        self.undefined = Registers::NONE;
+        // A stale return address would differ between the two runs.
+        (0..FRAME_BYTES).step_by(8).for_each(|at| self.line(format!("mov [rsp + {at}], rdi")));
+        self.statements(number, 0);
+        // Makes some registers live, and shows their values.
+        for slot in 0..self.rng.random_range(0..24) {
+            let (at, register) = (1024 + 32 * slot, self.rng.random_range(0..16));
+            match self.rng.random() {
+                true => self.line(format!("vmovups [rbx + {at}], ymm{register}")),
+                false => self.line(format!("mov [rbx + {at}], {:?}", Gpr(register).full())),
+            }
+        }
+        self.line(format!("add rsp, {frame}"));
+        CALLEE_SAVED.iter().rev().for_each(|register| self.line(format!("pop {register}")));
+        self.line(format!("ret; end f{number}"));
+    }
+}
+
+/// A snippet that calls `code` at the offset `entry`.
+fn calling(code: &[u8], entry: usize, machine: &Machine) -> Assembler {
+    let mut asm = Assembler::default();
+    let function = asm.new_label();
+    machine.enter(&mut asm);
+    // As any masked caller leaves its return address.
+    emit!(asm, Code::Mov_rm64_imm32, Memory::at(Register::RSP, -8).mask(), 0);
+    asm.branch(Code::Call_rel32_64, Target::Label(function));
+    machine.leave(&mut asm);
+    asm.bytes(&code[..entry]);
+    asm.bind(function);
+    asm.bytes(&code[entry..]);
+    asm
+}
+
+/// A training that ran some of the blocks, and saw secrets at some instructions.
+fn random_training(facts: &Facts, rng: &mut StdRng) -> Trained {
+    let [ran, secret] = [(); 2].map(|()| *[0.0, 0.1, 0.7, 1.0].choose(rng).unwrap());
+    let blocks = (0..facts.graph.blocks.len()).filter(|_| rng.random_bool(ran)).map(|block| facts.run_of(block)).collect();
+    let stores = facts.graph.instructions.iter().filter(|_| rng.random_bool(secret));
+    Trained { blocks, secret_stores: stores.map(|instruction| (instruction.ip(), 1)).collect(), ..Trained::default() }
+}
+
+/// Returns whether the masked run left new masks on the operands.
+fn check_function(facts: &Facts, source: &str, machine: &Machine, rng: &mut StdRng) -> bool {
+    let mut start = State::random(rng);
+    start.gprs[4] = machine.arena() + STACK_TOP as u64;
+    start.gprs[usize::from(BASE.0)] = machine.arena() + OPERANDS;
+    let first = facts.address("f0");
+    let original = facts.image.bytes(first, facts.image.text.end - first);
+    let mut expected = machine.run(&calling(original, 0, machine), &start).0;
+
+    let trained = random_training(facts, rng);
+    let knowledge = Knowledge { trained: &trained, saw_secrets: true, may_start_threads: rng.random(), copies_follow_source: false };
+    let options = Options {
+        level: *[Level::Fast, Level::Base, Level::Enhanced].choose(rng).unwrap(),
+        generator: *[Generator::Aes, Generator::Xorshift].choose(rng).unwrap(),
+        mask_all: rng.random_bool(0.2),
+    };
+    let lowered = lower(facts, &Plan::new(facts, knowledge, options.mask_all, true), options);
+    assert!([Outcome::Unsupported, Outcome::Failed].iter().all(|&it| lowered.with_outcome(it).next().is_none()), "{source}");
+    let map = AddressMap::new(&facts.graph, &lowered, NewAddress::new(0));
+    let entry = map.of_block(facts.block("f0")).get() as usize;
+
+    if rng.random() {
+        rng.fill(&mut start.masks[..]);
+    }
+    let encoded = start.decoded();
+    start.memory.copy_from_slice(&encoded);
+    let is_alone = rng.random();
+    machine.prepare_thread(rng, is_alone, false);
+    let got = machine.run(&calling(&map.code(&lowered, NewAddress::new(0)), entry, machine), &start).0;
+    // The stack holds return addresses, which differ.
+    expected.memory[..STACK_TOP].copy_from_slice(&got.decoded()[..STACK_TOP]);
+    if let Some(difference) = difference(&expected, &got, Registers::AT_RETURN) {
+        panic!("{difference} with {options:?}, alone: {is_alone}, after\n{source}");
+    }
+    (STACK_TOP..machine::ARENA).any(|at| got.masks[at] != start.masks[at] && got.masks[at] != 0)
+}
+
+#[test]
+fn generated_functions_give_the_same_results_under_any_plan() {
+    const PLANS: usize = 12;
+    if !host_can_mask() {
+        return;
+    }
+    let mut rng = StdRng::seed_from_u64(setting("TACIT_TEST_SEED", 1));
+    let (machine, samples) = (Machine::new(), instructions::sample(&mut rng));
+    let programs = 5 * setting("TACIT_TEST_ROUNDS", 40) as usize;
+    let mut with_new_masks = 0;
+    for _ in 0..programs {
+        let mut author =
+            Author { samples: &samples, rng: &mut rng, source: ".globl f0\n".into(), labels: 0, undefined: Registers::NONE, pushed: 0 };
+        (0..FUNCTIONS).for_each(|number| author.function(number));
+        let source = author.source;
+        let specimen = Specimen::assemble(&source);
+        let facts = specimen.facts();
+        with_new_masks += (0..PLANS).filter(|_| check_function(&facts, &source, &machine, &mut rng)).count();
+    }
+    assert!(with_new_masks > programs * PLANS / 3, "only {with_new_masks} runs drew a mask");
+}
