@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io;
 
 use crate::config::Config;
-use crate::defenses::{self, Fault, MemoryPolicy, Policy};
+use crate::defenses::{self, Fault, MemoryPolicy, MemorySide, Policy};
 use crate::error::{Error, Result};
 use crate::machine::{Exit, Machine, Operation, Program};
+use crate::memory::Hierarchy;
 use crate::observe::Recording;
 use crate::pipeline::{Core, Defenses, PipelineTrace};
 use crate::statistics::{STATISTICS_VERSION, Statistics};
@@ -80,8 +81,11 @@ pub fn simulate_with_progress(
     report: &mut dyn FnMut(Progress),
 ) -> Result<Outcome> {
     defenses::check_faults(&options)?;
-    let mut core = Core::new(&options.config, Machine::new(program, options.seed, options.config.gigahertz)?);
-    let mut defenses = Defenses::new(defenses::choose(&options, &mut core));
+    let config = &options.config;
+    let machine = Machine::new(program, options.seed, config.gigahertz)?;
+    let MemorySide { controller, defenses: of_memory } = MemorySide::new(&options);
+    let mut core = Core::new(config, machine, Hierarchy::new(config, controller));
+    let mut defenses = Defenses::new(defenses::choose(&options, &mut core, of_memory));
     defenses.follow_modules(&mut core)?;
     core.instruction_limit = options.warm_up;
     let mut run = Run {
@@ -93,7 +97,7 @@ pub fn simulate_with_progress(
         recording: None,
         entries: (0, Vec::new()),
     };
-    while run.core.machine.exit.is_none() && !run.is_at_limit() {
+    while run.core.machine.process.exit.is_none() && !run.is_at_limit() {
         if run.core.is_running() { run.time_batch() } else { run.skip_batch() }?;
         run.write_observations()?;
         let timed = run.core.counts.instructions;
@@ -136,17 +140,17 @@ impl Run {
 
     fn skip_batch(&mut self) -> Result<()> {
         for _ in 0..BATCH {
-            if self.core.machine.exit.is_some() {
+            if self.core.machine.process.exit.is_some() {
                 break;
             } else if self.uncounted >= self.options.fast_forward && self.is_at_region() {
                 self.core.start(self.options.region.is_some());
                 break;
             }
             let machine = &mut self.core.machine;
-            let address = machine.pc;
+            let address = machine.thread.pc;
             let Some(code) = machine.tick()? else { continue };
             self.uncounted += u64::from(
-                machine.pc != address || !matches!(machine.code[code].operation, Operation::String),
+                machine.thread.pc != address || !matches!(machine.process.code[code].operation, Operation::String),
             );
             self.defenses.try_each(|it| it.skipped(&mut self.core, code))?;
             self.defenses.follow_modules(&mut self.core)?;
@@ -157,10 +161,10 @@ impl Run {
     #[inline]
     fn is_at_region(&mut self) -> bool {
         let (Some(function), machine) = (&self.options.region, &self.core.machine) else { return true };
-        if self.entries.0 != machine.code_version {
-            self.entries = (machine.code_version, machine.entries_of(function));
+        if self.entries.0 != machine.process.code_version {
+            self.entries = (machine.process.code_version, machine.entries_of(function));
         }
-        self.entries.1.contains(&machine.pc)
+        self.entries.1.contains(&machine.thread.pc)
     }
 
     fn time_batch(&mut self) -> Result<()> {
@@ -183,8 +187,8 @@ impl Run {
         self.counted_from = Some(self.defense_counters());
         let core = &mut self.core;
         self.uncounted += std::mem::take(&mut core.counts).instructions;
-        (core.heat, core.tlbs.counts, core.caches.dram.counts) = Default::default();
-        core.caches.counts().for_each(|(_, counts)| *counts = Default::default());
+        core.heat = Default::default();
+        core.memory.take_counts();
         core.instruction_limit = self.options.max_instructions.unwrap_or(u64::MAX);
         core.trace = self.options.pipeline_trace.take().map(|file| PipelineTrace::new(file, core.cycle));
         self.recording = self.options.observations.take().map(|file| Recording::new(file, core.cycle));
@@ -218,28 +222,25 @@ impl Run {
             figures.extend(defense.facts());
         }
         let mut core = self.core;
+        let memory = core.memory.take_counts();
         let statistics = Statistics {
             version: STATISTICS_VERSION,
             core: core.config.name,
             gigahertz: core.config.gigahertz,
             uncounted_instructions: self.uncounted,
             counts: core.counts,
-            caches: core
-                .caches
-                .counts()
-                .map(|(level, it)| (format!("{level:?}").to_lowercase(), it.clone()))
-                .collect(),
-            tlb: core.tlbs.counts,
-            dram: core.caches.dram.counts,
+            caches: memory.caches,
+            tlb: memory.tlb,
+            dram: memory.dram,
             defenses,
             functions: core.heat.hottest_functions(&core.machine),
         };
-        Ok(Outcome { exit: core.machine.exit, statistics })
+        Ok(Outcome { exit: core.machine.process.exit, statistics })
     }
 
     fn nothing_counted(&self) -> Error {
         let ran = self.uncounted + self.core.counts.instructions;
-        let ending = match &self.core.machine.exit {
+        let ending = match &self.core.machine.process.exit {
             Some(Exit::Killed { description, .. }) => format!("was killed by {description}"),
             Some(Exit::Status(status)) if *status != 0 => format!("ended with status {status}"),
             _ => "ended".into(),

@@ -6,6 +6,7 @@ use crate::config::{Config, DEFAULT_CORE};
 use crate::defenses;
 use crate::error::Result;
 use crate::machine::{Access, Exit, Machine, MappedModule, Program, Site};
+use crate::memory::{Hierarchy, PlainController};
 use crate::pipeline::{Core, Defenses};
 
 /// The guest's clock counts one cycle for each instruction, at this rate.
@@ -42,7 +43,8 @@ impl Stepper {
     /// `seed` decides the random numbers that the program gets.
     pub fn new(program: &Program, seed: u64) -> Result<Self> {
         let config = Config::load(DEFAULT_CORE, &[] as &[&str])?;
-        let core = Core::new(&config, Machine::new(program, seed, GIGAHERTZ)?);
+        let memory = Hierarchy::new(&config, Box::<PlainController>::default());
+        let core = Core::new(&config, Machine::new(program, seed, GIGAHERTZ)?, memory);
         Ok(Self { core, defenses: Defenses::new(Vec::new()) })
     }
 
@@ -55,17 +57,17 @@ impl Stepper {
     /// Runs the next instruction, or returns `None` once the program has ended.
     #[inline]
     pub fn step(&mut self) -> Result<Option<Retired<'_>>> {
-        while self.core.machine.exit.is_none() {
+        while self.core.machine.process.exit.is_none() {
             let Some(id) = self.core.machine.tick()? else { continue };
             self.defenses.try_each(|it| it.skipped(&mut self.core, id))?;
             self.defenses.follow_modules(&mut self.core)?;
-            let Machine { state, code, pc, .. } = &self.core.machine;
+            let Machine { journal, process, thread, .. } = &self.core.machine;
             return Ok(Some(Retired {
-                instruction: &code[id].instruction,
-                next: *pc,
-                load: state.load.if_any(),
-                further_loads: &state.further_loads,
-                store: state.store.if_any(),
+                instruction: &process.code[id].instruction,
+                next: thread.pc,
+                load: journal.load.if_any(),
+                further_loads: &journal.further_loads,
+                store: journal.store.if_any(),
                 stack_pointer: self.core.machine.stack_pointer(),
             }));
         }
@@ -79,7 +81,7 @@ impl Stepper {
 
     /// Changes one byte of the program's memory, and says whether it was writable.
     pub fn alter(&mut self, address: u64, change: impl FnOnce(u8) -> u8) -> bool {
-        let (memory, mut byte) = (&mut self.core.machine.state.memory, [0]);
+        let (memory, mut byte) = (&mut self.core.machine.process.memory, [0]);
         memory.read(address, &mut byte).and_then(|()| memory.write(address, &[change(byte[0])])).is_ok()
     }
 
@@ -89,17 +91,17 @@ impl Stepper {
     }
 
     pub fn exit(&self) -> Option<&Exit> {
-        self.core.machine.exit.as_ref()
+        self.core.machine.process.exit.as_ref()
     }
 
     /// The ELF files whose code is mapped now.
     pub fn modules(&self) -> &[MappedModule] {
-        &self.core.machine.modules
+        &self.core.machine.process.modules
     }
 
     /// Changes whenever code is mapped or unmapped, and so whenever [`Self::modules`] may have.
     pub fn code_version(&self) -> u64 {
-        self.core.machine.code_version
+        self.core.machine.process.code_version
     }
 
     /// The module, offset and function of an address. Too slow to ask for every instruction.

@@ -15,7 +15,7 @@ mod stl;
 use std::str::FromStr;
 
 pub use self::secure_memory::Fault;
-pub(crate) use self::secure_memory::check_faults;
+pub(crate) use self::secure_memory::{MemorySide, check_faults};
 use crate::pipeline::{Core, Defense};
 use crate::simulation::Options;
 
@@ -73,7 +73,7 @@ pub(crate) fn that_change_paths(config: &crate::Config) -> Vec<Box<dyn Defense>>
 
 /// The defences of a run, in the order in which their hooks are called. Those that follow hints
 /// come first, and not at all with `options.ignore_hints`.
-pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>> {
+pub(crate) fn choose(options: &Options, core: &mut Core, of_memory: Vec<Box<dyn Defense>>) -> Vec<Box<dyn Defense>> {
     let mut defenses: Vec<Box<dyn Defense>> = Vec::new();
     if !options.ignore_hints {
         defenses.push(Box::new(dual_path::DualPath::new(&options.config.dual_path)));
@@ -97,6 +97,6 @@ pub(crate) fn choose(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>
         defenses.push(Box::new(spt::Spt::new(core)));
     }
     // Last, so that what they are asked to allow no longer waits for any other.
-    defenses.extend(secure_memory::install(options, core));
+    defenses.extend(of_memory);
     defenses
 }

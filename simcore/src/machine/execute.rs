@@ -10,22 +10,22 @@ use super::thunk::Thunk;
 
 const X87_EXCEPTION_MASKS: u64 = 0x3f;
 
-impl State {
+impl State<'_> {
     /// Returns the address of the next instruction. After a trap, nothing has changed.
     #[inline(always)]
     pub(super) fn execute(&mut self, decoded: &Decoded) -> Result<u64, Trap> {
-        let before = self.checkpoint();
-        (self.load, self.store) = Default::default();
-        self.further_loads.clear();
+        let before = self.journal.checkpoint();
+        (self.journal.load, self.journal.store) = Default::default();
+        self.journal.further_loads.clear();
         self.save_words(&decoded.written);
         let outcome = match decoded.operation {
             Operation::Compute(thunk) if !(decoded.loads || decoded.stores) => {
                 // SAFETY: the decoder that owns the thunk also owns `decoded`, and this kind cannot fault.
-                unsafe { thunk.run(&mut self.cpu) };
+                unsafe { thunk.run(self.cpu) };
                 return Ok(decoded.instruction.next_ip());
             }
             Operation::Compute(thunk) => {
-                self.compute(decoded, thunk, decoded.address.resolve(&self.cpu), |_| Ok(()))
+                self.compute(decoded, thunk, decoded.address.resolve(self.cpu), |_| Ok(()))
             }
             _ => self.execute_special(decoded),
         };
@@ -50,7 +50,7 @@ impl State {
         check(self)?;
         // SAFETY: the decoder that owns the thunk also owns `decoded`. It gives the instructions
         // that can fault or reach further operations of their own, which are dealt with below.
-        unsafe { thunk.run(&mut self.cpu) };
+        unsafe { thunk.run(self.cpu) };
         if decoded.stores {
             self.store_operand(address, decoded.size.into())?;
         }
@@ -60,7 +60,7 @@ impl State {
     #[inline(never)]
     fn execute_special(&mut self, decoded: &Decoded) -> Result<u64, Trap> {
         let instruction = &decoded.instruction;
-        let address = decoded.address.resolve(&self.cpu);
+        let address = decoded.address.resolve(self.cpu);
         let branch = |taken| Ok(if taken { instruction.near_branch64() } else { instruction.next_ip() });
         match decoded.operation {
             Operation::Compute(thunk) => return self.compute(decoded, thunk, address, |_| Ok(())),
@@ -82,7 +82,7 @@ impl State {
             }
             Operation::Pop if decoded.stores => {
                 let value = self.pop()?;
-                self.store_value(decoded.address.resolve(&self.cpu), 8, value)?;
+                self.store_value(decoded.address.resolve(self.cpu), 8, value)?;
             }
             Operation::Pop => {
                 let value = self.pop()?;
@@ -263,7 +263,7 @@ impl State {
             if sign_extend(self.element(mask, index, size), size) < 0 {
                 let value = self.element(word_of(instruction.op2_register()), index, size);
                 self.store_value(address_of(index), size, value)?;
-                self.store = Access { address, size: decoded.size.into() };
+                self.journal.store = Access { address, size: decoded.size.into() };
             }
         }
         Ok(())

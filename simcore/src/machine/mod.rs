@@ -1,4 +1,4 @@
-//! The functional machine: one x86-64 Linux process, without any timing.
+//! The functional machine: an x86-64 Linux [`Process`] and the [`Thread`] that runs in it, without any timing.
 //!
 //! [`Machine::step`] runs an instruction for good. [`Machine::speculate`] runs one that the core
 //! may take back, and leaves anything irreversible to `step`.
@@ -11,12 +11,14 @@ mod execute;
 mod kernel;
 mod loader;
 mod memory;
+mod process;
 mod state;
 mod strings;
 mod symbols;
 mod tamper;
 #[cfg(test)]
 mod tests;
+mod thread;
 mod thunk;
 mod xsave;
 
@@ -27,14 +29,17 @@ use self::code::Code;
 pub(crate) use self::code::CodeId;
 pub(crate) use self::cpu::{Cpu, word};
 pub(crate) use self::decode::{Decoded, Operation, bare_name};
-use self::kernel::{Kernel, Signal};
+use self::kernel::{Files, Kernel, Signal};
 pub use self::kernel::{Overlay, anonymous_file};
 pub(crate) use self::loader::FIRST_STACK;
 pub use self::loader::Program;
 pub(crate) use self::memory::Notice;
 pub use self::state::Access;
 pub(crate) use self::state::Checkpoint;
-use self::state::State;
+use self::memory::Memory;
+use self::process::Process;
+use self::state::{Journal, State};
+use self::thread::Thread;
 use self::symbols::Origin;
 pub use self::symbols::{MappedModule, Site};
 pub(crate) use self::thunk::writes;
@@ -65,18 +70,13 @@ pub enum Exit {
 }
 
 pub(crate) struct Machine {
-    pub state: State,
-    pub code: Code,
-    /// The next instruction for `step`.
-    pub pc: u64,
+    pub process: Process,
+    pub thread: Thread,
+    pub journal: Journal,
     /// The cycles that have passed, which is all that the guest knows of time.
     pub clock: u64,
     /// The `clock` at which a timer needs [`Machine::interrupt`] to be called, between instructions.
     pub interrupt_at: u64,
-    pub exit: Option<Exit>,
-    /// Counts the changes to executable mappings.
-    pub code_version: u64,
-    pub modules: Vec<MappedModule>,
     /// Whether a defence wants notices.
     pub is_watched: bool,
     notices: Vec<Notice>,
@@ -90,55 +90,54 @@ impl Machine {
         }
         let decoder =
             decode::Decoder::new().map_err(|cause| Error::Host(format!("executable memory ({cause})")))?;
-        let (mut state, mut kernel) = (State::new(), Kernel::new(program, seed, gigahertz));
-        let start = loader::load(program, kernel.random.random(), &mut state.memory)?;
-        state.cpu[word::RSP] = start.stack;
-        state.memory.changed_code.clear();
-        kernel.heap = start.heap..start.heap;
-        let code = Code::new(decoder);
-        let modules = symbols::mapped_modules(&state.memory);
+        let mut kernel = Kernel::new(program, seed, gigahertz);
+        let mut memory = Memory::new();
+        let start = loader::load(program, kernel.random.random(), &mut memory)?;
         Ok(Self {
-            state,
-            code,
-            pc: start.entry,
+            process: Process::new(memory, Code::new(decoder), start.heap, Files::new(program)),
+            thread: Thread::new(start.entry, start.stack),
+            journal: Journal::default(),
             clock: 0,
             interrupt_at: u64::MAX,
-            exit: None,
-            code_version: 1,
-            modules,
             is_watched: false,
             notices: Vec::new(),
             kernel,
         })
     }
 
+    #[inline(always)]
+    pub fn state(&mut self) -> State<'_> {
+        State { cpu: &mut self.thread.cpu, memory: &mut self.process.memory, journal: &mut self.journal }
+    }
+
     pub fn register(&self, register: iced_x86::Register) -> u64 {
-        self.state.cpu.get(register)
+        self.thread.cpu.get(register)
     }
 
     pub fn stack_pointer(&self) -> u64 {
-        self.state.cpu[word::RSP]
+        self.thread.cpu[word::RSP]
     }
 
     #[inline(always)]
     pub fn fetch(&mut self, address: u64) -> Result<CodeId, Trap> {
-        self.code.fetch(address, &mut self.state.memory)
+        self.process.code.fetch(address, &mut self.process.memory)
     }
 
     /// Runs an instruction so that it can be rolled back, and returns the address of the next.
     #[inline(always)]
     pub fn speculate(&mut self, id: CodeId) -> Result<u64, Trap> {
-        self.state.execute(&self.code[id])
+        let Process { memory, code, .. } = &mut self.process;
+        State { cpu: &mut self.thread.cpu, memory, journal: &mut self.journal }.execute(&code[id])
     }
 
     /// Runs the instruction at `pc` for good and returns it, or delivers its fault.
     #[inline]
     pub fn step(&mut self) -> Result<Option<CodeId>> {
-        let outcome = self.fetch(self.pc).and_then(|id| Ok((id, self.speculate(id)?)));
-        self.state.release_all();
+        let outcome = self.fetch(self.thread.pc).and_then(|id| Ok((id, self.speculate(id)?)));
+        self.journal.release_all();
         match outcome {
             Ok((id, next)) => {
-                self.pc = next;
+                self.thread.pc = next;
                 Ok(Some(id))
             }
             Err(trap) => self.in_kernel(|machine| machine.handle(trap)),
@@ -148,12 +147,12 @@ impl Machine {
     /// Collects notices of what `work` does, if the machine is watched.
     #[cold]
     fn in_kernel<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        if !self.is_watched || self.state.memory.notices.is_some() {
+        if !self.is_watched || self.process.memory.notices.is_some() {
             return work(self);
         }
-        self.state.memory.notices = Some(Vec::new());
+        self.process.memory.notices = Some(Vec::new());
         let result = work(self);
-        self.notices.extend(self.state.memory.notices.take().into_iter().flatten());
+        self.notices.extend(self.process.memory.notices.take().into_iter().flatten());
         result
     }
 
@@ -179,15 +178,15 @@ impl Machine {
     }
 
     pub fn entries_of(&self, function: &str) -> Vec<u64> {
-        self.modules.iter().flat_map(|module| module.entries_of(function)).collect()
+        self.process.modules.iter().flat_map(|module| module.entries_of(function)).collect()
     }
 
     pub fn site_at(&self, address: u64) -> Site {
-        Origin::of(address, &self.state.memory).site()
+        Origin::of(address, &self.process.memory).site()
     }
 
     pub fn describe(&self, address: u64) -> String {
-        match self.state.memory.region_at(address) {
+        match self.process.memory.region_at(address) {
             Some((_, region)) if region.file.is_some() => format!("{address:#x} ({})", self.site_at(address)),
             _ => format!("{address:#x}"),
         }
@@ -199,7 +198,7 @@ impl Machine {
 
     #[cold]
     fn handle(&mut self, trap: Trap) -> Result<Option<CodeId>> {
-        let at = self.pc;
+        let at = self.thread.pc;
         let fault = |number, code, address| Signal::fault(number, code, address);
         let signal = match trap {
             Trap::Unmapped(address) => fault(libc::SIGSEGV, 1, address),
@@ -218,18 +217,18 @@ impl Machine {
             }
             Trap::Unsupported | Trap::System => {
                 let id = self.fetch(at).expect("the instruction was fetched a moment ago");
-                let instruction = self.code[id].instruction;
+                let instruction = self.process.code[id].instruction;
                 if trap == Trap::Unsupported {
                     return Err(self.unsupported(format!("the instruction `{instruction}`"), at));
                 }
-                self.pc = instruction.next_ip();
+                self.thread.pc = instruction.next_ip();
                 if instruction.mnemonic() == M::Syscall {
                     self.system_call(at)?;
                 } else if let Err(trap) = self.system_instruction(id, &instruction) {
-                    self.pc = at;
+                    self.thread.pc = at;
                     return self.handle(trap);
                 }
-                self.note_changed_code();
+                self.process.note_changed_code();
                 return Ok(Some(id));
             }
         };
@@ -237,27 +236,18 @@ impl Machine {
         Ok(None)
     }
 
-    fn note_changed_code(&mut self) {
-        if self.state.memory.changed_code.is_empty() {
-            return;
-        }
-        self.state.memory.changed_code.drain(..).for_each(|range| self.code.forget(range));
-        self.code_version += 1;
-        self.modules = symbols::mapped_modules(&self.state.memory);
-    }
-
     fn system_instruction(&mut self, id: CodeId, instruction: &Instruction) -> Result<(), Trap> {
-        let area = self.code[id].address.resolve(&self.state.cpu);
-        let cpu = &mut self.state.cpu;
+        let area = self.process.code[id].address.resolve(&self.thread.cpu);
+        let cpu = &mut self.thread.cpu;
         let (eax, ecx) = (cpu[word::RAX] as u32, cpu[word::RCX] as u32);
         match instruction.mnemonic() {
             M::Cpuid => {
-                let answer = self.code.decoder.cpuid.query(eax, ecx).map(u64::from);
+                let answer = self.process.code.decoder.cpuid.query(eax, ecx).map(u64::from);
                 [cpu[word::RAX], cpu[word::RBX], cpu[word::RCX], cpu[word::RDX]] = answer;
             }
             M::Xgetbv if ecx == 0 => (cpu[word::RAX], cpu[word::RDX]) = (cpuid::XSAVE_COMPONENTS, 0),
             M::Rdtsc | M::Rdtscp => {
-                let (now, cpu) = (self.time_stamp(), &mut self.state.cpu);
+                let (now, cpu) = (self.time_stamp(), &mut self.thread.cpu);
                 (cpu[word::RAX], cpu[word::RDX]) = (now & 0xffff_ffff, now >> 32);
                 if instruction.mnemonic() == M::Rdtscp {
                     cpu[word::RCX] = 0;
@@ -266,18 +256,19 @@ impl Machine {
             M::Rdrand | M::Rdseed => {
                 const CARRY: u64 = 1;
                 cpu.set_rflags(CARRY | cpu[word::DIRECTION] << 10);
-                self.state.set_first_operand(instruction, self.kernel.random.random());
+                let value = self.kernel.random.random();
+self.state().set_first_operand(instruction, value);
             }
             M::Wrfsbase => cpu[word::FS] = cpu.get(instruction.op0_register()),
             M::Wrgsbase => cpu[word::GS] = cpu.get(instruction.op0_register()),
             M::Int3 => self.deliver(Signal::fault(libc::SIGTRAP, libc::SI_KERNEL, 0)),
-            M::Fxsave | M::Fxsave64 => self.state.save_vectors(area, 0, Layout::Legacy)?,
-            M::Fxrstor | M::Fxrstor64 => self.state.restore_vectors(area, 0, Layout::Legacy)?,
-            M::Xsavec | M::Xsavec64 => self.state.save_vectors(area, eax.into(), Layout::Compacted)?,
+            M::Fxsave | M::Fxsave64 => self.state().save_vectors(area, 0, Layout::Legacy)?,
+            M::Fxrstor | M::Fxrstor64 => self.state().restore_vectors(area, 0, Layout::Legacy)?,
+            M::Xsavec | M::Xsavec64 => self.state().save_vectors(area, eax.into(), Layout::Compacted)?,
             M::Xsave | M::Xsave64 | M::Xsaveopt | M::Xsaveopt64 => {
-                self.state.save_vectors(area, eax.into(), Layout::Standard)?;
+                self.state().save_vectors(area, eax.into(), Layout::Standard)?;
             }
-            M::Xrstor | M::Xrstor64 => self.state.restore_vectors(area, eax.into(), Layout::Standard)?,
+            M::Xrstor | M::Xrstor64 => self.state().restore_vectors(area, eax.into(), Layout::Standard)?,
             _ => return Err(Trap::General),
         }
         Ok(())

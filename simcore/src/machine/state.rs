@@ -1,4 +1,5 @@
-//! Registers and memory, with a journal of old values that lets the core undo a wrong path.
+//! What instructions change: a thread's registers and its process's memory. A journal of old values lets
+//! the core undo a wrong path.
 
 use super::Trap;
 use super::cpu::{Cpu, word};
@@ -46,9 +47,9 @@ impl OldValue {
     }
 }
 
-pub struct State {
-    pub cpu: Cpu,
-    pub memory: Memory,
+/// What the instructions in flight have done. It belongs to the core, and is empty when threads change.
+#[derive(Default)]
+pub struct Journal {
     /// The first load and the store of the last instruction.
     pub load: Access,
     pub store: Access,
@@ -56,31 +57,42 @@ pub struct State {
     pub further_loads: Vec<Access>,
     /// What the next load reads in place of memory. If empty, it reads zeros and has no address.
     pub substitute: Option<Vec<u8>>,
-    journal: Vec<OldValue>,
+    old_values: Vec<OldValue>,
     released: u64,
 }
 
-impl State {
-    pub fn new() -> Self {
-        Self {
-            cpu: Cpu::new(),
-            memory: Memory::new(),
-            load: Access::default(),
-            store: Access::default(),
-            further_loads: Vec::new(),
-            substitute: None,
-            journal: Vec::new(),
-            released: 0,
+/// The parts of the machine that an instruction runs on.
+pub struct State<'a> {
+    pub cpu: &'a mut Cpu,
+    pub memory: &'a mut Memory,
+    pub journal: &'a mut Journal,
+}
+
+impl Journal {
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint(self.released + self.old_values.len() as u64)
+    }
+
+    /// Makes everything before the checkpoint final.
+    pub fn release(&mut self, to: Checkpoint) {
+        const WORTH_MOVING: usize = 2048;
+        let finished = (to.0 - self.released) as usize;
+        if finished >= WORTH_MOVING.max(self.old_values.len() / 2) {
+            self.old_values.drain(..finished);
+            self.released = to.0;
         }
     }
 
-    pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint(self.released + self.journal.len() as u64)
+    pub fn release_all(&mut self) {
+        self.released += self.old_values.len() as u64;
+        self.old_values.clear();
     }
+}
 
+impl State<'_> {
     pub fn roll_back(&mut self, to: Checkpoint) {
-        while self.checkpoint().0 > to.0
-            && let Some(old) = self.journal.pop()
+        while self.journal.checkpoint().0 > to.0
+            && let Some(old) = self.journal.old_values.pop()
         {
             match old.memory() {
                 Some((address, size)) => (self.memory.write(address, &old.value.to_le_bytes()[..size]))
@@ -90,26 +102,11 @@ impl State {
         }
     }
 
-    /// Makes everything before the checkpoint final.
-    pub fn release(&mut self, to: Checkpoint) {
-        const WORTH_MOVING: usize = 2048;
-        let finished = (to.0 - self.released) as usize;
-        if finished >= WORTH_MOVING.max(self.journal.len() / 2) {
-            self.journal.drain(..finished);
-            self.released = to.0;
-        }
-    }
-
-    pub fn release_all(&mut self) {
-        self.released += self.journal.len() as u64;
-        self.journal.clear();
-    }
-
     /// What a range of memory held at a checkpoint.
     pub fn memory_at(&mut self, then: Checkpoint, range: Access) -> Result<Vec<u8>, Trap> {
         let mut bytes = vec![0; range.size as usize];
         self.memory.read(range.address, &mut bytes)?;
-        for old in self.journal[(then.0 - self.released) as usize..].iter().rev() {
+        for old in self.journal.old_values[(then.0 - self.journal.released) as usize..].iter().rev() {
             let Some((address, size)) = old.memory() else { continue };
             for (at, &value) in (address..).zip(&old.value.to_le_bytes()[..size]) {
                 if let Some(byte) = bytes.get_mut(at.wrapping_sub(range.address) as usize) {
@@ -122,13 +119,13 @@ impl State {
 
     #[inline(always)]
     pub(super) fn save_words(&mut self, words: &[u8]) {
-        self.journal.extend(words.iter().map(|&word| OldValue { place: word.into(), value: self.cpu[word] }));
+        self.journal.old_values.extend(words.iter().map(|&word| OldValue { place: word.into(), value: self.cpu[word] }));
     }
 
     /// Reads memory into the operand buffer.
     #[inline]
     pub(super) fn load_operand(&mut self, address: u64, size: usize) -> Result<(), Trap> {
-        if let Some([]) = self.substitute.as_deref() {
+        if let Some([]) = self.journal.substitute.as_deref() {
             self.cpu.bytes_mut(word::OPERAND, size).fill(0);
             return Ok(());
         }
@@ -139,13 +136,13 @@ impl State {
             _ => self.memory.read(address, self.cpu.bytes_mut(word::OPERAND, size))?,
         }
         let access = Access { address, size: size as u32 };
-        if self.load.size == 0 {
-            self.load = access;
-            if let Some(bytes) = &self.substitute {
+        if self.journal.load.size == 0 {
+            self.journal.load = access;
+            if let Some(bytes) = &self.journal.substitute {
                 self.cpu.bytes_mut(word::OPERAND, bytes.len()).copy_from_slice(bytes);
             }
         } else {
-            self.further_loads.push(access);
+            self.journal.further_loads.push(access);
         }
         Ok(())
     }
@@ -162,7 +159,7 @@ impl State {
             let value = self.cpu[word::OPERAND + (offset / 8) as u8];
             self.store_value(address.wrapping_add(offset as u64), (size - offset).min(8), value)?;
         }
-        self.store = Access { address, size: size as u32 };
+        self.journal.store = Access { address, size: size as u32 };
         Ok(())
     }
 
@@ -171,14 +168,14 @@ impl State {
         if let Some(bytes) = self.memory.rest_of_page(address, WRITE)?.first_chunk_mut() {
             let (old, mask) = (u64::from_le_bytes(*bytes), super::cpu::low_bytes(u64::MAX, size));
             *bytes = (old & !mask | value & mask).to_le_bytes();
-            self.journal.push(OldValue { place: address | (size as u64) << 56, value: old });
+            self.journal.old_values.push(OldValue { place: address | (size as u64) << 56, value: old });
         } else {
             for (at, &new) in (address..).zip(&value.to_le_bytes()[..size]) {
                 let old = std::mem::replace(&mut self.memory.rest_of_page(at, WRITE)?[0], new);
-                self.journal.push(OldValue { place: at | 1 << 56, value: old.into() });
+                self.journal.old_values.push(OldValue { place: at | 1 << 56, value: old.into() });
             }
         }
-        self.store = Access { address, size: size as u32 };
+        self.journal.store = Access { address, size: size as u32 };
         Ok(())
     }
 }

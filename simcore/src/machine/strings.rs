@@ -11,7 +11,7 @@ use super::state::State;
 /// How much `rep movs` and `rep stos` move in a step, as fast-string microcode does.
 const CHUNK: u64 = 32;
 
-impl State {
+impl State<'_> {
     pub(super) fn string_step(&mut self, instruction: &Instruction) -> Result<u64, Trap> {
         use OpKind::{MemoryESRDI as Destination, MemorySegRSI as Source, Register as Accumulator};
         let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();

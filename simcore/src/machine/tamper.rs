@@ -35,23 +35,23 @@ impl Tripwire {
 impl Machine {
     /// Changes bytes within one readable page, whatever its protection. Nothing may be in flight.
     pub fn overwrite(&mut self, address: u64, bytes: &[u8]) {
-        let memory = &mut self.state.memory;
+        let memory = &mut self.process.memory;
         let Some((start, region)) = memory.region_at(address) else { return };
         let (range, protection) = (start..region.end, region.protection);
         memory.protect(range.clone(), protection | WRITE);
         memory.write(address, bytes).expect("the page was readable, and is now writable");
         memory.protect(range, protection);
-        self.note_changed_code();
+        self.process.note_changed_code();
     }
 
     /// Shows the tripwire what the instruction at `pc` would load.
     pub fn touch_operand(&mut self) {
-        let Ok(code) = self.fetch(self.pc) else { return };
-        let decoded = &self.code[code];
+        let Ok(code) = self.fetch(self.thread.pc) else { return };
+        let decoded = &self.process.code[code];
         if decoded.loads {
-            let address = decoded.address.resolve(&self.state.cpu);
+            let address = decoded.address.resolve(&self.thread.cpu);
             // The tripwire remembers.
-            let _ = self.state.memory.tripwire.check(address, decoded.size.into());
+            let _ = self.process.memory.tripwire.check(address, decoded.size.into());
         }
     }
 }

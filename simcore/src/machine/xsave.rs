@@ -32,7 +32,7 @@ impl Layout {
     }
 }
 
-impl State {
+impl State<'_> {
     pub(super) fn save_vectors(&mut self, area: u64, requested: u64, layout: Layout) -> Result<(), Trap> {
         let components = layout.components(area, requested)?;
         if components & X87 != 0 {

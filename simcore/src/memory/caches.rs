@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::controller::{Bus, Controller, PlainController, Reply};
+use super::controller::{Bus, Controller, Reply};
 use super::dram::Dram;
 use super::prefetch::{StreamPrefetcher, StridePrefetcher, nearby};
 use super::{LINE, Purpose, Request};
@@ -71,10 +71,10 @@ impl Cache {
 pub struct Caches {
     /// By [`Level`], without the last if the core has no L3.
     levels: Vec<Cache>,
-    pub controller: Box<dyn Controller>,
-    pub dram: Dram,
+    controller: Box<dyn Controller>,
+    pub(super) dram: Dram,
     /// The lines that reached the L1D in this cycle.
-    pub arrivals: Vec<Reply>,
+    pub(super) arrivals: Vec<Reply>,
     strides: StridePrefetcher,
     streams: StreamPrefetcher,
     instructions_ahead: i64,
@@ -82,12 +82,12 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn new(config: &Config) -> Self {
+    pub(super) fn new(config: &Config, controller: Box<dyn Controller>) -> Self {
         let instruction_sets = config.l1i.kilobytes * (1024 / LINE as u32) / config.l1i.ways;
         let levels = [&config.l1i, &config.l1d, &config.l2, &config.l3];
         Self {
             levels: levels.into_iter().filter(|it| it.kilobytes != 0).map(Cache::new).collect(),
-            controller: Box::new(PlainController::default()),
+            controller,
             dram: Dram::new(config),
             arrivals: Vec::new(),
             strides: StridePrefetcher::new(config.prefetch.stride_lines),
@@ -106,7 +106,7 @@ impl Caches {
         LEVELS[..self.levels.len()].get((level as usize + 1).max(Level::L2 as usize)).copied()
     }
 
-    pub fn counts(&mut self) -> impl Iterator<Item = (Level, &mut CacheCounts)> {
+    pub(super) fn counts(&mut self) -> impl Iterator<Item = (Level, &mut CacheCounts)> {
         LEVELS.into_iter().zip(self.levels.iter_mut().map(|it| &mut it.counts))
     }
 
@@ -115,12 +115,18 @@ impl Caches {
         self.levels.get_mut(level as usize)?.lines.peek(line).map(|it| &mut it.tag)
     }
 
+    /// The line, if it reached the L1D in this cycle.
+    #[inline]
+    pub fn arrival(&self, line: u64) -> Option<&Reply> {
+        self.arrivals.iter().find(|it| it.line == line)
+    }
+
     pub fn awaits(&self, level: Level, line: u64) -> bool {
         self.levels[level as usize].misses.iter().any(|it| it.request.line == line)
     }
 
     #[inline]
-    pub fn tick(&mut self, cycle: u64, observer: &mut Observer) {
+    pub(super) fn tick(&mut self, cycle: u64, observer: &mut Observer) {
         self.cycle = cycle;
         self.arrivals.clear();
         let last = LEVELS[self.levels.len() - 1];

@@ -5,11 +5,15 @@
 mod caches;
 mod controller;
 mod dram;
+mod hierarchy;
 mod prefetch;
+#[cfg(test)]
+mod tests;
 mod tlb;
 
 pub use self::caches::{Caches, Level, Lookup};
-pub use self::controller::{Bus, Controller, Reply};
+pub use self::controller::{Bus, Controller, PlainController, Reply};
+pub use self::hierarchy::Hierarchy;
 pub use self::prefetch::PREFETCHER_ENTRIES;
 pub use self::tlb::{Page, Side, Tlbs};
 use crate::machine::{Access, CodeId};

@@ -50,11 +50,11 @@ pub struct Tlbs {
     marked: Vec<(Range<u64>, Page)>,
     page_bits: u32,
     config: config::Tlb,
-    pub counts: TlbCounts,
+    pub(super) counts: TlbCounts,
 }
 
 impl Tlbs {
-    pub fn new(config: &config::Tlb) -> Self {
+    pub(super) fn new(config: &config::Tlb) -> Self {
         Self {
             first: [config.instruction_entries, config.data_entries].map(|it| Sets::new(it, config.ways)),
             shared: Sets::new(config.shared_entries, config.ways),
@@ -112,7 +112,7 @@ impl Tlbs {
 
     /// Moves the walks on, and returns whether one ended.
     #[inline]
-    pub fn tick(&mut self, cycle: u64, caches: &mut Caches, observer: &mut Observer) -> bool {
+    pub(super) fn tick(&mut self, cycle: u64, caches: &mut Caches, observer: &mut Observer) -> bool {
         let before = self.walks.len();
         if before == 0 {
             return false;
@@ -126,7 +126,7 @@ impl Tlbs {
                     Lookup::Refused => {}
                 },
                 WalkStep::AwaitEntry => {
-                    if let Some(reply) = caches.arrivals.iter().find(|it| it.line == walk.request.line) {
+                    if let Some(reply) = caches.arrival(walk.request.line) {
                         walk.step = finish(reply.tag);
                     }
                 }

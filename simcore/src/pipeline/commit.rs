@@ -37,11 +37,11 @@ impl Core {
                 stall = Some(Stall::Defense);
                 break;
             }
-            self.machine.pc = self.instructions[id].next;
+            self.machine.thread.pc = self.instructions[id].next;
             self.retire(id, defenses)?;
         }
         if self.instructions.is_empty() && self.front_end.flow == Flow::Faulted {
-            self.machine.pc = self.front_end.pc;
+            self.machine.thread.pc = self.front_end.pc;
             self.deliver_fault(defenses)?;
         }
         self.account_for_cycle(first, stall);
@@ -89,13 +89,13 @@ impl Core {
 
     #[cold]
     fn resume_after_drain(&mut self, id: InstructionId, defenses: &mut Defenses) -> Result<()> {
-        self.machine.state.release_all();
+        self.machine.journal.release_all();
         let (code, mut delay) = (self.instructions[id].code, 0);
         defenses.try_each(|it| it.drained(self, code).map(|cycles| delay += cycles))?;
         if self.instructions[id].leaves_region {
             self.is_running = false;
         } else {
-            self.front_end.restart(self.machine.pc, self.cycle + delay, Some(Stall::Defense));
+            self.front_end.restart(self.machine.thread.pc, self.cycle + delay, Some(Stall::Defense));
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Core {
         if !defenses.all(|it| it.may_commit(self, id)) {
             return Ok(Some(Stall::Defense));
         }
-        self.machine.pc = address;
+        self.machine.thread.pc = address;
         if trap == Some(Trap::System) {
             self.run_system_instruction(id, defenses)?;
         } else {
@@ -131,7 +131,7 @@ impl Core {
         let latency = if is_call { timing.system_call_latency } else { timing.serializing_latency };
         self.counts.system_calls += u64::from(is_call);
         self.machine.step()?;
-        self.instructions[id].next = self.machine.pc;
+        self.instructions[id].next = self.machine.thread.pc;
         self.resume_after_kernel(latency);
         self.retire(id, defenses)?;
         defenses.follow_modules(self)
@@ -149,17 +149,17 @@ impl Core {
     #[cold]
     fn take_interrupt(&mut self, defenses: &mut Defenses) {
         self.squash(self.instructions.head, defenses);
-        self.machine.state.release_all();
+        self.machine.journal.release_all();
         self.machine.interrupt();
         self.resume_after_kernel(self.config.back_end.system_call_latency);
     }
 
     fn resume_after_kernel(&mut self, latency: u32) {
-        if self.machine.exit.is_some() {
+        if self.machine.process.exit.is_some() {
             (self.is_running, self.front_end.flow) = (false, Flow::Stopped);
         } else {
             self.front_end.restart(
-                self.machine.pc,
+                self.machine.thread.pc,
                 self.cycle + u64::from(latency),
                 Some(Stall::Serializing),
             );
@@ -179,9 +179,9 @@ impl Core {
         self.counts.cycles_by_cause.count(Stall::None);
         self.heat.spend_cycle(None);
         if self.instructions.is_empty() {
-            self.machine.state.release_all();
+            self.machine.journal.release_all();
         } else {
-            self.machine.state.release(self.instructions[head].before);
+            self.machine.journal.release(self.instructions[head].before);
             if self.instructions[head].loaded.page.uncacheable {
                 self.unpark(|wait| wait == Wait::Oldest(head));
             }

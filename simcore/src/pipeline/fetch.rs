@@ -183,14 +183,14 @@ impl Core {
     #[inline(never)]
     fn read_code_line(&mut self, cause: CodeId, line: u64) -> bool {
         let request = Request { line, purpose: Purpose::Fetch, tag: self.front_end.tag, cause };
-        let Some((page, delay)) = self.tlbs.translate(Side::Instruction, &request) else { return false };
+        let Some((page, delay)) = self.memory.tlbs.translate(Side::Instruction, &request) else { return false };
         self.front_end.tag.stamp = self.front_end.tag.merge(page.tag).stamp;
-        if delay > 0 || self.caches.awaits(Level::L1I, line) {
+        if delay > 0 || self.memory.caches.awaits(Level::L1I, line) {
             self.front_end.resumes_at = self.cycle + u64::from(delay);
             return false;
         }
         let request = Request { tag: self.front_end.tag, ..request };
-        let Lookup::Hit(tag) = self.caches.fetch(request, &mut self.observer) else { return false };
+        let Lookup::Hit(tag) = self.memory.caches.fetch(request, &mut self.observer) else { return false };
         (self.front_end.line, self.front_end.tag.stamp) = (line, request.tag.merge(tag).stamp);
         true
     }
@@ -198,7 +198,7 @@ impl Core {
     /// Runs an instruction, and puts it at the end of the window.
     #[inline]
     fn admit(&mut self, code: CodeId, address: u64) {
-        let shape = &self.templates.prepare(code, &self.machine.code[code]).shape;
+        let shape = &self.templates.prepare(code, &self.machine.process.code[code]).shape;
         let is_fused = shape.branch == Some(BranchKind::Conditional)
             && self.instructions.tail > self.renamer.next
             && self.instructions[self.instructions.tail - 1].shape.special == Special::Comparison;
@@ -222,11 +222,11 @@ impl Core {
     #[inline(always)]
     pub(super) fn run(&mut self, id: InstructionId) {
         let instruction = &mut self.instructions[id];
-        instruction.before = self.machine.state.checkpoint();
+        instruction.before = self.machine.journal.checkpoint();
         instruction.further_loads.clear();
         match self.machine.speculate(instruction.code) {
             Ok(next) => {
-                let state = &self.machine.state;
+                let state = &self.machine.journal;
                 (instruction.next, instruction.trap) = (next, None);
                 (instruction.load, instruction.store) = (state.load, state.store);
                 if !state.further_loads.is_empty() {
@@ -244,7 +244,7 @@ impl Core {
     #[inline(never)]
     fn choose_sequel(&mut self, id: InstructionId, steer: Steer, fall_through: u64) -> u64 {
         let instruction = &mut self.instructions[id];
-        let decoded = &self.machine.code[instruction.code];
+        let decoded = &self.machine.process.code[instruction.code];
         let Some(kind) = instruction.shape.branch else {
             let cannot_run_early = matches!(
                 decoded.operation,

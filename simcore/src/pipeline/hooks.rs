@@ -99,7 +99,7 @@ pub trait Defense {
         Ok(0)
     }
 
-    /// The instruction at `core.machine.pc` faulted for good. An error replaces the program's signal.
+    /// The instruction at `core.machine.thread.pc` faulted for good. An error replaces the program's signal.
     fn faulted(&mut self, core: &mut Core) -> Result<()> {
         Ok(())
     }
@@ -186,13 +186,13 @@ impl Defenses {
     /// Reports the modules that came and went since the last call.
     #[inline]
     pub fn follow_modules(&mut self, core: &mut Core) -> Result<()> {
-        if self.code_version == core.machine.code_version { Ok(()) } else { self.report_modules(core) }
+        if self.code_version == core.machine.process.code_version { Ok(()) } else { self.report_modules(core) }
     }
 
     #[cold]
     fn report_modules(&mut self, core: &mut Core) -> Result<()> {
-        self.code_version = core.machine.code_version;
-        let before = std::mem::replace(&mut self.modules, core.machine.modules.clone());
+        self.code_version = core.machine.process.code_version;
+        let before = std::mem::replace(&mut self.modules, core.machine.process.modules.clone());
         for gone in before.iter().filter(|it| !self.modules.contains(it)) {
             self.all.iter_mut().for_each(|it| it.module_unmapped(core, gone));
         }

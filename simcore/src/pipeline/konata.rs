@@ -60,7 +60,7 @@ impl Core {
         let Some(trace) = &mut self.trace else { return };
         let (code, serial) = (self.instructions[id].code, trace.fetched);
         let (instruction, site) =
-            (&self.machine.code[code].instruction, self.machine.code.origin(code).site());
+            (&self.machine.process.code[code].instruction, self.machine.process.code.origin(code).site());
         let site = site.to_string().replace(char::is_control, "?");
         trace.fetched += 1;
         trace.open.insert(id, (serial, "F"));

@@ -106,14 +106,14 @@ impl Core {
             tag: self.uops[id].tag,
             cause: code,
         };
-        let Some((page, delay)) = self.tlbs.translate(Side::Data, &request) else {
+        let Some((page, delay)) = self.memory.tlbs.translate(Side::Data, &request) else {
             return self.park(id, Wait::Memory);
         };
         let request = Request { tag: request.tag.merge(page.tag), ..request };
         self.instructions[instruction].loaded.page = page;
         if shape.special == Special::Prefetch {
             if !page.uncacheable {
-                self.caches.prefetch(
+                self.memory.caches.prefetch(
                     Level::L1D,
                     Request { purpose: Purpose::Prefetch, ..request },
                     &mut self.observer,
@@ -202,7 +202,7 @@ impl Core {
     fn bypass(&mut self, id: InstructionId, passed: StoreId) {
         self.loads.bypasses.push((passed, id));
         let before = self.instructions[self.store_queue[passed].instruction].before;
-        if let Ok(stale) = self.machine.state.memory_at(before, self.instructions[id].load) {
+        if let Ok(stale) = self.machine.state().memory_at(before, self.instructions[id].load) {
             self.rerun_with(id, stale);
         }
     }
@@ -210,11 +210,11 @@ impl Core {
     /// Runs a load again with other bytes, and then everything after it along the same path.
     fn rerun_with(&mut self, first: InstructionId, bytes: Vec<u8>) {
         self.instructions[first].substitute = Some(bytes);
-        self.machine.state.roll_back(self.instructions[first].before);
+        self.machine.state().roll_back(self.instructions[first].before);
         for id in first..self.instructions.tail {
-            self.machine.state.substitute = self.instructions[id].substitute.take();
+            self.machine.journal.substitute = self.instructions[id].substitute.take();
             self.run(id);
-            self.instructions[id].substitute = self.machine.state.substitute.take();
+            self.instructions[id].substitute = self.machine.journal.substitute.take();
             if id < self.renamer.next {
                 self.refresh_store(id);
             }
@@ -229,7 +229,7 @@ impl Core {
         let purpose = if loaded.page.uncacheable { Purpose::Uncached } else { Purpose::Load };
         let mut trainer = Some(instruction.address).filter(|_| purpose == Purpose::Load);
         let mut ask = |line| {
-            match self.caches.read(Request { line, purpose, ..request }, trainer.take(), &mut self.observer) {
+            match self.memory.caches.read(Request { line, purpose, ..request }, trainer.take(), &mut self.observer) {
                 Lookup::Hit(tag) => loaded.line_tag = loaded.line_tag.merge(tag),
                 Lookup::Miss => {
                     self.loads.awaited_lines.push((line, id));
@@ -257,13 +257,13 @@ impl Core {
 
     /// Finishes the loads whose lines have arrived, and retries those that were refused.
     #[inline]
-    pub(super) fn receive_lines(&mut self, has_walked: bool) {
-        if self.caches.arrivals.is_empty() && !has_walked {
+    pub(super) fn receive_lines(&mut self) {
+        if !self.memory.has_news() {
             return;
         }
         let mut awaited = std::mem::take(&mut self.loads.awaited_lines);
         awaited.retain(|&(line, id)| {
-            let Some(reply) = self.caches.arrivals.iter().find(|it| it.line == line) else { return true };
+            let Some(reply) = self.memory.caches.arrival(line) else { return true };
             let loaded = &mut self.instructions[self.uops[id].instruction].loaded;
             loaded.line_tag = loaded.line_tag.merge(reply.tag);
             loaded.lines_awaited -= 1;

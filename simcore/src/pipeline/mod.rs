@@ -30,7 +30,7 @@ pub use self::window::{InFlight, InstructionId, Ring, Sequel, State, Store, Stor
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::machine::{CodeId, Exit, Machine};
-use crate::memory::{Caches, Level, Lookup, Request, Tlbs};
+use crate::memory::{Hierarchy, Level, Lookup, Request};
 use crate::observe::Observer;
 use crate::predict::Predictor;
 use crate::statistics::{CoreCounts, Heat};
@@ -50,8 +50,7 @@ pub struct Core {
     pub store_queue: Ring<Store>,
     /// The tags of the committed registers, by their bit in [`registers`].
     pub register_tags: [Tag; registers::COUNT],
-    pub caches: Caches,
-    pub tlbs: Tlbs,
+    pub memory: Hierarchy,
     pub observer: Observer,
     pub counts: CoreCounts,
     pub heat: Heat,
@@ -75,7 +74,7 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn new(config: &Config, machine: Machine) -> Self {
+    pub fn new(config: &Config, machine: Machine, memory: Hierarchy) -> Self {
         let (front_end, back_end) = (FrontEnd::new(config), &config.back_end);
         let slots = back_end.reorder_buffer as usize;
         // Fused branches, loads and stores' data have no slots of their own. The rings are small
@@ -90,8 +89,7 @@ impl Core {
             instructions: Ring::new(slots + slots / 2 + front_end.capacity),
             store_queue: Ring::new(back_end.store_queue as usize),
             register_tags: [Tag::default(); registers::COUNT],
-            caches: Caches::new(config),
-            tlbs: Tlbs::new(&config.tlb),
+            memory,
             observer: Observer::default(),
             counts: CoreCounts::default(),
             heat: Heat::default(),
@@ -117,12 +115,12 @@ impl Core {
     pub fn start(&mut self, until_return: bool) {
         self.region_stack = if until_return { self.machine.stack_pointer() } else { u64::MAX };
         self.is_running = true;
-        self.front_end.restart(self.machine.pc, self.cycle, None);
+        self.front_end.restart(self.machine.thread.pc, self.cycle, None);
     }
 
     /// Ends the program where it stands.
     pub fn halt(&mut self, exit: Exit) {
-        (self.machine.exit, self.is_running, self.front_end.flow) = (Some(exit), false, Flow::Stopped);
+        (self.machine.process.exit, self.is_running, self.front_end.flow) = (Some(exit), false, Flow::Stopped);
     }
 
     pub fn is_running(&self) -> bool {
@@ -134,10 +132,9 @@ impl Core {
         self.cycle += 1;
         self.machine.clock += 1;
         self.observer.cycle = self.cycle;
-        self.caches.tick(self.cycle, &mut self.observer);
-        let walked = self.tlbs.tick(self.cycle, &mut self.caches, &mut self.observer);
+        self.memory.tick(self.cycle, &mut self.observer);
         defenses.try_each(|it| it.tick(self))?;
-        self.receive_lines(walked);
+        self.receive_lines();
         self.finish(defenses);
         self.commit(defenses)?;
         self.issue(defenses);
@@ -145,7 +142,7 @@ impl Core {
         self.rename(defenses);
         self.fetch(defenses);
         if self.cycle - self.last_commit > DEADLOCK_CYCLES {
-            return Err(Error::Deadlock { place: self.machine.describe(self.machine.pc), cycle: self.cycle });
+            return Err(Error::Deadlock { place: self.machine.describe(self.machine.thread.pc), cycle: self.cycle });
         }
         Ok(())
     }
@@ -170,13 +167,13 @@ impl Core {
     }
 
     pub fn decoded(&self, code: CodeId) -> &Instruction {
-        &self.machine.code[code].instruction
+        &self.machine.process.code[code].instruction
     }
 
     /// An instruction's kind of branch and its micro-operations.
     #[inline]
     pub fn template(&mut self, code: CodeId) -> &Template {
-        self.templates.prepare(code, &self.machine.code[code])
+        self.templates.prepare(code, &self.machine.process.code[code])
     }
 
     /// Each register that a waiting micro-operation reads, and its producer if that is still in flight.
@@ -191,7 +188,7 @@ impl Core {
     /// Reads a line through the L1D, for a defence's own tables. Ask again until it is true; the
     /// data is then `config.l1d.latency` cycles away.
     pub fn read_line(&mut self, request: Request) -> bool {
-        !self.caches.awaits(Level::L1D, request.line)
-            && matches!(self.caches.read(request, None, &mut self.observer), Lookup::Hit(_))
+        !self.memory.caches.awaits(Level::L1D, request.line)
+            && matches!(self.memory.caches.read(request, None, &mut self.observer), Lookup::Hit(_))
     }
 }

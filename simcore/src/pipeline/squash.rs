@@ -56,7 +56,7 @@ impl Core {
         if self.trace.is_some() {
             (first..self.instructions.tail).for_each(|id| self.trace_end(id, true));
         }
-        self.machine.state.roll_back(self.instructions[first].before);
+        self.machine.state().roll_back(self.instructions[first].before);
         self.predictor.squash(first);
         self.guesses.truncate(self.guesses.partition_point(|&it| it < first));
         if first < self.renamer.next {

@@ -91,7 +91,7 @@ impl Core {
         let mut latency = self.uops[id].op.latency.into();
         store.address_tag = self.uops[id].tag;
         if store.access.size != 0 {
-            match self.tlbs.translate(Side::Data, &store.request(store.access.address / LINE)) {
+            match self.memory.tlbs.translate(Side::Data, &store.request(store.access.address / LINE)) {
                 Some((page, delay)) => (store.page, latency) = (page, latency + delay),
                 None => return self.park(id, Wait::Memory),
             }
@@ -140,7 +140,7 @@ impl Core {
             && !store.is_flush
             && !store.page.uncacheable
         {
-            self.caches.prepare_write(store.request(store.access.address / LINE), &mut self.observer);
+            self.memory.caches.prepare_write(store.request(store.access.address / LINE), &mut self.observer);
         }
         self.stores.committed += 1;
     }
@@ -175,15 +175,15 @@ impl Core {
         let store = &self.store_queue[id];
         let request = store.request(line);
         if store.is_flush {
-            self.caches.flush(request, &mut self.observer);
+            self.memory.caches.flush(request, &mut self.observer);
         } else if store.page.uncacheable {
-            self.caches.write_through(
+            self.memory.caches.write_through(
                 Request { tag: request.tag.merge(store.data_tag), ..request },
                 &mut self.observer,
             );
             // Uncacheable accesses do not overlap.
             self.stores.free_at = self.cycle + (self.config.dram.latency_ns * self.config.gigahertz) as u64;
-        } else if self.caches.write(request, &mut self.observer) {
+        } else if self.memory.caches.write(request, &mut self.observer) {
             defenses.each(|it| it.wrote(self, id, line));
         } else {
             return false;

@@ -113,7 +113,7 @@ impl Defense for BranchTrace {
         };
         (self.program, self.unit) = (Program::new(record), Unit::new(&core.config));
         self.next_switch = core.cycle.saturating_add(self.unit.cycles_between_switches());
-        for module in &core.machine.modules {
+        for module in &core.machine.process.modules {
             module.read().iter().for_each(|file| self.program.map(module, file));
         }
         Ok(())
@@ -126,7 +126,7 @@ impl Defense for BranchTrace {
     fn skipped(&mut self, core: &mut Core, code: CodeId) -> Result<()> {
         if let Site::Crypto(Some(rule)) = self.program.site(core, code) {
             let directed = self.advance(0, rule);
-            self.settle(0, rule, directed, core.machine.pc);
+            self.settle(0, rule, directed, core.machine.thread.pc);
         }
         Ok(())
     }

@@ -69,7 +69,7 @@ impl DualPath {
         let stop = |what: String| {
             Error::Defense(format!("dual-path: at {}, {what}", core.machine.describe(instruction.ip())))
         };
-        let now = Snapshot { registers: core.machine.state.cpu.clone(), tags: core.register_tags };
+        let now = Snapshot { registers: core.machine.thread.cpu.clone(), tags: core.register_tags };
         let (restored, next, bytes) = match hint {
             Hint::Jump(_) if self.table.depth() == self.settings.table_entries as usize => {
                 return Err(stop(format!(
@@ -93,10 +93,10 @@ impl DualPath {
         };
         if let Some(Snapshot { mut registers, tags }) = restored {
             // Only the kernel changes these.
-            [word::FS, word::GS].into_iter().for_each(|base| registers[base] = core.machine.state.cpu[base]);
-            (core.machine.state.cpu, core.register_tags) = (registers, tags);
+            [word::FS, word::GS].into_iter().for_each(|base| registers[base] = core.machine.thread.cpu[base]);
+            (core.machine.thread.cpu, core.register_tags) = (registers, tags);
         }
-        core.machine.pc = next.unwrap_or(instruction.next_ip());
+        core.machine.thread.pc = next.unwrap_or(instruction.next_ip());
         Ok(bytes)
     }
 }
@@ -166,7 +166,7 @@ impl Defense for DualPath {
         Err(Error::Defense(format!(
             "dual-path: the false path of the branch at {} faulted at {}; both paths must be safe to run whatever the condition",
             core.machine.site_at(branch),
-            core.machine.describe(core.machine.pc)
+            core.machine.describe(core.machine.thread.pc)
         )))
     }
 

@@ -35,7 +35,7 @@ impl Pages {
     }
 
     fn mark(&mut self, core: &mut Core, range: Range<u64>) {
-        core.tlbs.mark(range, self.marked);
+        core.memory.tlbs.mark(range, self.marked);
         self.ranges += 1;
     }
 
@@ -62,7 +62,7 @@ impl Pages {
         match notice {
             Notice::NonTransient(range) => self.mark(core, range.clone()),
             Notice::Remapped { old, new } => {
-                let page = core.tlbs.page_at(*old);
+                let page = core.memory.tlbs.page_at(*old);
                 if page.uncacheable || is_tainted(page.tag) {
                     self.mark(core, new.clone());
                 }

@@ -39,7 +39,7 @@ fn bytes_of(access: Access) -> Range<u64> {
 }
 
 fn is_marked(core: &Core, access: Access) -> bool {
-    let is_marked = |address| is_tainted(core.tlbs.page_at(address).tag);
+    let is_marked = |address| is_tainted(core.memory.tlbs.page_at(address).tag);
     lines_of(&bytes_of(access)).any(|line| access.size != 0 && is_marked(line * LINE))
 }
 
@@ -80,7 +80,7 @@ impl Tracker {
             Some(is_secret) => is_secret || is_marked && self.clean.is_none(),
             None if is_marked => {
                 let mut lines = lines_of(&bytes_of(load));
-                !(self.is_clean(load) && lines.all(|line| CleanWords::are_attached(&mut core.caches, line)))
+                !(self.is_clean(load) && lines.all(|line| CleanWords::are_attached(&mut core.memory.caches, line)))
             }
             None => false,
         };
@@ -93,9 +93,9 @@ impl Tracker {
     pub fn wrote(&mut self, core: &mut Core, store: StoreId, line: u64) {
         let store = core.store_queue[store];
         if let Some(clean) = &mut self.clean
-            && is_tainted(core.tlbs.page_at(line * LINE).tag)
+            && is_tainted(core.memory.tlbs.page_at(line * LINE).tag)
         {
-            clean.attach(&mut core.caches, line);
+            clean.attach(&mut core.memory.caches, line);
             clean.store(line, &bytes_of(store.access), is_tainted(store.data_tag));
         }
     }
@@ -179,14 +179,14 @@ impl Tracker {
         let count = core.template(code).ops.len();
         // A handler was entered just before this instruction, which must not untaint what is saved.
         let at_entry = core.machine.has_notices().then(|| tainted_among(core, ALL));
-        let (load, store) = (core.machine.state.load, core.machine.state.store);
+        let (load, store) = (core.machine.journal.load, core.machine.journal.store);
         for index in 0..count {
             let op = core.template(code).ops[index];
             let mut is_secret = tainted_among(core, op.reads) != 0;
             if op.kind == Kind::Load {
                 is_secret = is_secret && self.follows_addresses
                     || is_marked(core, load) && !self.is_clean(load)
-                    || core.machine.state.further_loads.iter().any(|&it| is_marked(core, it));
+                    || core.machine.journal.further_loads.iter().any(|&it| is_marked(core, it));
             } else if op.kind == Kind::StoreData {
                 if let Some(clean) = self.clean.as_mut().filter(|_| is_marked(core, store)) {
                     lines_of(&bytes_of(store))

@@ -23,30 +23,36 @@ use self::engine::Engine;
 use self::poison::Poison;
 use super::MemoryPolicy;
 use crate::error::{Error, Result};
-use crate::memory::{Bus, Controller, Reply, Request};
+use crate::memory::{Bus, Controller, PlainController, Reply, Request};
 use crate::pipeline::{Core, Defense, Figure};
 use crate::simulation::Options;
 use crate::tag::Tag;
 
 type SharedEngine = Rc<RefCell<Engine>>;
 
-/// Puts the engine behind the caches, and returns the defences that go with it.
-pub fn install(options: &Options, core: &mut Core) -> Vec<Box<dyn Defense>> {
-    if options.memory == MemoryPolicy::Plain {
-        return Vec::new();
+/// What a memory policy puts behind the caches, and the defences that go with it in the core.
+pub(crate) struct MemorySide {
+    pub controller: Box<dyn Controller>,
+    pub defenses: Vec<Box<dyn Defense>>,
+}
+
+impl MemorySide {
+    pub fn new(options: &Options) -> Self {
+        if options.memory == MemoryPolicy::Plain {
+            return Self { controller: Box::<PlainController>::default(), defenses: Vec::new() };
+        }
+        let engine = Rc::new(RefCell::new(Engine::new(&options.config, options.memory)));
+        let mut defenses: Vec<Box<dyn Defense>> = vec![Box::new(SecureMemory(engine.clone()))];
+        match options.memory {
+            MemoryPolicy::AuthenThenWrite => defenses.push(Box::new(AuthenThenWrite(engine.clone()))),
+            MemoryPolicy::Poison => defenses.push(Box::new(Poison::new(engine.clone(), &options.config))),
+            MemoryPolicy::Plain | MemoryPolicy::Wait | MemoryPolicy::Unsafe => {}
+        }
+        if !options.faults.is_empty() {
+            defenses.push(Box::new(Attacker::new(engine.clone(), options)));
+        }
+        Self { controller: Box::new(SecureMemory(engine)), defenses }
     }
-    let engine = Rc::new(RefCell::new(Engine::new(&core.config, options.memory)));
-    core.caches.controller = Box::new(SecureMemory(engine.clone()));
-    let mut defenses: Vec<Box<dyn Defense>> = vec![Box::new(SecureMemory(engine.clone()))];
-    match options.memory {
-        MemoryPolicy::AuthenThenWrite => defenses.push(Box::new(AuthenThenWrite(engine.clone()))),
-        MemoryPolicy::Poison => defenses.push(Box::new(Poison::new(engine.clone(), &core.config))),
-        MemoryPolicy::Plain | MemoryPolicy::Wait | MemoryPolicy::Unsafe => {}
-    }
-    if !options.faults.is_empty() {
-        defenses.push(Box::new(Attacker::new(engine, options)));
-    }
-    defenses
 }
 
 /// The engine as the caches and the statistics see it.

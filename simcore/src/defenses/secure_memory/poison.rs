@@ -139,7 +139,7 @@ impl Defense for Poison {
 
     fn wrote(&mut self, core: &mut Core, store: StoreId, line: u64) {
         let store = &core.store_queue[store];
-        if let Some(tag) = core.caches.tag_mut(Level::L1D, line) {
+        if let Some(tag) = core.memory.caches.tag_mut(Level::L1D, line) {
             poison(tag, store.address_tag.merge(store.data_tag).stamp);
         }
     }

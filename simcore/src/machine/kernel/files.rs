@@ -146,7 +146,7 @@ impl Machine {
     pub(super) fn file_call(&mut self, number: i64, arguments: Arguments) -> Option<Reply> {
         const HERE: u64 = AT_FDCWD as u64;
         let [a, b, c, d, ..] = arguments;
-        let files = &mut self.kernel.files;
+        let files = &mut self.process.files;
         let is_random = files.get(a).is_ok_and(|it| RANDOM_DEVICES.contains(&it.device));
         Some(match number {
             SYS_open => self.open(HERE, a, b as i32, c),
@@ -175,11 +175,11 @@ impl Machine {
     pub(super) fn path(&mut self, mut address: u64) -> Reply<PathBuf> {
         let mut path = Vec::new();
         while path.len() < PATH_MAX as usize {
-            let page = self.state.memory.rest_of_page(address, READ)?;
+            let page = self.process.memory.rest_of_page(address, READ)?;
             let end = page.iter().position(|&byte| byte == 0);
             path.extend(&page[..end.unwrap_or(page.len())]);
             let len = end.map_or(page.len(), |it| it + 1);
-            self.state.memory.tripwire.check(address, len)?;
+            self.process.memory.tripwire.check(address, len)?;
             if end.is_some() {
                 return Ok(OsStr::from_bytes(&path).into());
             }
@@ -193,23 +193,23 @@ impl Machine {
         let file = if path == Path::new("/proc/self/maps") {
             self.describe_mappings()?
         } else {
-            let files = &mut self.kernel.files;
+            let files = &mut self.process.files;
             let rooted = files.rooted(&files.unredirected_path(path.clone(), directory)?, directory);
             if let Some(overlay) = &mut files.overlay {
                 flags = overlay.before_open(&rooted, flags)?;
             }
-            let name = self.kernel.files.host_path(path.clone(), directory)?;
-            let directory = self.kernel.files.host_directory(directory);
+            let name = self.process.files.host_path(path.clone(), directory)?;
+            let directory = self.process.files.host_directory(directory);
             let arguments = [directory, name.as_ptr() as u64, (flags | O_CLOEXEC) as u64, mode, 0, 0];
             // SAFETY: the only pointer is to a C string, and the new descriptor has no other owner.
             unsafe { File::from_raw_fd(host_call(SYS_openat, arguments)? as i32) }
         };
-        self.kernel.files.add(Descriptor::new(file, path, flags & O_CLOEXEC != 0), 0)
+        self.process.files.add(Descriptor::new(file, path, flags & O_CLOEXEC != 0), 0)
     }
 
     fn describe_mappings(&self) -> io::Result<File> {
         let mut text = String::new();
-        for (start, region) in self.state.memory.regions() {
+        for (start, region) in self.process.memory.regions() {
             let rights = [(READ, 'r'), (WRITE, 'w'), (EXECUTE, 'x')];
             let rights =
                 String::from_iter(rights.map(|it| if region.protection & it.0 != 0 { it.1 } else { '-' }));
@@ -228,7 +228,7 @@ impl Machine {
     fn vectored(&mut self, call: i64, fd: u64, vectors: u64, count: u64) -> Reply {
         let mut total = 0;
         for index in 0..count.min(UIO_MAXIOV as u64) {
-            let [buffer, len] = self.state.memory.read_words(vectors.wrapping_add(16 * index))?;
+            let [buffer, len] = self.process.memory.read_words(vectors.wrapping_add(16 * index))?;
             match self.dispatch(call, [fd, buffer, len, 0, 0, 0]) {
                 Ok(done) if done == len => total += done,
                 Ok(done) => return Ok(total + done),
@@ -240,14 +240,14 @@ impl Machine {
     }
 
     fn duplicate(&mut self, fd: u64, lowest: u64, close_on_exec: bool) -> Reply {
-        let copy = Descriptor { close_on_exec, ..self.kernel.files.get(fd)?.clone() };
-        self.kernel.files.add(copy, (lowest as u32).into())
+        let copy = Descriptor { close_on_exec, ..self.process.files.get(fd)?.clone() };
+        self.process.files.add(copy, (lowest as u32).into())
     }
 
     fn duplicate_onto(&mut self, fd: u64, onto: u64, close_on_exec: bool) -> Reply {
-        let copy = Descriptor { close_on_exec, ..self.kernel.files.get(fd)?.clone() };
+        let copy = Descriptor { close_on_exec, ..self.process.files.get(fd)?.clone() };
         let onto = Some(u64::from(onto as u32)).filter(|&it| it < MOST_FILES).ok_or(Errno(EBADF))?;
-        self.kernel.files.table.insert(onto, copy);
+        self.process.files.table.insert(onto, copy);
         Ok(onto)
     }
 
@@ -260,8 +260,8 @@ impl Machine {
         };
         let close_on_exec = flags as i32 & O_CLOEXEC != 0;
         let [read, write] =
-            files.map(|it| self.kernel.files.add(Descriptor::new(it, PathBuf::new(), close_on_exec), 0));
-        self.state.memory.write_words(to, &[read? | write? << 32])?;
+            files.map(|it| self.process.files.add(Descriptor::new(it, PathBuf::new(), close_on_exec), 0));
+        self.process.memory.write_words(to, &[read? | write? << 32])?;
         Ok(0)
     }
 
@@ -269,14 +269,14 @@ impl Machine {
     fn fcntl(&mut self, fd: u64, command: i32, value: u64) -> Option<Reply> {
         Some(match command {
             F_DUPFD | F_DUPFD_CLOEXEC => self.duplicate(fd, value, command == F_DUPFD_CLOEXEC),
-            F_GETFD => self.kernel.files.get(fd).map(|it| it.close_on_exec.into()),
+            F_GETFD => self.process.files.get(fd).map(|it| it.close_on_exec.into()),
             F_SETFD => self.duplicate_onto(fd, fd, value & 1 != 0).map(|_| 0),
             _ => return None,
         })
     }
 
     fn memory_file(&mut self, flags: u32) -> Reply {
-        self.kernel.files.add(Descriptor::new(anonymous_file()?, "memfd".into(), flags & MFD_CLOEXEC != 0), 0)
+        self.process.files.add(Descriptor::new(anonymous_file()?, "memfd".into(), flags & MFD_CLOEXEC != 0), 0)
     }
 
     fn names_program(&mut self, path: u64) -> bool {
@@ -284,29 +284,29 @@ impl Machine {
     }
 
     fn put_program_path(&mut self, to: u64, room: u64) -> Reply {
-        let path = self.kernel.files.program.as_os_str().as_bytes();
+        let path = self.process.files.program.as_os_str().as_bytes();
         let len = path.len().min(room.min(LONGEST_TRANSFER) as usize);
-        self.state.memory.write(to, &path[..len])?;
+        self.process.memory.write(to, &path[..len])?;
         Ok(len as u64)
     }
 
     fn change_directory(&mut self, path: PathBuf) -> Reply {
-        let name = self.kernel.files.host_path(path, AT_FDCWD as u64)?;
+        let name = self.process.files.host_path(path, AT_FDCWD as u64)?;
         let directory = std::fs::canonicalize(OsStr::from_bytes(name.as_bytes()))?;
         if !directory.is_dir() {
             return Err(Errno(ENOTDIR));
         }
-        self.kernel.files.directory = Some(directory);
+        self.process.files.directory = Some(directory);
         Ok(0)
     }
 
     fn getcwd(&mut self, to: u64, room: u64) -> Reply {
-        let directory = self.kernel.files.directory.clone().map_or_else(std::env::current_dir, Ok)?;
+        let directory = self.process.files.directory.clone().map_or_else(std::env::current_dir, Ok)?;
         let bytes = [directory.as_os_str().as_bytes(), &[0]].concat();
         if bytes.len() as u64 > room {
             return Err(Errno(ERANGE));
         }
-        self.state.memory.write(to, &bytes)?;
+        self.process.memory.write(to, &bytes)?;
         Ok(bytes.len() as u64)
     }
 }

@@ -118,12 +118,12 @@ impl Machine {
             let (value, buffer) = (guest[index], &mut buffers[index]);
             match kind {
                 Value => host[index] = value,
-                Fd => host[index] = self.kernel.files.host_fd(value)?,
-                Directory => (directory, host[index]) = (value, self.kernel.files.host_directory(value)),
+                Fd => host[index] = self.process.files.host_fd(value)?,
+                Directory => (directory, host[index]) = (value, self.process.files.host_directory(value)),
                 _ if value == 0 => {}
                 Path => {
                     let path = self.path(value)?;
-                    *buffer = self.kernel.files.host_path(path, directory)?.into_bytes_with_nul();
+                    *buffer = self.process.files.host_path(path, directory)?.into_bytes_with_nul();
                 }
                 Text => *buffer = [self.path(value)?.as_os_str().as_encoded_bytes(), &[0]].concat(),
                 Input | Output => {
@@ -133,12 +133,12 @@ impl Machine {
                 Reads(len) | Writes(len) | Updates(len) => *buffer = vec![0; len],
             }
             if matches!(kind, Input | Reads(_) | Updates(_)) {
-                self.state.memory.read(value, buffer)?;
+                self.process.memory.read(value, buffer)?;
             }
             // Input that the guest cannot receive must stay unread.
             if matches!(kind, Output)
                 && !buffer.is_empty()
-                && !self.state.memory.allows(value..value.saturating_add(1), WRITE)
+                && !self.process.memory.allows(value..value.saturating_add(1), WRITE)
             {
                 return Err(Errno(EFAULT));
             }
@@ -152,10 +152,10 @@ impl Machine {
         let result = unsafe { host_call(number, host) }?;
         for ((kind, buffer), to) in signature.iter().zip(&buffers).zip(guest) {
             match kind {
-                Output => self.state.memory.write(to, &buffer[..buffer.len().min(result as usize)])?,
+                Output => self.process.memory.write(to, &buffer[..buffer.len().min(result as usize)])?,
                 // A structure that the call only read may lie in read-only memory.
                 Updates(_) if before.next().as_ref() == Some(buffer) => {}
-                Writes(_) | Updates(_) => self.state.memory.write(to, buffer)?,
+                Writes(_) | Updates(_) => self.process.memory.write(to, buffer)?,
                 _ => {}
             }
         }

@@ -30,20 +30,20 @@ impl Machine {
             SYS_brk => Ok(self.brk(start)),
             SYS_mmap => self.mmap(arguments),
             SYS_mremap => self.mremap(arguments),
-            SYS_munmap => pages(start, len).map(|range| self.state.memory.unmap(range)).map(|()| 0),
+            SYS_munmap => pages(start, len).map(|range| self.process.memory.unmap(range)).map(|()| 0),
             SYS_mprotect => {
-                self.mapped(start, len).map(|it| self.state.memory.protect(it, rights(third))).map(|()| 0)
+                self.mapped(start, len).map(|it| self.process.memory.protect(it, rights(third))).map(|()| 0)
             }
             SYS_madvise if third as i32 == MADV_DONTNEED => {
-                self.mapped(start, len).map(|range| self.state.memory.discard(range)).map(|()| 0)
+                self.mapped(start, len).map(|range| self.process.memory.discard(range)).map(|()| 0)
             }
             SYS_madvise if third as i32 == non_transient::ADVICE => pages(start, len)
-                .map(|range| self.state.memory.notify(Notice::NonTransient(range)))
+                .map(|range| self.process.memory.notify(Notice::NonTransient(range)))
                 .map(|()| 1),
             SYS_madvise => self.mapped(start, len).map(|_| 0),
             SYS_mincore => self.mapped(start, len).and_then(|range| {
                 (0..(range.end - range.start) / PAGE)
-                    .try_for_each(|it| self.state.memory.write(third + it, &[1]))?;
+                    .try_for_each(|it| self.process.memory.write(third + it, &[1]))?;
                 Ok(0)
             }),
             _ => return None,
@@ -51,11 +51,11 @@ impl Machine {
     }
 
     fn mapped(&self, start: u64, len: u64) -> Reply<Range<u64>> {
-        Some(pages(start, len)?).filter(|it| self.state.memory.allows(it.clone(), 0)).ok_or(Errno(ENOMEM))
+        Some(pages(start, len)?).filter(|it| self.process.memory.allows(it.clone(), 0)).ok_or(Errno(ENOMEM))
     }
 
     fn brk(&mut self, end: u64) -> u64 {
-        let (memory, heap) = (&mut self.state.memory, &mut self.kernel.heap);
+        let (memory, heap) = (&mut self.process.memory, &mut self.process.heap);
         let (old, new) = (page_up(heap.end), page_up(end));
         if (heap.start..MMAP_CEILING).contains(&end) && (new <= old || memory.is_free(old..new)) {
             if new < old {
@@ -73,11 +73,11 @@ impl Machine {
         if len == 0 || !offset.is_multiple_of(PAGE) || offset >> 62 != 0 {
             return Err(Errno(EINVAL));
         }
-        let module = if flags & MAP_ANONYMOUS == 0 { self.kernel.files.mappable(fd)? } else { None };
+        let module = if flags & MAP_ANONYMOUS == 0 { self.process.files.mappable(fd)? } else { None };
         if module.is_some() && flags & MAP_SHARED != 0 && protection & WRITE != 0 {
             return unsupported("shared writable mappings of files");
         }
-        let memory = &mut self.state.memory;
+        let memory = &mut self.process.memory;
         let free_at_hint = pages(hint, len).ok().filter(|it| hint != 0 && memory.is_free(it.clone()));
         let range = match free_at_hint {
             Some(range) => range,
@@ -98,7 +98,7 @@ impl Machine {
             return Err(Errno(EINVAL));
         }
         let old = self.mapped(start, old_len).map_err(|_| Errno(EFAULT))?;
-        let memory = &mut self.state.memory;
+        let memory = &mut self.process.memory;
         let (last_start, last) = memory.region_at(old.end - 1).ok_or(Errno(EFAULT))?;
         let protection = last.protection;
         let continuation =

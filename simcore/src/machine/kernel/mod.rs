@@ -9,18 +9,15 @@ mod signals;
 mod time;
 mod waiting;
 
-use std::ops::Range;
-
 use libc::*;
 use rand::rngs::StdRng;
 use rand::{RngCore, SeedableRng};
 
-use self::files::Files;
-pub use self::files::anonymous_file;
+pub use self::files::{Files, anonymous_file};
 pub use self::overlay::Overlay;
-pub use self::signals::Signal;
-use self::signals::Signals;
+pub use self::signals::{ProcessSignals, Signal, ThreadSignals};
 use self::time::Time;
+pub use self::time::Timers;
 use super::cpu::word;
 use super::loader::STACK_BYTES;
 use super::memory::MEMORY_BYTES;
@@ -56,18 +53,13 @@ fn unsupported<T>(what: impl Into<String>) -> Reply<T> {
     Err(Failure::Unsupported(what.into()))
 }
 
+/// What all processes share: randomness and time.
 pub struct Kernel {
     pub random: StdRng,
     /// One for each set of `getrandom` flags. The C library's own draws and the seeds of masks have
     /// flags of their own, so a hardened program's other draws get what its original's do.
     flagged: [StdRng; 7],
-    pub heap: Range<u64>,
-    files: Files,
-    signals: Signals,
     time: Time,
-    name: [u64; 2],
-    /// The simulator's own, if the guest has changed the one that they share.
-    host_umask: Option<mode_t>,
 }
 
 impl Kernel {
@@ -75,27 +67,28 @@ impl Kernel {
         Self {
             random: StdRng::seed_from_u64(seed),
             flagged: std::array::from_fn(|flags| StdRng::seed_from_u64(!seed ^ flags as u64)),
-            heap: 0..0,
-            files: Files::new(program),
-            signals: Signals::new(),
             time: Time::new(gigahertz, program.steady_clock),
-            name: [0; 2],
-            host_umask: None,
         }
     }
+}
 
-    fn set_umask(&mut self, mask: mode_t) -> mode_t {
+/// The guest's umask is the simulator's. This holds the simulator's own, once the guest has changed it.
+#[derive(Default)]
+pub struct Umask(Option<mode_t>);
+
+impl Umask {
+    fn set(&mut self, mask: mode_t) -> mode_t {
         // SAFETY: the call takes a number and cannot fail.
         let previous = unsafe { umask(mask) };
-        self.host_umask.get_or_insert(previous);
+        self.0.get_or_insert(previous);
         previous
     }
 }
 
-impl Drop for Kernel {
+impl Drop for Umask {
     fn drop(&mut self) {
-        if let Some(mask) = self.host_umask {
-            self.set_umask(mask);
+        if let Some(mask) = self.0 {
+            self.set(mask);
         }
     }
 }
@@ -104,15 +97,15 @@ impl Drop for Kernel {
 impl Machine {
     pub(super) fn system_call(&mut self, at: u64) -> crate::error::Result<()> {
         const R11: u8 = 11;
-        let cpu = &mut self.state.cpu;
+        let cpu = &mut self.thread.cpu;
         let (number, arguments) =
             (cpu[word::RAX], [word::RDI, word::RSI, word::RDX, 10, 8, 9].map(|it| cpu[it]));
-        (cpu[word::RCX], cpu[R11]) = (self.pc, cpu.rflags());
-        self.state.cpu[word::RAX] = match self.dispatch(number as i64, arguments) {
+        (cpu[word::RCX], cpu[R11]) = (self.thread.pc, cpu.rflags());
+        self.thread.cpu[word::RAX] = match self.dispatch(number as i64, arguments) {
             Ok(result) => result,
             Err(Errno(code)) => {
                 if code == EPIPE {
-                    self.kernel.signals.raise(Signal::sent(SIGPIPE, SI_USER));
+                    self.thread.signals.pending.add(Signal::sent(SIGPIPE, SI_USER));
                 }
                 -i64::from(code) as u64
             }
@@ -127,7 +120,7 @@ impl Machine {
     fn dispatch(&mut self, number: i64, arguments: Arguments) -> Reply {
         let [a, b, c, d, ..] = arguments;
         match number {
-            SYS_exit | SYS_exit_group => self.exit = Some(Exit::Status(a as u8)),
+            SYS_exit | SYS_exit_group => self.process.exit = Some(Exit::Status(a as u8)),
             SYS_getpid | SYS_gettid | SYS_set_tid_address | SYS_getpgrp | SYS_getpgid | SYS_getsid => {
                 return Ok(PROCESS_ID);
             }
@@ -146,11 +139,11 @@ impl Machine {
             SYS_sched_getaffinity => return self.put(c, &[1]).map(|()| 8),
             SYS_getcpu => {
                 for to in [a, b].into_iter().filter(|&it| it != 0) {
-                    self.state.memory.write(to, &[0; 4])?;
+                    self.process.memory.write(to, &[0; 4])?;
                 }
             }
             SYS_sysinfo => self.put(a, &[1, 0, 0, 0, MEMORY_BYTES, MEMORY_BYTES, 0, 0, 0, 0, 1, 0, 0, 1])?,
-            SYS_umask => return Ok(self.kernel.set_umask(a as mode_t).into()),
+            SYS_umask => return Ok(self.process.umask.set(a as mode_t).into()),
             SYS_getgroups | SYS_setpriority | SYS_sched_getscheduler | SYS_personality | SYS_mlock2 => {}
             SYS_getpriority => return Ok(DEFAULT_PRIORITY),
             SYS_getpeername | SYS_getsockname | SYS_getsockopt => return Err(Errno(ENOTSOCK)),
@@ -178,7 +171,7 @@ impl Machine {
     /// Writes a result, unless the guest passed a null pointer for it.
     fn put(&mut self, to: u64, words: &[u64]) -> Reply<()> {
         if to != 0 {
-            self.state.memory.write_words(to, words)?;
+            self.process.memory.write_words(to, words)?;
         }
         Ok(())
     }
@@ -187,16 +180,16 @@ impl Machine {
         let mut bytes = vec![0; len.min(forwarded::LONGEST_TRANSFER) as usize];
         let Kernel { random, flagged, .. } = &mut self.kernel;
         flags.checked_sub(1).map_or(random, |index| &mut flagged[index]).fill_bytes(&mut bytes);
-        self.state.memory.write(to, &bytes)?;
+        self.process.memory.write(to, &bytes)?;
         Ok(bytes.len() as u64)
     }
 
     fn arch_prctl(&mut self, code: u64, value: u64) -> Reply {
         match code {
-            0x1001 => self.state.cpu[word::GS] = value,
-            0x1002 => self.state.cpu[word::FS] = value,
-            0x1003 => self.put(value, &[self.state.cpu[word::FS]])?,
-            0x1004 => self.put(value, &[self.state.cpu[word::GS]])?,
+            0x1001 => self.thread.cpu[word::GS] = value,
+            0x1002 => self.thread.cpu[word::FS] = value,
+            0x1003 => self.put(value, &[self.thread.cpu[word::FS]])?,
+            0x1004 => self.put(value, &[self.thread.cpu[word::GS]])?,
             _ => return Err(Errno(EINVAL)),
         }
         Ok(0)
@@ -204,8 +197,8 @@ impl Machine {
 
     fn prctl(&mut self, option: i32, value: u64) -> Reply {
         match option {
-            PR_SET_NAME => self.kernel.name = self.state.memory.read_words(value)?,
-            PR_GET_NAME => self.put(value, &self.kernel.name.clone())?,
+            PR_SET_NAME => self.thread.name = self.process.memory.read_words(value)?,
+            PR_GET_NAME => self.put(value, &self.thread.name.clone())?,
             PR_SET_DUMPABLE => {}
             _ => return Err(Errno(EINVAL)),
         }
@@ -217,7 +210,7 @@ impl Machine {
             return Ok(0);
         }
         let mut value = [0; 4];
-        self.state.memory.read(address, &mut value)?;
+        self.process.memory.read(address, &mut value)?;
         match (u32::from_le_bytes(value) == expected as u32, timeout) {
             (false, _) => Err(Errno(EAGAIN)),
             (true, 0) => unsupported("waiting for another thread"),

@@ -109,7 +109,7 @@ impl Machine {
     /// Answers the calls that would change the host's files, if the run has an overlay.
     pub(super) fn overlay_call(&mut self, number: i64, [a, b, c, d, ..]: Arguments) -> Option<Reply> {
         const HERE: u64 = AT_FDCWD as u64;
-        self.kernel.files.overlay.as_ref()?;
+        self.process.files.overlay.as_ref()?;
         Some(match number {
             SYS_unlink => self.relink((HERE, a), None, true),
             SYS_unlinkat => self.relink((a, b), None, true),
@@ -128,10 +128,10 @@ impl Machine {
     fn relink(&mut self, from: (u64, u64), to: Option<(u64, u64)>, removes: bool) -> Reply {
         let mut resolve = |(directory, path)| -> Reply<PathBuf> {
             let path = self.path(path)?;
-            Ok(self.kernel.files.rooted(&self.kernel.files.unredirected_path(path, directory)?, directory))
+            Ok(self.process.files.rooted(&self.process.files.unredirected_path(path, directory)?, directory))
         };
         let (from, to) = (resolve(from)?, to.map(&mut resolve).transpose()?);
-        let overlay = self.kernel.files.overlay.as_mut().expect("the caller found one");
+        let overlay = self.process.files.overlay.as_mut().expect("the caller found one");
         overlay.relink(&from, to.as_deref(), removes)
     }
 }

@@ -6,7 +6,7 @@ use super::{Arguments, Errno, PROCESS_ID, Reply, unsupported};
 use crate::machine::cpu::word;
 use crate::machine::cpuid::{XSAVE_BYTES, XSAVE_COMPONENTS};
 use crate::machine::xsave::Layout;
-use crate::machine::{Exit, Machine, Notice, Trap};
+use crate::machine::{Exit, Machine, Notice, State, Thread, Trap};
 
 const SIGNALS: usize = 64;
 const RED_ZONE: u64 = 128;
@@ -66,39 +66,59 @@ impl Signal {
     }
 }
 
-pub struct Signals {
+/// Signals that wait for delivery, oldest first.
+#[derive(Default)]
+pub struct Pending(Vec<Signal>);
+
+impl Pending {
+    /// Only real-time signals queue up.
+    pub fn add(&mut self, signal: Signal) {
+        if signal.number >= 32 || self.0.iter().all(|it| it.number != signal.number) {
+            self.0.push(signal);
+        }
+    }
+
+    fn take_unblocked(&mut self, blocked: u64) -> Option<Signal> {
+        let index = self.0.iter().position(|it| bit(it.number) & blocked == 0)?;
+        Some(self.0.remove(index))
+    }
+}
+
+enum Receiver {
+    Process,
+    Thread,
+}
+
+pub struct ProcessSignals {
     /// Handler, flags, restorer and mask.
     actions: [[u64; 4]; SIGNALS],
+    /// For whichever thread does not block them.
+    pub pending: Pending,
+}
+
+impl ProcessSignals {
+    pub fn new() -> Self {
+        Self { actions: [[0; 4]; SIGNALS], pending: Pending::default() }
+    }
+}
+
+pub struct ThreadSignals {
     blocked: u64,
     /// The mask that `sigsuspend` replaced.
     blocked_after_handler: Option<u64>,
-    pending: Vec<Signal>,
+    pub pending: Pending,
     /// Start, flags and size.
     alternate_stack: [u64; 3],
 }
 
-impl Signals {
+impl ThreadSignals {
     pub fn new() -> Self {
         Self {
-            actions: [[0; 4]; SIGNALS],
             blocked: 0,
             blocked_after_handler: None,
-            pending: vec![],
+            pending: Pending::default(),
             alternate_stack: [0, SS_DISABLE as u64, 0],
         }
-    }
-
-    pub fn raise(&mut self, signal: Signal) {
-        if signal.number >= 32 || self.pending.iter().all(|it| it.number != signal.number) {
-            self.pending.push(signal);
-        }
-    }
-
-    /// Whether it would run a handler or end the program, if it came now.
-    pub fn would_act_on(&self, signal: i32) -> bool {
-        let handler = self.actions[signal as usize - 1][0] as sighandler_t;
-        let ignored = if handler == SIG_DFL { HARMLESS & bit(signal) != 0 } else { handler == SIG_IGN };
-        self.blocked & bit(signal) == 0 && !ignored
     }
 
     fn on_alternate_stack(&self, stack: u64) -> bool {
@@ -113,7 +133,7 @@ impl Machine {
             SYS_rt_sigaction => self.sigaction(a as i32, b, c),
             SYS_rt_sigprocmask => self.sigprocmask(a as i32, b, c),
             SYS_rt_sigpending => {
-                let set = self.kernel.signals.pending.iter().fold(0, |set, it| set | bit(it.number));
+                let set = self.pending_signals().fold(0, |set, number| set | bit(number));
                 self.put(a, &[set]).map(|()| 0)
             }
             SYS_sigaltstack => self.sigaltstack(a, b),
@@ -121,14 +141,14 @@ impl Machine {
                 if self.sigreturn().is_err() {
                     self.kill(Signal::fault(SIGSEGV, SI_KERNEL, 0));
                 }
-                Ok(self.state.cpu[word::RAX])
+                Ok(self.thread.cpu[word::RAX])
             }
-            SYS_kill => self.send(a, Signal::sent(b as i32, SI_USER)),
-            SYS_tkill => self.send(a, Signal::sent(b as i32, SI_TKILL)),
-            SYS_tgkill => self.send(b, Signal::sent(c as i32, SI_TKILL)),
-            SYS_rt_tgsigqueueinfo => match self.state.memory.read_words(d) {
+            SYS_kill => self.send(Receiver::Process, a, Signal::sent(b as i32, SI_USER)),
+            SYS_tkill => self.send(Receiver::Thread, a, Signal::sent(b as i32, SI_TKILL)),
+            SYS_tgkill => self.send(Receiver::Thread, b, Signal::sent(c as i32, SI_TKILL)),
+            SYS_rt_tgsigqueueinfo => match self.process.memory.read_words(d) {
                 Ok([_, code, detail]) => {
-                    self.send(b, Signal { detail, ..Signal::sent(c as i32, code as i32) })
+                    self.send(Receiver::Thread, b, Signal { detail, ..Signal::sent(c as i32, code as i32) })
                 }
                 Err(trap) => Err(trap.into()),
             },
@@ -139,16 +159,26 @@ impl Machine {
         })
     }
 
+    fn pending_signals(&self) -> impl Iterator<Item = i32> {
+        self.thread.signals.pending.0.iter().chain(&self.process.signals.pending.0).map(|it| it.number)
+    }
+
+    /// Whether it would run a handler or end the program, if it came now.
+    pub(super) fn would_act_on(&self, signal: i32) -> bool {
+        let handler = self.process.signals.actions[signal as usize - 1][0] as sighandler_t;
+        let ignored = if handler == SIG_DFL { HARMLESS & bit(signal) != 0 } else { handler == SIG_IGN };
+        self.thread.signals.blocked & bit(signal) == 0 && !ignored
+    }
+
     pub(super) fn pause(&mut self) -> Reply {
-        let signals = &self.kernel.signals;
-        if signals.pending.iter().any(|it| signals.would_act_on(it.number)) || self.sleep(u64::MAX) > 0 {
+        if self.pending_signals().any(|number| self.would_act_on(number)) || self.sleep(u64::MAX) > 0 {
             return Err(Errno(EINTR));
         }
         unsupported("waiting for a signal from another process")
     }
 
     fn sigsuspend(&mut self, mask: u64) -> Reply {
-        let ([mask], signals) = (self.state.memory.read_words(mask)?, &mut self.kernel.signals);
+        let ([mask], signals) = (self.process.memory.read_words(mask)?, &mut self.thread.signals);
         signals.blocked_after_handler = Some(std::mem::replace(&mut signals.blocked, mask & !UNBLOCKABLE));
         self.pause()
     }
@@ -157,65 +187,67 @@ impl Machine {
         if !(1..=SIGNALS as i32).contains(&signal) || new != 0 && bit(signal) & UNBLOCKABLE != 0 {
             return Err(Errno(EINVAL));
         }
-        let action = &mut self.kernel.signals.actions[signal as usize - 1];
+        let action = &mut self.process.signals.actions[signal as usize - 1];
         let previous = *action;
         if new != 0 {
-            *action = self.state.memory.read_words(new)?;
+            *action = self.process.memory.read_words(new)?;
         }
         self.put(old, &previous).map(|()| 0)
     }
 
     fn sigprocmask(&mut self, how: i32, new: u64, old: u64) -> Reply {
-        let previous = self.kernel.signals.blocked;
+        let previous = self.thread.signals.blocked;
         if new != 0 {
-            let [set] = self.state.memory.read_words(new)?;
+            let [set] = self.process.memory.read_words(new)?;
             let blocked = match how {
                 SIG_BLOCK => previous | set,
                 SIG_UNBLOCK => previous & !set,
                 SIG_SETMASK => set,
                 _ => return Err(Errno(EINVAL)),
             };
-            self.kernel.signals.blocked = blocked & !UNBLOCKABLE;
+            self.thread.signals.blocked = blocked & !UNBLOCKABLE;
         }
         self.put(old, &[previous]).map(|()| 0)
     }
 
     fn sigaltstack(&mut self, new: u64, old: u64) -> Reply {
-        let mut previous = self.kernel.signals.alternate_stack;
-        previous[1] |= u64::from(self.kernel.signals.on_alternate_stack(self.stack_pointer()));
+        let mut previous = self.thread.signals.alternate_stack;
+        previous[1] |= u64::from(self.thread.signals.on_alternate_stack(self.stack_pointer()));
         if new != 0 {
-            let [start, flags, size] = self.state.memory.read_words(new)?;
-            self.kernel.signals.alternate_stack =
+            let [start, flags, size] = self.process.memory.read_words(new)?;
+            self.thread.signals.alternate_stack =
                 if flags as i32 & SS_DISABLE != 0 { [0, SS_DISABLE as u64, 0] } else { [start, 0, size] };
         }
         self.put(old, &previous).map(|()| 0)
     }
 
-    fn send(&mut self, process: u64, signal: Signal) -> Reply {
-        if ![0, PROCESS_ID].contains(&u64::from(process as u32)) {
+    fn send(&mut self, receiver: Receiver, id: u64, signal: Signal) -> Reply {
+        if ![0, PROCESS_ID].contains(&u64::from(id as u32)) {
             return unsupported("signals to other processes");
         }
-        match signal.number {
-            0 => {}
-            1..=64 => self.kernel.signals.raise(signal),
+        match (signal.number, receiver) {
+            (0, _) => {}
+            (1..=64, Receiver::Process) => self.process.signals.pending.add(signal),
+            (1..=64, Receiver::Thread) => self.thread.signals.pending.add(signal),
             _ => return Err(Errno(EINVAL)),
         }
         Ok(0)
     }
 
+    /// A thread's own signals come first, as in Linux.
     pub(super) fn deliver_pending(&mut self) {
-        while self.exit.is_none()
-            && let signals = &mut self.kernel.signals
-            && let Some(index) = signals.pending.iter().position(|it| bit(it.number) & signals.blocked == 0)
+        while self.process.exit.is_none()
+            && let blocked = self.thread.signals.blocked
+            && let Some(signal) = (self.thread.signals.pending.take_unblocked(blocked))
+                .or_else(|| self.process.signals.pending.take_unblocked(blocked))
         {
-            let signal = signals.pending.remove(index);
             self.deliver(signal);
         }
     }
 
     pub(in crate::machine) fn deliver(&mut self, signal: Signal) {
-        let action = self.kernel.signals.actions[signal.number as usize - 1];
-        let blocked = self.kernel.signals.blocked & bit(signal.number) != 0;
+        let action = self.process.signals.actions[signal.number as usize - 1];
+        let blocked = self.thread.signals.blocked & bit(signal.number) != 0;
         match action[0] as sighandler_t {
             SIG_IGN if !signal.is_fault => {}
             SIG_DFL if bit(signal.number) & HARMLESS != 0 => {}
@@ -230,8 +262,8 @@ impl Machine {
     }
 
     fn kill(&mut self, signal: Signal) {
-        let description = format!("{} at {}", signal.describe(), self.describe(self.pc));
-        self.exit = Some(Exit::Killed { signal: signal.number as u8, description });
+        let description = format!("{} at {}", signal.describe(), self.describe(self.thread.pc));
+        self.process.exit = Some(Exit::Killed { signal: signal.number as u8, description });
     }
 
     fn enter_handler(
@@ -242,7 +274,9 @@ impl Machine {
         /// These mark an `xsave` area in a frame, before and after.
         const MAGIC: [u64; 2] = [0x4650_5853, 0x4650_5845];
         const SIZE: u64 = XSAVE_BYTES as u64;
-        let (state, signals, flags) = (&mut self.state, &mut self.kernel.signals, flags as i32);
+        let flags = flags as i32;
+        let Thread { cpu, pc, signals, .. } = &mut self.thread;
+        let mut state = State { cpu, memory: &mut self.process.memory, journal: &mut self.journal };
         let (stack, [alternate, _, alternate_size]) = (state.cpu[word::RSP], signals.alternate_stack);
         let switches = flags & SA_ONSTACK != 0 && alternate_size != 0 && !signals.on_alternate_stack(stack);
         let top =
@@ -256,7 +290,7 @@ impl Machine {
         let mut context = [0; CONTEXT_WORDS];
         context[2..REGISTERS_AT].copy_from_slice(&signals.alternate_stack);
         context[REGISTERS_AT..RIP_AT].copy_from_slice(&REGISTER_ORDER.map(|it| state.cpu[it]));
-        (context[RIP_AT], context[FLAGS_AT]) = (self.pc, state.cpu.rflags());
+        (context[RIP_AT], context[FLAGS_AT]) = (*pc, state.cpu.rflags());
         (context[VECTORS_AT], context[MASK_AT]) =
             (vectors, signals.blocked_after_handler.take().unwrap_or(signals.blocked));
         let mut info = [0; INFO_WORDS];
@@ -265,32 +299,32 @@ impl Machine {
         state.memory.write_words(context_at.wrapping_sub(8), &[&[restorer][..], &context, &info].concat())?;
 
         state.memory.notify(Notice::HandlerEntered { frame: context_at });
-        let cpu = &mut state.cpu;
+        let cpu = state.cpu;
         (cpu[word::RSP], cpu[word::RAX], cpu[word::DIRECTION]) = (context_at - 8, 0, 0);
         (cpu[word::RDI], cpu[word::RDX]) = (signal.number as u64, context_at);
         cpu[word::RSI] = context_at + 8 * CONTEXT_WORDS as u64;
         cpu.reset_floating_point();
-        self.pc = handler;
+        *pc = handler;
         signals.blocked |= mask & !UNBLOCKABLE | if flags & SA_NODEFER == 0 { bit(signal.number) } else { 0 };
         if flags & SA_RESETHAND != 0 {
-            signals.actions[signal.number as usize - 1][0] = SIG_DFL as u64;
+            self.process.signals.actions[signal.number as usize - 1][0] = SIG_DFL as u64;
         }
         Ok(())
     }
 
     fn sigreturn(&mut self) -> Result<(), Trap> {
-        let context: [u64; CONTEXT_WORDS] = self.state.memory.read_words(self.stack_pointer())?;
+        let context: [u64; CONTEXT_WORDS] = self.process.memory.read_words(self.stack_pointer())?;
         let frame = self.stack_pointer();
-        self.state.memory.notify(Notice::HandlerLeft { frame });
+        self.process.memory.notify(Notice::HandlerLeft { frame });
         for (register, &value) in REGISTER_ORDER.into_iter().zip(&context[REGISTERS_AT..]) {
-            self.state.cpu[register] = value;
+            self.thread.cpu[register] = value;
         }
-        self.state.cpu.set_rflags(context[FLAGS_AT]);
-        self.pc = context[RIP_AT];
-        self.kernel.signals.blocked = context[MASK_AT] & !UNBLOCKABLE;
+        self.thread.cpu.set_rflags(context[FLAGS_AT]);
+        self.thread.pc = context[RIP_AT];
+        self.thread.signals.blocked = context[MASK_AT] & !UNBLOCKABLE;
         match context[VECTORS_AT] {
-            0 => self.state.cpu.reset_floating_point(),
-            area => self.state.restore_vectors(area, XSAVE_COMPONENTS, Layout::Standard)?,
+            0 => self.thread.cpu.reset_floating_point(),
+            area => self.state().restore_vectors(area, XSAVE_COMPONENTS, Layout::Standard)?,
         }
         Ok(())
     }

@@ -23,17 +23,20 @@ struct Timer {
     interval: u64,
 }
 
+/// A process's interval timers, in the order of `TIMERS`.
+#[derive(Default)]
+pub struct Timers([Option<Timer>; 3]);
+
 pub struct Time {
     gigahertz: f64,
     slept: u64,
-    timers: [Option<Timer>; 3],
     /// With a steady clock: how often the kernel's clocks and the time-stamp counter have been read.
     readings: Option<[u64; 2]>,
 }
 
 impl Time {
     pub fn new(gigahertz: f64, is_steady: bool) -> Self {
-        Self { gigahertz, slept: 0, timers: [None; 3], readings: is_steady.then_some([0; 2]) }
+        Self { gigahertz, slept: 0, readings: is_steady.then_some([0; 2]) }
     }
 }
 
@@ -108,7 +111,7 @@ impl Machine {
     }
 
     fn nanosleep(&mut self, time: u64, from: u64, remainder: u64) -> Reply {
-        let duration = join(self.state.memory.read_words(time)?, 1)?.saturating_sub(from);
+        let duration = join(self.process.memory.read_words(time)?, 1)?.saturating_sub(from);
         match self.sleep(duration) {
             0 => Ok(0),
             left => self.put(remainder, &split(left, 1)).and(Err(Errno(EINTR))),
@@ -117,27 +120,27 @@ impl Machine {
 
     /// Lets time pass until an alarm that the program would notice, and returns how much was left.
     pub(super) fn sleep(&mut self, duration: u64) -> u64 {
-        let can_wake = self.kernel.time.timers[REAL].is_some() && self.kernel.signals.would_act_on(SIGALRM);
+        let can_wake = self.process.timers.0[REAL].is_some() && self.would_act_on(SIGALRM);
         let slept = if can_wake { self.timer_left(REAL).min(duration) } else { duration };
         self.kernel.time.slept = self.kernel.time.slept.saturating_add(slept);
         duration - slept
     }
 
     fn timer_left(&self, which: usize) -> u64 {
-        self.kernel.time.timers[which].map_or(0, |it| it.due.saturating_sub(self.now(TIMERS[which].0)).max(1))
+        self.process.timers.0[which].map_or(0, |it| it.due.saturating_sub(self.now(TIMERS[which].0)).max(1))
     }
 
     fn set_timer(&mut self, which: usize, after: u64, interval: u64) {
         let due = self.now(TIMERS[which].0).saturating_add(after);
-        self.kernel.time.timers[which] = (after != 0).then_some(Timer { due, interval });
+        self.process.timers.0[which] = (after != 0).then_some(Timer { due, interval });
     }
 
     fn interval_timer(&mut self, which: u64, new: u64, old: u64) -> Reply {
         let which = which as u32 as usize;
-        let interval = self.kernel.time.timers.get(which).ok_or(Errno(EINVAL))?.map_or(0, |it| it.interval);
+        let interval = self.process.timers.0.get(which).ok_or(Errno(EINVAL))?.map_or(0, |it| it.interval);
         let previous = [interval, self.timer_left(which)].map(|it| split(it, MICROSECOND));
         if new != 0 {
-            let [a, b, c, d] = self.state.memory.read_words(new)?;
+            let [a, b, c, d] = self.process.memory.read_words(new)?;
             self.set_timer(which, join([c, d], MICROSECOND)?, join([a, b], MICROSECOND)?);
         }
         self.put(old, previous.as_flattened()).map(|()| 0)
@@ -152,16 +155,16 @@ impl Machine {
         self.interrupt_at = u64::MAX;
         for (which, (clock, signal)) in TIMERS.into_iter().enumerate() {
             if let Some(Timer { interval, .. }) =
-                self.kernel.time.timers[which].filter(|it| it.due <= self.now(clock))
+                self.process.timers.0[which].filter(|it| it.due <= self.now(clock))
             {
-                self.kernel.signals.raise(Signal::sent(signal, SI_KERNEL));
+                self.process.signals.pending.add(Signal::sent(signal, SI_KERNEL));
                 self.set_timer(
                     which,
                     if interval == 0 { 0 } else { interval.max(SHORTEST_INTERVAL) },
                     interval,
                 );
             }
-            if self.kernel.time.timers[which].is_some() {
+            if self.process.timers.0[which].is_some() {
                 let cycles = (self.timer_left(which) as f64 * self.kernel.time.gigahertz).ceil() as u64;
                 self.interrupt_at = self.interrupt_at.min(self.clock.saturating_add(cycles));
             }

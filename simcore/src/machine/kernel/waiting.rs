@@ -29,7 +29,7 @@ impl Machine {
 
     /// In nanoseconds, from seconds and a rest in units of so many.
     fn timeout(&mut self, address: u64, unit: u64) -> Reply<Option<u64>> {
-        (address != 0).then(|| super::time::join(self.state.memory.read_words(address)?, unit)).transpose()
+        (address != 0).then(|| super::time::join(self.process.memory.read_words(address)?, unit)).transpose()
     }
 
     fn wait_for(&mut self, entries: &mut [Entry], timeout: Option<u64>) -> Reply {
@@ -46,7 +46,7 @@ impl Machine {
             };
         }
         let host_fd = |fd| {
-            if fd < 0 { fd } else { self.kernel.files.host_fd(fd as u64).map_or(i32::MAX, |it| it as i32) }
+            if fd < 0 { fd } else { self.process.files.host_fd(fd as u64).map_or(i32::MAX, |it| it as i32) }
         };
         let mut host: Vec<_> =
             entries.iter().map(|it| pollfd { fd: host_fd(it.0), events: it.1[0], revents: 0 }).collect();
@@ -64,11 +64,11 @@ impl Machine {
             return Err(Errno(EINVAL));
         }
         let mut guest = vec![[0i32; 2]; count as usize];
-        self.state.memory.read(address, bytemuck::cast_slice_mut(&mut guest))?;
+        self.process.memory.read(address, bytemuck::cast_slice_mut(&mut guest))?;
         let mut entries: Vec<Entry> = guest.iter().map(|&[fd, events]| (fd, [events as i16, 0])).collect();
         let ready = self.wait_for(&mut entries, timeout)?;
         guest.iter_mut().zip(entries).for_each(|(guest, entry)| guest[1] = bytemuck::cast(entry.1));
-        self.state.memory.write(address, bytemuck::cast_slice(&guest))?;
+        self.process.memory.write(address, bytemuck::cast_slice(&guest))?;
         Ok(ready)
     }
 
@@ -78,9 +78,9 @@ impl Machine {
             sets.map(|address| vec![0u8; if address == 0 { 0 } else { count.next_multiple_of(64) / 8 }]);
         let (mut entries, mut owners) = (Vec::new(), Vec::new());
         for (set, bits) in bits.iter_mut().enumerate() {
-            self.state.memory.read(sets[set], bits)?;
+            self.process.memory.read(sets[set], bits)?;
             for fd in (0..count.min(8 * bits.len())).filter(|fd| bits[fd / 8] >> (fd % 8) & 1 != 0) {
-                self.kernel.files.host_fd(fd as u64)?;
+                self.process.files.host_fd(fd as u64)?;
                 entries.push((fd as i32, [SETS[set].0, 0]));
                 owners.push((set, fd));
             }
@@ -94,7 +94,7 @@ impl Machine {
                 ready += 1;
             }
         }
-        sets.into_iter().zip(&bits).try_for_each(|(address, bits)| self.state.memory.write(address, bits))?;
+        sets.into_iter().zip(&bits).try_for_each(|(address, bits)| self.process.memory.write(address, bits))?;
         Ok(ready)
     }
 }

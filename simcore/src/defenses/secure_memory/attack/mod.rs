@@ -60,7 +60,7 @@ pub struct Attacker {
 /// What no mapping backs, such as the page tables, holds zeros.
 fn plaintext(core: &mut Core, line: u64) -> Bytes {
     let mut bytes = [0; LINE as usize];
-    core.machine.state.memory.read(line * LINE, &mut bytes).map_or([0; LINE as usize], |()| bytes)
+    core.machine.process.memory.read(line * LINE, &mut bytes).map_or([0; LINE as usize], |()| bytes)
 }
 
 impl Attacker {
@@ -87,7 +87,7 @@ impl Attacker {
 
     /// Follows the engine and the kernel, and returns what either has just been stopped by.
     fn find_forgery(&mut self, core: &mut Core) -> Option<Forgery> {
-        let mut found = core.machine.state.memory.tripwire.disarm().and_then(|it| self.check(it / LINE));
+        let mut found = core.machine.process.memory.tripwire.disarm().and_then(|it| self.check(it / LINE));
         let traffic = self.engine.borrow_mut().traffic.replace(Vec::new());
         for Traffic { line, ticket } in traffic.into_iter().flatten() {
             let block = self.block_of(line);
@@ -150,15 +150,15 @@ impl Attacker {
     /// Takes the lines in reach out of the caches. The kernel and fast-forwarding write past the
     /// caches, so with `write_back` the targets go to DRAM whether or not they are dirty.
     fn evict(&self, core: &mut Core, act: Act, write_back: bool) -> Result<()> {
-        let cause = core.machine.fetch(core.machine.pc).unwrap_or_default();
+        let cause = core.machine.fetch(core.machine.thread.pc).unwrap_or_default();
         let request = |line| Request { line, purpose: Purpose::Store, tag: Tag::default(), cause };
-        self.reach(act)?.into_iter().for_each(|line| core.caches.flush(request(line), &mut core.observer));
+        self.reach(act)?.into_iter().for_each(|line| core.memory.caches.flush(request(line), &mut core.observer));
         for line in self.targets(act)?.into_iter().filter(|_| write_back) {
-            if core.machine.state.memory.read(line * LINE, &mut [0]).is_err() {
+            if core.machine.process.memory.read(line * LINE, &mut [0]).is_err() {
                 let problem = format!("nothing can be read at {:#x}; name mapped memory", line * LINE);
                 return Err(self.plan.refuse(act.fault(), &problem));
             }
-            core.caches.write_through(request(line), &mut core.observer);
+            core.memory.caches.write_through(request(line), &mut core.observer);
         }
         Ok(())
     }
@@ -227,7 +227,7 @@ impl Attacker {
             // Fetch must read its line again.
             core.start(false);
         } else {
-            let due = self.plan.arrive(core.machine.pc);
+            let due = self.plan.arrive(core.machine.thread.pc);
             due.iter().try_for_each(|&act| self.evict(core, act, true))?;
             self.due = Some(due);
         }
@@ -237,7 +237,7 @@ impl Attacker {
     /// The kernel goes past the caches, so its accesses are checked as it makes them.
     fn watch_kernel(&self, core: &mut Core) {
         let forged = self.altered.iter().filter(|it| self.check(it.start / LINE).is_some());
-        core.machine.state.memory.tripwire.arm(forged.cloned().collect());
+        core.machine.process.memory.tripwire.arm(forged.cloned().collect());
     }
 
     fn holds_fetch(&self, id: InstructionId, address: u64) -> bool {
@@ -260,7 +260,7 @@ impl Defense for Attacker {
             self.halt(core, forgery);
         } else if core.instructions.is_empty()
             && core.store_queue.is_empty()
-            && self.holds_fetch(core.instructions.tail, core.machine.pc)
+            && self.holds_fetch(core.instructions.tail, core.machine.thread.pc)
             && self.engine.borrow().is_idle()
         {
             self.act(core)?;
