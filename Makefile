@@ -12,7 +12,7 @@ SAME_PACKAGES += mesa-utils-bin ninja-build patch pkgconf ripgrep stress-ng tcl8
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
 
-.PHONY: build demo test test-long test-same test-packages bench deb test-install fuzz lint
+.PHONY: build demo test test-long test-same test-released test-packages bench deb test-install fuzz lint
 
 build:
 	@$(INSTALL)
@@ -37,11 +37,6 @@ test-same: test-packages
 	@$(INSTALL) $(SAME_PACKAGES)
 	cargo test --release --locked --test same -- $(SUITE) --ignored --nocapture --test-threads 1
 
-# `make bench TABLES=variants` measures every level with every generator.
-bench: test-packages
-	@$(INSTALL) time
-	cargo bench --locked --bench masking -- $(TABLES)
-
 deb: build
 	scripts/make-deb $(TACIT) target
 
@@ -61,52 +56,28 @@ lint: test-packages
 	    xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples -Isamples/behaviour
 	scripts/lint-python
 
-# The table of docs/analysis.md.
-.PHONY: bench-analysis
-bench-analysis: build
-	@$(INSTALL) $(WORKLOAD_PACKAGES) gzip time valgrind
-	@bench/analysis $(TACIT)
-
-# The figures of docs/reports.md and docs/traces.md.
-.PHONY: bench-leaks
-bench-leaks: test-packages
-	@$(INSTALL) time
-	cargo test --release --locked --test report --test trace -- --include-ignored --skip browser --nocapture
-
-# The tables of docs/branch-traces.md.
-.PHONY: bench-branch-traces
-bench-branch-traces: build
-	@$(INSTALL) libbearssl-dev openssl
-	cargo run --release --locked -p tacit-branch-trace --example cassandra -- $(TACIT) target/cassandra
-
-# The tables and the plot of docs/dual-path.md.
-.PHONY: bench-dual-path
-bench-dual-path: test-packages
-	cargo build --release --locked --bin tacit --example bench-dual-path
-	target/release/examples/bench-dual-path $(TACIT) docs/dual-path.svg
-
-# The table of docs/non-transient.md.
-.PHONY: bench-non-transient
-bench-non-transient: test-packages
-	cargo build --release --locked --bin tacit --example bench-non-transient
-	target/release/examples/bench-non-transient $(TACIT)
-
 # Loads the kernel module in an emulated machine, never in this one.
 .PHONY: test-kernel-module
 test-kernel-module: build
 	@$(INSTALL) qemu-system-x86 linux-headers-amd64 busybox-static cpio
 	kernel/test-in-qemu $(TACIT) target/kernel-module
 
-.PHONY: bench-sim-accuracy bench-sim-speed
-bench-sim-accuracy:
-	@$(INSTALL) $(WORKLOAD_PACKAGES) openssl
-	cargo run --release --locked -p tacit-simcore --example accuracy
+# Opens the files of the released tacit with today's, and compiles its src/ against today's crates.
+test-released: build
+	@$(INSTALL) git openssl
+	scripts/check-released $(TACIT) target/released
 
-bench-sim-speed:
-	@$(INSTALL) $(WORKLOAD_PACKAGES) openssl llvm
-	cargo run --release --locked -p tacit-simcore --example speed
+# Each target below prints one part of docs/figures.md. TABLES chooses within it, as in `make bench TABLES=variants`.
+BENCH_PARTS := masking analysis branch-traces dual-path non-transient secure-memory sim-accuracy sim-speed
+.PHONY: bench-leaks $(BENCH_PARTS:%=bench-%)
 
-.PHONY: bench-secure-memory
-bench-secure-memory:
-	@$(INSTALL) xz-utils
-	cargo run --release --locked -p tacit-simcore --example secure-memory -- docs/secure-memory
+bench: bench-masking
+
+$(BENCH_PARTS:%=bench-%): bench-%: test-packages
+	@$(INSTALL) time valgrind llvm
+	cargo build --release --locked -p tacit -p tacit-bench
+	@target/release/tacit-bench --tacit $(TACIT) --plots docs $* $(TABLES)
+
+bench-leaks: test-packages
+	@$(INSTALL) time
+	cargo test --release --locked --test report --test trace -- --include-ignored --skip browser --nocapture

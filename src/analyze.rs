@@ -4,11 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use tacit_analyzer::ExecutableMemory;
-use tacit_profile::{Module, Profile, Record};
+use tacit_profile::{Module, Profile};
 
 use crate::say;
-use crate::training::{TrainingArgs, resolve_program};
+use crate::training::TrainingArgs;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -34,18 +33,10 @@ pub struct AnalyzeArgs {
 
 pub fn run(arguments: &AnalyzeArgs) -> Result<()> {
     let output = &arguments.output;
-    Profile::check_can_save(output)?;
-    let mut record = Record::untrained(resolve_program(&arguments.command[0])?);
-    if arguments.append && output.metadata().is_ok_and(|metadata| metadata.len() > 0) {
-        record.merge(Record::load(output)?)?;
-        record.profile.check_modules_unchanged()?;
-    }
-    let (training, secrets) = (&arguments.training, arguments.training.secrets(arguments.train_as_harden)?);
-    record.merge(training.train(&arguments.command, secrets, None, ExecutableMemory::Allowed)?)?;
-    record.save(output)?;
-
+    let trainer = arguments.training.trainer(arguments.train_as_harden)?;
+    let record = tacit_train::analyze(&trainer, &arguments.command, output, arguments.append)?;
     print_sites(&record.profile);
-    print_notes(&record.profile, training.names_a_secret());
+    print_notes(&record.profile, trainer.names_a_secret());
     say(&format!("Wrote {}. It can reveal the secret that it was trained with.", output.display()));
     Ok(())
 }

@@ -7,11 +7,12 @@ use anyhow::{Result, bail};
 use clap::{ArgMatches, Args, Command};
 use tacit_compare::{OtherSecret, Request, compare, render};
 use tacit_simcore::{Config, DEFAULT_CORE};
+use tacit_train::{Trainer, resolve_program};
 
 use crate::Verdict;
 use crate::many_runs::Jobs;
 use crate::output::{OutputFile, check_replaces_no_input, format_of, print};
-use crate::training::{TrainingArgs, resolve_program};
+use crate::training::TrainingArgs;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -68,8 +69,8 @@ fn training_options(matches: &ArgMatches) -> Vec<OsString> {
 
 impl CompareArgs {
     fn request(&self, matches: &ArgMatches) -> Result<Request> {
-        let secrets = self.training.secrets(true)?;
-        if self.training.drives_a_server() {
+        let Trainer { secrets, drive, .. } = self.training.trainer(true)?;
+        if drive.is_some() {
             bail!("compare needs a program that ends by itself, so --drive does not fit; use `tacit harden`");
         }
         if secrets.descriptors.iter().any(|&descriptor| descriptor != 0) {
@@ -94,7 +95,7 @@ impl CompareArgs {
 
 pub fn run(arguments: &CompareArgs, matches: &ArgMatches) -> Result<Verdict> {
     let (request, output) = (arguments.request(matches)?, arguments.output.as_deref());
-    let secret_files = arguments.training.secrets(true)?.files.into_iter().map(|file| file.path);
+    let secret_files = arguments.training.trainer(true)?.secrets.files.into_iter().map(|file| file.path);
     let inputs =
         arguments.command.iter().map(PathBuf::from).chain(secret_files).chain(arguments.other_secret.clone());
     check_replaces_no_input(output, inputs.chain([arguments.core.clone().into()]))?;

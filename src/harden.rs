@@ -1,20 +1,16 @@
-//! `tacit harden`: trains, or reads profiles, then writes the hardened folder and a summary.
+//! `tacit harden`: its options, the record of them for `tacit rebuild`, and the closing summary.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use tacit_analyzer::ExecutableMemory;
-use tacit_profile::Record;
-use tacit_rewriter::{
-    Defense, Defenses, Destination, Generator, Invocation, Job, Level, Options, Summary, check_can_harden,
-    harden_knowing,
-};
+use tacit_harden::{Hardened, Request};
+use tacit_rewriter::{Defense, Defenses, Generator, Invocation, Level, Options, Summary};
 
 use crate::branch_traces::{BranchTraceArgs, OPTIONS_WITH_ARGUMENTS};
 use crate::output::OutputFile;
-use crate::training::{TrainingArgs, resolve_program, uninterruptibly};
+use crate::training::TrainingArgs;
 use crate::{Verdict, say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -95,94 +91,34 @@ pub struct HardenArgs {
 
 /// `words` is the command line after `harden`, to be recorded for `tacit rebuild`.
 pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
-    let defenses = arguments.defenses()?;
-    let trains = arguments.profile.is_empty() && !arguments.mask_all;
-    let records = defenses.has(Defense::BranchTrace);
-    if !trains && !records && arguments.training.names_a_secret() {
-        bail!(
-            "secrets are named for training, which --profile and --mask-all skip; leave out one or the other"
-        );
-    }
-    let mut record = arguments.stored_record()?;
-    check_can_harden(&record.profile.program)?;
-    let destination = Destination::check(&arguments.output)?;
+    let request = arguments.request()?;
     let summary_file =
         arguments.summary.as_deref().map(|path| summary_file(path, &arguments.output)).transpose()?;
-    let plan = records
-        .then(|| arguments.traces.plan(&arguments.training, &arguments.command, trains))
-        .transpose()?;
-    if trains {
-        let training = &arguments.training;
-        // Training should take the paths that the hardened program will.
-        let memory =
-            if defenses.has(Defense::Mask) { ExecutableMemory::Denied } else { ExecutableMemory::Allowed };
-        record = match &plan {
-            Some(plan) => plan.train(memory)?,
-            None => training.train(&arguments.command, training.secrets(true)?, None, memory)?,
-        };
-    }
-    let Record { profile, conduct, .. } = record;
-
-    // A program may act on the name that it is started by, so a link's name is kept.
-    let name = arguments
-        .command
-        .first()
-        .map_or(profile.program.as_path(), Path::new)
-        .file_name()
-        .unwrap_or_default()
-        .to_owned();
-    let job = Job {
-        name,
-        libraries: arguments.library.clone(),
-        defenses,
-        options: arguments.options(),
-        public_stack: arguments.public_stack,
-        invocation: arguments.invocation(words, trains || records),
-        profile,
-    };
-    let mut draft = harden_knowing(&job, &conduct)?;
-    plan.map(|plan| plan.apply(&mut draft)).transpose()?;
-    let summary = uninterruptibly(|| draft.install(&destination))?;
+    let Hardened { program, summary, .. } =
+        tacit_harden::harden(&request, &arguments.output, invocation(words, &request))?;
     if let Some(file) = summary_file {
         file.finish(&(serde_json::to_string_pretty(&summary)? + "\n"))?;
     }
-    print_summary(&summary, &arguments.output.join(&job.name));
+    print_summary(&summary, &program);
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
 }
 
 impl HardenArgs {
-    /// The merged profiles. Without any, the result only names the program.
-    fn stored_record(&self) -> Result<Record> {
-        let mut merged =
-            self.command.first().map(|name| resolve_program(name)).transpose()?.map(Record::untrained);
-        for path in &self.profile {
-            let record = Record::load(path)?;
-            record.profile.check_modules_unchanged()?;
-            match &mut merged {
-                Some(merged) => merged.merge(record)?,
-                None => merged = Some(record),
-            }
-        }
-        merged.context("no program was given; name it after --")
-    }
-
-    fn defenses(&self) -> Result<Defenses> {
+    fn request(&self) -> Result<Request> {
         let defenses = Defenses::new(self.defense.iter().map(|name| match name {
             DefenseName::Mask => Defense::Mask,
             DefenseName::BranchTrace => Defense::BranchTrace,
             DefenseName::DualPath => Defense::DualPath,
             DefenseName::NonTransient => Defense::NonTransient,
         }))?;
-        if let Some(other) = defenses.iter().find(|&defense| self.mask_all && defense != Defense::Mask) {
-            bail!("{other} needs training, which --mask-all skips; leave out one or the other");
-        }
-        if self.traces.is_used() && !defenses.has(Defense::BranchTrace) {
-            bail!("an option for branch traces is given without that defence; add --defense branch-trace");
-        }
-        if self.public_stack && !defenses.has(Defense::NonTransient) {
-            bail!("--public-stack is given without its defence; add --defense non-transient");
-        }
-        Ok(defenses)
+        let mut request = Request::new(self.command.clone(), defenses);
+        request.options = self.options();
+        request.public_stack = self.public_stack;
+        request.profiles = self.profile.clone();
+        request.libraries = self.library.clone();
+        request.trainer = self.training.trainer(true)?;
+        request.traces = self.traces.options();
+        Ok(request)
     }
 
     fn options(&self) -> Options {
@@ -200,30 +136,29 @@ impl HardenArgs {
             mask_all: self.mask_all,
         }
     }
+}
 
-    fn invocation(&self, words: &[OsString], runs: bool) -> Invocation {
-        let used = &self.command[..if runs { self.command.len() } else { self.command.len().min(1) }];
-        let holds_secret =
-            self.traces.commands(used).iter().any(|(_, words)| self.training.puts_secret_in(words));
-        let is_withheld = |option: &str| holds_secret && OPTIONS_WITH_ARGUMENTS.contains(&option);
-        let mut options = Vec::new();
-        let mut words = words.iter().take_while(|word| *word != "--").map(|word| word.to_string_lossy());
-        while let Some(word) = words.next() {
-            match &*word {
-                "-o" | "--output" | "--summary" => drop(words.next()),
-                option if is_withheld(option) => drop(words.next()),
-                joined if joined.split_once('=').is_some_and(|(option, _)| is_withheld(option)) => {}
-                joined
-                    if ["-o", "--output=", "--summary="].iter().any(|option| joined.starts_with(option)) => {}
-                _ => options.push(word.into_owned()),
-            }
+/// The command line without its outputs, and without any arguments that may hold a secret.
+fn invocation(words: &[OsString], request: &Request) -> Invocation {
+    let command = request.command_to_record();
+    let is_withheld = |option: &str| command.is_none() && OPTIONS_WITH_ARGUMENTS.contains(&option);
+    let mut options = Vec::new();
+    let mut words = words.iter().take_while(|word| *word != "--").map(|word| word.to_string_lossy());
+    while let Some(word) = words.next() {
+        match &*word {
+            "-o" | "--output" | "--summary" => drop(words.next()),
+            option if is_withheld(option) => drop(words.next()),
+            joined if joined.split_once('=').is_some_and(|(option, _)| is_withheld(option)) => {}
+            joined if ["-o", "--output=", "--summary="].iter().any(|option| joined.starts_with(option)) => {}
+            _ => options.push(word.into_owned()),
         }
-        let command = used.iter().map(|word| word.to_str().map(String::from)).collect::<Option<_>>();
-        Invocation {
-            directory: std::env::current_dir().unwrap_or_default(),
-            options,
-            command: command.filter(|_| !holds_secret).unwrap_or_default(),
-        }
+    }
+    let command =
+        command.and_then(|words| words.iter().map(|word| word.to_str().map(String::from)).collect());
+    Invocation {
+        directory: std::env::current_dir().unwrap_or_default(),
+        options,
+        command: command.unwrap_or_default(),
     }
 }
 

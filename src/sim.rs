@@ -16,8 +16,8 @@ use tacit_simcore::{
 };
 
 use crate::output::{OutputFile, check_replaces_no_input, print};
-use crate::training::resolve_program;
 use crate::{Verdict, say};
+use tacit_train::resolve_program;
 
 /// What a shell adds to the number of the signal that killed a program.
 const KILLED: u8 = 128;

@@ -4,11 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use tacit_analyzer::ExecutableMemory;
-use tacit_writes::{Recording, is_hardened};
 
 use crate::say;
-use crate::training::{TrainingArgs, resolve_program};
+use crate::training::TrainingArgs;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -31,15 +29,8 @@ pub struct TraceArgs {
 }
 
 pub fn run(arguments: TraceArgs) -> Result<()> {
-    let TraceArgs { output, real_clock, command, mut training } = arguments;
-    if is_hardened(&resolve_program(&command[0])?) {
-        // Masked memory never shows them.
-        training.forget_secret_values();
-    }
-    let recording = Recording::start(&output, !real_clock && !training.drives_a_server())?;
-    let (secrets, watch) = (training.secrets(false)?, Some(recording.watch()));
-    let profile = training.train(&command, secrets, watch, ExecutableMemory::Allowed)?.profile;
-    let (index, bytes) = recording.finish(&profile)?;
+    let TraceArgs { output, real_clock, command, training } = arguments;
+    let (index, bytes) = tacit_train::trace(training.trainer(false)?, &command, &output, real_clock)?;
     say(&format!(
         "Wrote {}: {} block writes in {} instructions, {} KiB. It can reveal the secret of a program that leaks.",
         output.display(),

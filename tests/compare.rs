@@ -77,6 +77,24 @@ fn random_output_is_compared_on_the_model() {
 }
 
 #[test]
+fn a_check_that_cannot_run_is_named_and_does_not_pass() {
+    let scratch = with_program();
+    // The model runs no child process.
+    scratch.write("program.c", PROGRAM.replace("work();", "work(); if (!fork()) _exit(0); wait(0);"));
+    scratch.succeed("cc -O2 -w program.c -o program");
+    let compare = |more| {
+        scratch
+            .run(&format!("\"$TACIT\" compare --secret-file a.key {more} -o result.json -- ./program a.key"))
+    };
+    assert_eq!(compare("--other-secret b.key").status.code(), Some(1));
+    let comparison = scratch.json("result.json");
+    let dual_path = row(&comparison, "dual-path");
+    assert!(dual_path["output"] == "same" && dual_path["unchecked"][0] == "core", "{dual_path:#}");
+    assert!(row(&comparison, "--memory wait")["skipped"].is_string(), "{comparison:#}");
+    assert!(compare("").status.success());
+}
+
+#[test]
 fn bad_comparisons_are_refused() {
     let scratch = with_program();
     let cases = [

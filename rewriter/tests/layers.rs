@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 
 /// `folder` and the four stages are independent of each other, and `passes` joins them.
-const ORDER: [&str; 9] = ["options", "error", "defense", "folder", "facts", "plan", "lower", "link", "passes"];
+const ORDER: [&str; 9] =
+    ["options", "error", "defense", "folder", "facts", "plan", "lower", "link", "passes"];
 
 /// The code of a module, without its tests.
 fn code_of(path: &Path) -> String {
@@ -22,7 +23,10 @@ fn each_module_uses_only_earlier_ones() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     for entry in fs::read_dir(&source).unwrap() {
         let name = entry.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
-        assert!(ORDER.contains(&&*name) || ["lib", "specimen"].contains(&&*name), "give {name} its place in the order");
+        assert!(
+            ORDER.contains(&&*name) || ["lib", "specimen"].contains(&&*name),
+            "give {name} its place in the order"
+        );
     }
     for (position, module) in ORDER.iter().enumerate() {
         for path in code_of(&source.join(module)).split("crate::").skip(1) {

@@ -150,7 +150,8 @@ impl Run {
             let address = machine.thread.pc;
             let Some(code) = machine.tick()? else { continue };
             self.uncounted += u64::from(
-                machine.thread.pc != address || !matches!(machine.process.code[code].operation, Operation::String),
+                machine.thread.pc != address
+                    || !matches!(machine.process.code[code].operation, Operation::String),
             );
             self.defenses.try_each(|it| it.skipped(&mut self.core, code))?;
             self.defenses.follow_modules(&mut self.core)?;

@@ -12,10 +12,15 @@ use crate::specimen::Specimen;
 
 /// The masked file, and the map from the original's addresses to its own.
 fn masked<'a>(facts: &'a Facts) -> (Vec<u8>, AddressMap<'a>) {
-    let knowledge =
-        Knowledge { trained: &Trained::default(), saw_secrets: true, may_start_threads: true, copies_follow_source: false };
+    let knowledge = Knowledge {
+        trained: &Trained::default(),
+        saw_secrets: true,
+        may_start_threads: true,
+        copies_follow_source: false,
+    };
     let lowered = lower(facts, &Plan::new(facts, knowledge, true, false), Options::default());
-    let settings = Settings { name: "specimen", source_sha256: &"0".repeat(64), program: None, bind_now: false };
+    let settings =
+        Settings { name: "specimen", source_sha256: &"0".repeat(64), program: None, bind_now: false };
     let layout = Layout::new(&facts.image, &facts.linkage, false, lowered.len as u64).unwrap();
     (link(facts, &lowered, &settings).unwrap().bytes, AddressMap::new(&facts.graph, &lowered, layout.code))
 }

@@ -61,7 +61,10 @@ fn only_constants_are_read_without_decoding() {
     let facts = specimen.facts();
     let plan = Plan::new(&facts, knowing(&Trained::default()), false, true);
     let is_plain = |label| plan.actions[facts.index(label)].is_plain;
-    assert_eq!(["constant", "variable", "through_pointer", "bit_string"].map(is_plain), [true, false, false, false]);
+    assert_eq!(
+        ["constant", "variable", "through_pointer", "bit_string"].map(is_plain),
+        [true, false, false, false]
+    );
 }
 
 #[test]
@@ -87,7 +90,8 @@ fn every_variant_of_memcpy_follows_its_source_once_one_has_copied_a_secret() {
     let facts = specimen.facts();
     let plan = |stores| {
         let trained = facts.training(&["narrow"], stores);
-        let knowledge = Knowledge { copies_follow_source: true, may_start_threads: true, ..knowing(&trained) };
+        let knowledge =
+            Knowledge { copies_follow_source: true, may_start_threads: true, ..knowing(&trained) };
         Plan::new(&facts, knowledge, false, true)
     };
     assert_eq!(freshness(&facts, &plan(&[]), ["narrow_store", "wide_store"]), [Public; 2]);
@@ -114,7 +118,9 @@ fn the_generator_stays_in_a_register_that_the_code_leaves_alone() {
 fn a_library_checks_for_the_runtime_before_it_first_runs() {
     let specimen = Specimen::assemble(".globl exported; function exported; ret; end exported");
     let facts = specimen.facts();
-    let prelude =
-        |is_program| Plan::new(&facts, knowing(&Trained::default()), false, is_program).actions[facts.index("exported")].prelude;
+    let prelude = |is_program| {
+        Plan::new(&facts, knowing(&Trained::default()), false, is_program).actions[facts.index("exported")]
+            .prelude
+    };
     assert_eq!([prelude(false), prelude(true)], [Some(Prelude::RequireRuntime), None]);
 }

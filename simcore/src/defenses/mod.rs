@@ -73,7 +73,11 @@ pub(crate) fn that_change_paths(config: &crate::Config) -> Vec<Box<dyn Defense>>
 
 /// The defences of a run, in the order in which their hooks are called. Those that follow hints
 /// come first, and not at all with `options.ignore_hints`.
-pub(crate) fn choose(options: &Options, core: &mut Core, of_memory: Vec<Box<dyn Defense>>) -> Vec<Box<dyn Defense>> {
+pub(crate) fn choose(
+    options: &Options,
+    core: &mut Core,
+    of_memory: Vec<Box<dyn Defense>>,
+) -> Vec<Box<dyn Defense>> {
     let mut defenses: Vec<Box<dyn Defense>> = Vec::new();
     if !options.ignore_hints {
         defenses.push(Box::new(dual_path::DualPath::new(&options.config.dual_path)));

@@ -33,15 +33,15 @@ use self::kernel::{Files, Kernel, Signal};
 pub use self::kernel::{Overlay, anonymous_file};
 pub(crate) use self::loader::FIRST_STACK;
 pub use self::loader::Program;
+use self::memory::Memory;
 pub(crate) use self::memory::Notice;
+use self::process::Process;
 pub use self::state::Access;
 pub(crate) use self::state::Checkpoint;
-use self::memory::Memory;
-use self::process::Process;
 use self::state::{Journal, State};
-use self::thread::Thread;
 use self::symbols::Origin;
 pub use self::symbols::{MappedModule, Site};
+use self::thread::Thread;
 pub(crate) use self::thunk::writes;
 use self::xsave::Layout;
 use crate::error::{Error, Result};
@@ -257,7 +257,7 @@ impl Machine {
                 const CARRY: u64 = 1;
                 cpu.set_rflags(CARRY | cpu[word::DIRECTION] << 10);
                 let value = self.kernel.random.random();
-self.state().set_first_operand(instruction, value);
+                self.state().set_first_operand(instruction, value);
             }
             M::Wrfsbase => cpu[word::FS] = cpu.get(instruction.op0_register()),
             M::Wrgsbase => cpu[word::GS] = cpu.get(instruction.op0_register()),

@@ -119,7 +119,9 @@ impl State<'_> {
 
     #[inline(always)]
     pub(super) fn save_words(&mut self, words: &[u8]) {
-        self.journal.old_values.extend(words.iter().map(|&word| OldValue { place: word.into(), value: self.cpu[word] }));
+        self.journal
+            .old_values
+            .extend(words.iter().map(|&word| OldValue { place: word.into(), value: self.cpu[word] }));
     }
 
     /// Reads memory into the operand buffer.

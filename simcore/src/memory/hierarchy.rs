@@ -42,7 +42,8 @@ impl Hierarchy {
 
     /// The counts since the last call.
     pub fn take_counts(&mut self) -> Counts {
-        let caches = self.caches.counts().map(|(level, it)| (format!("{level:?}").to_lowercase(), std::mem::take(it)));
+        let caches =
+            self.caches.counts().map(|(level, it)| (format!("{level:?}").to_lowercase(), std::mem::take(it)));
         Counts {
             caches: caches.collect(),
             tlb: std::mem::take(&mut self.tlbs.counts),

@@ -52,7 +52,10 @@ fn a_line_comes_from_the_nearest_level_that_holds_it() {
     assert_eq!(driver.read(0), u64::from(l2 - l1d.latency));
 
     let counts = driver.memory.take_counts();
-    assert_eq!((counts.caches["l1d"].misses, counts.dram.reads), (u64::from(l1d.ways) + 2, u64::from(l1d.ways) + 1));
+    assert_eq!(
+        (counts.caches["l1d"].misses, counts.dram.reads),
+        (u64::from(l1d.ways) + 2, u64::from(l1d.ways) + 1)
+    );
     assert_eq!(driver.memory.take_counts().dram.reads, 0);
 }
 

@@ -183,7 +183,9 @@ impl Core {
     #[inline(never)]
     fn read_code_line(&mut self, cause: CodeId, line: u64) -> bool {
         let request = Request { line, purpose: Purpose::Fetch, tag: self.front_end.tag, cause };
-        let Some((page, delay)) = self.memory.tlbs.translate(Side::Instruction, &request) else { return false };
+        let Some((page, delay)) = self.memory.tlbs.translate(Side::Instruction, &request) else {
+            return false;
+        };
         self.front_end.tag.stamp = self.front_end.tag.merge(page.tag).stamp;
         if delay > 0 || self.memory.caches.awaits(Level::L1I, line) {
             self.front_end.resumes_at = self.cycle + u64::from(delay);

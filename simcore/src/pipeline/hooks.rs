@@ -186,7 +186,11 @@ impl Defenses {
     /// Reports the modules that came and went since the last call.
     #[inline]
     pub fn follow_modules(&mut self, core: &mut Core) -> Result<()> {
-        if self.code_version == core.machine.process.code_version { Ok(()) } else { self.report_modules(core) }
+        if self.code_version == core.machine.process.code_version {
+            Ok(())
+        } else {
+            self.report_modules(core)
+        }
     }
 
     #[cold]

@@ -229,7 +229,11 @@ impl Core {
         let purpose = if loaded.page.uncacheable { Purpose::Uncached } else { Purpose::Load };
         let mut trainer = Some(instruction.address).filter(|_| purpose == Purpose::Load);
         let mut ask = |line| {
-            match self.memory.caches.read(Request { line, purpose, ..request }, trainer.take(), &mut self.observer) {
+            match self.memory.caches.read(
+                Request { line, purpose, ..request },
+                trainer.take(),
+                &mut self.observer,
+            ) {
                 Lookup::Hit(tag) => loaded.line_tag = loaded.line_tag.merge(tag),
                 Lookup::Miss => {
                     self.loads.awaited_lines.push((line, id));

@@ -120,7 +120,8 @@ impl Core {
 
     /// Ends the program where it stands.
     pub fn halt(&mut self, exit: Exit) {
-        (self.machine.process.exit, self.is_running, self.front_end.flow) = (Some(exit), false, Flow::Stopped);
+        (self.machine.process.exit, self.is_running, self.front_end.flow) =
+            (Some(exit), false, Flow::Stopped);
     }
 
     pub fn is_running(&self) -> bool {
@@ -142,7 +143,10 @@ impl Core {
         self.rename(defenses);
         self.fetch(defenses);
         if self.cycle - self.last_commit > DEADLOCK_CYCLES {
-            return Err(Error::Deadlock { place: self.machine.describe(self.machine.thread.pc), cycle: self.cycle });
+            return Err(Error::Deadlock {
+                place: self.machine.describe(self.machine.thread.pc),
+                cycle: self.cycle,
+            });
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use crate::specimen::Specimen;
 
 fn live_at(facts: &Facts, label: &str) -> Registers {
     let block = facts.block(label);
-    facts.liveness.through(&facts.graph, block)[facts.index(label) - facts.graph.blocks[block].instructions.start]
+    facts.liveness.through(&facts.graph, block)
+        [facts.index(label) - facts.graph.blocks[block].instructions.start]
 }
 
 #[test]
@@ -77,7 +78,8 @@ fn the_registers_of_avx_512_are_told_from_their_namesakes() {
          end main",
     );
     let facts = specimen.facts();
-    let live = |label| live_at(&facts, label) & (Registers::VECTORS | Registers::OPMASKS) - Registers::AT_RETURN;
+    let live =
+        |label| live_at(&facts, label) & (Registers::VECTORS | Registers::OPMASKS) - Registers::AT_RETURN;
     let sources = Registers::from(Vector(30)) | Vector(31);
     assert_eq!(live("start"), sources);
     assert_eq!(live("whole"), sources | Opmask(3));

@@ -10,7 +10,9 @@ fn is_private(source: &str) -> bool {
 #[test]
 fn a_frame_is_private_until_its_address_is_taken() {
     let with = |middle| {
-        is_private(&format!("function main; sub rsp, 24; store: mov [rsp], rdi; {middle}; add rsp, 24; ret; end main"))
+        is_private(&format!(
+            "function main; sub rsp, 24; store: mov [rsp], rdi; {middle}; add rsp, 24; ret; end main"
+        ))
     };
     assert!(with("mov rax, [rsp + 8]"));
     for escape in ["lea rdi, [rsp + 8]", "mov rdi, rsp", "mov [rdi], rsp", "push rsp; pop rdi"] {
@@ -21,7 +23,9 @@ fn a_frame_is_private_until_its_address_is_taken() {
 #[test]
 fn rbp_addresses_the_frame_only_where_it_is_a_frame_pointer() {
     let with = |setter| {
-        is_private(&format!("function main; push rbp; {setter}; store: mov [rbp - 8], rdi; pop rbp; ret; end main"))
+        is_private(&format!(
+            "function main; push rbp; {setter}; store: mov [rbp - 8], rdi; pop rbp; ret; end main"
+        ))
     };
     assert!(with("mov rbp, rsp") && !with("mov rbp, rsi"));
 }

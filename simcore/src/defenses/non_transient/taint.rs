@@ -80,7 +80,8 @@ impl Tracker {
             Some(is_secret) => is_secret || is_marked && self.clean.is_none(),
             None if is_marked => {
                 let mut lines = lines_of(&bytes_of(load));
-                !(self.is_clean(load) && lines.all(|line| CleanWords::are_attached(&mut core.memory.caches, line)))
+                !(self.is_clean(load)
+                    && lines.all(|line| CleanWords::are_attached(&mut core.memory.caches, line)))
             }
             None => false,
         };

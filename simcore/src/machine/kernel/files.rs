@@ -276,7 +276,9 @@ impl Machine {
     }
 
     fn memory_file(&mut self, flags: u32) -> Reply {
-        self.process.files.add(Descriptor::new(anonymous_file()?, "memfd".into(), flags & MFD_CLOEXEC != 0), 0)
+        self.process
+            .files
+            .add(Descriptor::new(anonymous_file()?, "memfd".into(), flags & MFD_CLOEXEC != 0), 0)
     }
 
     fn names_program(&mut self, path: u64) -> bool {

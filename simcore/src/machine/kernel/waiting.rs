@@ -94,7 +94,9 @@ impl Machine {
                 ready += 1;
             }
         }
-        sets.into_iter().zip(&bits).try_for_each(|(address, bits)| self.process.memory.write(address, bits))?;
+        sets.into_iter()
+            .zip(&bits)
+            .try_for_each(|(address, bits)| self.process.memory.write(address, bits))?;
         Ok(ready)
     }
 }

@@ -62,7 +62,10 @@ impl Author<'_> {
         if memory_operand(&instruction).is_some() {
             let is_small = instruction.memory_size().size() <= 8 && Form::of(&instruction) != Form::InPlace;
             let memory = match self.rng.random_range(0..3) {
-                0 if is_small => Memory::at(Register::RSP, self.rng.random_range(0..FRAME_BYTES as i64 - 8) + self.pushed as i64),
+                0 if is_small => Memory::at(
+                    Register::RSP,
+                    self.rng.random_range(0..FRAME_BYTES as i64 - 8) + self.pushed as i64,
+                ),
                 1 if is_small => Memory::at(BASE.full(), self.rng.random_range(0..96)),
                 _ => Memory::at(BASE.full(), 32 * self.rng.random_range(0..3)),
             };
@@ -75,7 +78,8 @@ impl Author<'_> {
             && !effects.writes.intersects(Registers::from(BASE) | Gpr::RSP)
             && !effects.reads.intersects(self.undefined);
         if fits && encoder.encode(&instruction, 0).is_ok() {
-            self.undefined = (self.undefined - effects.kills) | Registers::flags(instruction.rflags_undefined());
+            self.undefined =
+                (self.undefined - effects.kills) | Registers::flags(instruction.rflags_undefined());
             let bytes: Vec<_> = encoder.take_buffer().iter().map(u8::to_string).collect();
             self.line(format!(".byte {} # {instruction}", bytes.join(",")));
         }
@@ -108,7 +112,10 @@ impl Author<'_> {
                 }
                 1 => {
                     // The count lies above the part of the frame that other instructions use.
-                    let (head, count) = (self.label(), format!("qword ptr [rsp + {}]", FRAME_BYTES + self.pushed + 8 * depth));
+                    let (head, count) = (
+                        self.label(),
+                        format!("qword ptr [rsp + {}]", FRAME_BYTES + self.pushed + 8 * depth),
+                    );
                     self.line(format!("mov {count}, 3; {head}:"));
                     self.statements(function, depth + 1);
                     self.line(format!("sub {count}, 1; jnz {head}"));
@@ -172,9 +179,16 @@ fn calling(code: &[u8], entry: usize, machine: &Machine) -> Assembler {
 /// A training that ran some of the blocks, and saw secrets at some instructions.
 fn random_training(facts: &Facts, rng: &mut StdRng) -> Trained {
     let [ran, secret] = [(); 2].map(|()| *[0.0, 0.1, 0.7, 1.0].choose(rng).unwrap());
-    let blocks = (0..facts.graph.blocks.len()).filter(|_| rng.random_bool(ran)).map(|block| facts.run_of(block)).collect();
+    let blocks = (0..facts.graph.blocks.len())
+        .filter(|_| rng.random_bool(ran))
+        .map(|block| facts.run_of(block))
+        .collect();
     let stores = facts.graph.instructions.iter().filter(|_| rng.random_bool(secret));
-    Trained { blocks, secret_stores: stores.map(|instruction| (instruction.ip(), 1)).collect(), ..Trained::default() }
+    Trained {
+        blocks,
+        secret_stores: stores.map(|instruction| (instruction.ip(), 1)).collect(),
+        ..Trained::default()
+    }
 }
 
 /// Returns whether the masked run left new masks on the operands.
@@ -187,14 +201,22 @@ fn check_function(facts: &Facts, source: &str, machine: &Machine, rng: &mut StdR
     let mut expected = machine.run(&calling(original, 0, machine), &start).0;
 
     let trained = random_training(facts, rng);
-    let knowledge = Knowledge { trained: &trained, saw_secrets: true, may_start_threads: rng.random(), copies_follow_source: false };
+    let knowledge = Knowledge {
+        trained: &trained,
+        saw_secrets: true,
+        may_start_threads: rng.random(),
+        copies_follow_source: false,
+    };
     let options = Options {
         level: *[Level::Fast, Level::Base, Level::Enhanced].choose(rng).unwrap(),
         generator: *[Generator::Aes, Generator::Xorshift].choose(rng).unwrap(),
         mask_all: rng.random_bool(0.2),
     };
     let lowered = lower(facts, &Plan::new(facts, knowledge, options.mask_all, true), options);
-    assert!([Outcome::Unsupported, Outcome::Failed].iter().all(|&it| lowered.with_outcome(it).next().is_none()), "{source}");
+    assert!(
+        [Outcome::Unsupported, Outcome::Failed].iter().all(|&it| lowered.with_outcome(it).next().is_none()),
+        "{source}"
+    );
     let map = AddressMap::new(&facts.graph, &lowered, NewAddress::new(0));
     let entry = map.of_block(facts.block("f0")).get() as usize;
 
@@ -225,8 +247,14 @@ fn generated_functions_give_the_same_results_under_any_plan() {
     let programs = 5 * setting("TACIT_TEST_ROUNDS", 40) as usize;
     let mut with_new_masks = 0;
     for _ in 0..programs {
-        let mut author =
-            Author { samples: &samples, rng: &mut rng, source: ".globl f0\n".into(), labels: 0, undefined: Registers::NONE, pushed: 0 };
+        let mut author = Author {
+            samples: &samples,
+            rng: &mut rng,
+            source: ".globl f0\n".into(),
+            labels: 0,
+            undefined: Registers::NONE,
+            pushed: 0,
+        };
         (0..FUNCTIONS).for_each(|number| author.function(number));
         let source = author.source;
         let specimen = Specimen::assemble(&source);

@@ -264,7 +264,9 @@ fn check(mut case: Case, machine: &Machine, capstone: &Capstone, rng: &mut StdRn
 }
 
 fn host_can_mask() -> bool {
-    let can = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("aes") && is_x86_feature_detected!("bmi2");
+    let can = is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("aes")
+        && is_x86_feature_detected!("bmi2");
     if !can {
         eprintln!("skipped: masking needs AVX2, AES-NI and BMI2");
     }

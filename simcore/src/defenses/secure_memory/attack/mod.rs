@@ -152,7 +152,9 @@ impl Attacker {
     fn evict(&self, core: &mut Core, act: Act, write_back: bool) -> Result<()> {
         let cause = core.machine.fetch(core.machine.thread.pc).unwrap_or_default();
         let request = |line| Request { line, purpose: Purpose::Store, tag: Tag::default(), cause };
-        self.reach(act)?.into_iter().for_each(|line| core.memory.caches.flush(request(line), &mut core.observer));
+        self.reach(act)?
+            .into_iter()
+            .for_each(|line| core.memory.caches.flush(request(line), &mut core.observer));
         for line in self.targets(act)?.into_iter().filter(|_| write_back) {
             if core.machine.process.memory.read(line * LINE, &mut [0]).is_err() {
                 let problem = format!("nothing can be read at {:#x}; name mapped memory", line * LINE);

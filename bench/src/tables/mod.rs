@@ -1,0 +1,10 @@
+//! One module for each part of `docs/figures.md`. Its `print` measures that part.
+
+pub mod analysis;
+pub mod branch_traces;
+pub mod dual_path;
+pub mod masking;
+pub mod non_transient;
+pub mod secure_memory;
+pub mod sim_accuracy;
+pub mod sim_speed;

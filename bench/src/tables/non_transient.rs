@@ -1,0 +1,94 @@
+//! Measures non-transient on the core model.
+
+use anyhow::Result;
+
+use crate::runner::Runner;
+use crate::table;
+
+const PREPARE: &str = r#"
+    cc -O2 "$SAMPLES/non-transient/openssl.c" -o openssl -lcrypto
+    cp "$(command -v oathtool)" "$(command -v sha256sum)" .
+    seq 10000 > public
+    for key in training measured; do
+        openssl genrsa 1024 | openssl rsa -traditional -outform DER -out $key.der
+        openssl rand -out $key.key 32
+        openssl rand -hex -out $key.hex 20
+    done"#;
+
+struct Workload {
+    name: &'static str,
+    secret: &'static str,
+    /// `KEY` stands for the key file's stem, here and in `secret`.
+    command: &'static str,
+    extent: &'static str,
+}
+
+const WORKLOADS: [Workload; 4] = [
+    Workload {
+        name: "OpenSSL RSA-1024",
+        secret: "--secret-file KEY.der",
+        command: "openssl rsa KEY.der 2",
+        extent: "--region rsa",
+    },
+    Workload {
+        name: "OpenSSL AES-128-CBC",
+        secret: "--secret-file KEY.key",
+        command: "openssl aes KEY.key 60",
+        extent: "--region aes --warm-up 30k",
+    },
+    Workload {
+        name: "`oathtool`, whole run",
+        secret: "--secret-file KEY.hex",
+        command: "oathtool --totp --now 2020-01-01 @KEY.hex",
+        extent: "",
+    },
+    Workload { name: "`sha256sum`, no secret", secret: "", command: "sha256sum public", extent: "" },
+];
+
+/// A heading, the hardened folder, and the options of `tacit sim`.
+const COLUMNS: [(&str, &str, &str); 6] = [
+    ("Full", "marked", ""),
+    ("Full, no cache bits", "marked", "--set non_transient.cache_bits=false"),
+    ("Stalls", "marked", "--set non_transient.dummy_values=false"),
+    (
+        "Stalls, no cache bits",
+        "marked",
+        "--set non_transient.dummy_values=false --set non_transient.cache_bits=false",
+    ),
+    ("Light", "marked", "--policy context-light"),
+    ("Light, public stack", "public-stack", "--policy context-light"),
+];
+
+/// Each run must print what the original prints natively.
+fn cycles(runner: &Runner, workload: &Workload, folder: &str, options: &str) -> Result<f64> {
+    let command = workload.command.replace("KEY", "measured");
+    let extent = workload.extent;
+    // Paths of one length, so that they take the same time to handle.
+    let script = format!(
+        "rm -rf run; cp -r {folder} run; $TACIT sim -q {extent} {options} --stats stats.json -- run/{command}"
+    );
+    runner.cycles(&script, &runner.run(&format!("./{command}"))?)
+}
+
+fn print_row(runner: &Runner, workload: &Workload) -> Result<()> {
+    let Workload { name, secret, command, .. } = workload;
+    let program = command.split(' ').next().unwrap_or_default();
+    runner.run(&format!("rm -rf original marked public-stack; mkdir original; cp {program} original"))?;
+    for output in ["-o marked", "-o public-stack --public-stack"] {
+        let harden = format!("$TACIT harden --defense non-transient {secret} {output} -- ./{command}");
+        runner.run(&harden.replace("KEY", "training"))?;
+    }
+    let baseline = cycles(runner, workload, "original", "")?;
+    let mut cells = vec![baseline.to_string()];
+    for (_, folder, options) in COLUMNS {
+        cells.push(format!("{:.1}%", 100.0 * (cycles(runner, workload, folder, options)? / baseline - 1.0)));
+    }
+    table::named_row(name, cells);
+    Ok(())
+}
+
+pub fn print(runner: &Runner) -> Result<()> {
+    runner.run(PREPARE)?;
+    table::heading(&[&["Workload", "Cycles"][..], &COLUMNS.map(|column| column.0)].concat());
+    WORKLOADS.iter().try_for_each(|workload| print_row(runner, workload))
+}

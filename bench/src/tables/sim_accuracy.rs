@@ -1,0 +1,115 @@
+//! Compares the `zen3` preset's cycles with the host's, for every primitive in `samples/workloads`.
+//!
+//! A virtual machine has no counters, so a chain of dependent adds gives the clock rate. Other work
+//! only ever slows a run down, so the quickest of many counts.
+
+use std::arch::asm;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::measure::{lowest, mean, processor, timed};
+use crate::runner::{Runner, output_of};
+use crate::table;
+use crate::workloads::{self, LIBRARIES, loop_nanoseconds};
+
+const NATIVE_RUNS: usize = 40;
+const NATIVE_NANOSECONDS: f64 = 1e7;
+const SIMULATED_NANOSECONDS: f64 = 2e5;
+
+fn host_is_zen3() -> bool {
+    let field = |name| processor(name)?.parse().ok();
+    matches!((field("cpu family"), field("model")), (Some(0x19u32), Some(0x00..=0x0f | 0x20..=0x5f)))
+}
+
+fn gigahertz() -> f64 {
+    const TURNS: u64 = 2000;
+    const ADDS: u64 = 200;
+    let start = Instant::now();
+    // SAFETY: it changes only the two registers that it is given.
+    unsafe {
+        asm!("2:", ".rept {adds}", "add {sum}, {turns}", ".endr", "dec {turns}", "jnz 2b",
+            adds = const ADDS, sum = inout(reg) 0u64 => _, turns = inout(reg) TURNS => _, options(nomem, nostack));
+    }
+    (TURNS * ADDS) as f64 / start.elapsed().as_nanos() as f64
+}
+
+struct Row {
+    name: String,
+    /// Those of a short and a long run. Their difference leaves out the cold start.
+    rounds: [u64; 2],
+    /// Their CPU time, in nanoseconds.
+    quickest: [f64; 2],
+}
+
+fn run_natively(runner: &Runner, name: &str, rounds: u64) -> Result<std::process::Output> {
+    output_of(&mut runner.command(&workloads::command(runner, name, rounds)))
+}
+
+impl Row {
+    fn new(runner: &Runner, name: String) -> Result<Self> {
+        let [round] = lowest(3, || Ok([loop_nanoseconds(run_natively(runner, &name, 4)?.stderr)? / 4.0]))?;
+        let rounds = (NATIVE_NANOSECONDS / round).ceil() as u64;
+        Ok(Self { name, rounds: [1, 1 + rounds], quickest: [f64::MAX; 2] })
+    }
+
+    fn native_nanoseconds(&self) -> f64 {
+        (self.quickest[1] - self.quickest[0]) / (self.rounds[1] - self.rounds[0]) as f64
+    }
+
+    fn simulated_cycles(&self, runner: &Runner) -> Result<f64> {
+        let cycles = |rounds| {
+            let command = workloads::command(runner, &self.name, rounds);
+            let (statistics, errors) = runner.simulate(&command, runner.options_for("zen3")?)?;
+            anyhow::Ok(loop_nanoseconds(errors)? * statistics.gigahertz)
+        };
+        let rounds = (SIMULATED_NANOSECONDS / self.native_nanoseconds()).ceil() as u64;
+        let warm_up = rounds.div_ceil(2);
+        Ok((cycles(warm_up + rounds)? - cycles(warm_up)?) / rounds as f64)
+    }
+}
+
+/// Each program lists its primitives in its usage.
+fn names(runner: &Runner) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for (program, _) in LIBRARIES {
+        let usage = String::from_utf8(runner.command(&[runner.path(program)]).output()?.stderr)?;
+        let (_, primitives) = usage.split_once("primitives:").context("the usage lists no primitives")?;
+        names.extend(primitives.split_whitespace().map(|primitive| format!("{program} {primitive}")));
+    }
+    Ok(names)
+}
+
+pub fn print(runner: &Runner) -> Result<()> {
+    if !host_is_zen3() {
+        println!("Skipped: this machine is not a Zen 3.");
+        return Ok(());
+    }
+    workloads::build(runner)?;
+    let wanted = names(runner)?.into_iter().filter(|name| runner.wants(name));
+    let mut rows: Vec<_> = wanted.map(|name| Row::new(runner, name)).collect::<Result<_>>()?;
+    let mut clock = 0f64;
+    // Each row's runs are spread over the whole time, so that some find the machine quiet.
+    for _ in 0..NATIVE_RUNS {
+        for row in &mut rows {
+            clock = clock.max(gigahertz());
+            for (rounds, quickest) in row.rounds.into_iter().zip(&mut row.quickest) {
+                *quickest = quickest.min(1e9 * timed(|| run_natively(runner, &row.name, rounds))?.0.cpu);
+            }
+        }
+    }
+    table::heading(&["Workload", "Native cycles a round", "Simulated", "Error"]);
+    let mut errors = Vec::new();
+    for row in &rows {
+        let native = row.native_nanoseconds() * clock;
+        let simulated = row.simulated_cycles(runner)?;
+        let error = 100.0 * (simulated / native - 1.0);
+        table::named_row(
+            &row.name,
+            [format!("{native:.0}"), format!("{simulated:.0}"), format!("{error:+.1}%")],
+        );
+        errors.push(error.abs());
+    }
+    println!("\nMean absolute error {:.1}%, with the host at {clock:.2} GHz.", mean(&errors));
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! The defences to compare, and what each claims to close.
+
+use serde::{Deserialize, Serialize};
+
+/// The four kinds that analysis finds, then two to which any program with a secret is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Leak {
+    Collision,
+    Branch,
+    Address,
+    Latency,
+    Speculation,
+    Tampering,
+}
+
+impl Leak {
+    pub const FOUND: [Self; 4] = [Self::Collision, Self::Branch, Self::Address, Self::Latency];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+pub struct Candidate {
+    pub name: &'static str,
+    /// For `tacit harden --defense`.
+    pub defense: Option<&'static str>,
+    /// For `tacit sim`.
+    pub core_options: &'static [&'static str],
+    pub answers: &'static [Leak],
+    /// The kind without which there is nothing for it to do.
+    pub needs: Option<Leak>,
+}
+
+impl Candidate {
+    const fn rewriting(defense: &'static str, answers: &'static [Leak], needs: Option<Leak>) -> Self {
+        Self { name: defense, defense: Some(defense), core_options: &[], answers, needs }
+    }
+
+    const fn hardware(
+        name: &'static str,
+        core_options: &'static [&'static str],
+        answers: &'static [Leak],
+    ) -> Self {
+        Self { name, defense: None, core_options, answers, needs: None }
+    }
+
+    /// Whether its runs on the model are compared between two secrets.
+    pub fn is_observed_on_core(&self) -> bool {
+        !self.answers.contains(&Leak::Tampering) && !self.works_natively()
+    }
+
+    /// Whether today's processors enforce all of it.
+    pub fn works_natively(&self) -> bool {
+        self.defense == Some("mask")
+    }
+}
+
+pub const ORIGINAL: Candidate = Candidate::hardware("original", &[], &[]);
+
+pub const CANDIDATES: [Candidate; 9] = {
+    use Leak::*;
+    [
+        Candidate::rewriting("mask", &[Collision], Some(Collision)),
+        Candidate::rewriting("dual-path", &[Branch], Some(Branch)),
+        Candidate::rewriting("branch-trace", &[Speculation], None),
+        Candidate::rewriting("non-transient", &[Speculation], None),
+        Candidate::rewriting("mask,branch-trace,non-transient", &[Collision, Speculation], Some(Collision)),
+        Candidate::rewriting("dual-path,branch-trace,non-transient", &[Branch, Speculation], Some(Branch)),
+        Candidate::hardware("--policy no-speculation", &["--policy", "no-speculation"], &[Speculation]),
+        // Counter-mode encryption never repeats a ciphertext.
+        Candidate::hardware("--memory wait", &["--memory", "wait"], &[Collision, Tampering]),
+        Candidate::hardware("--memory poison", &["--memory", "poison"], &[Collision, Tampering]),
+    ]
+};

@@ -1,0 +1,188 @@
+//! From a program to a hardened folder: trains or reads profiles, rewrites, records branch traces, installs.
+
+mod branch_traces;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use branch_traces::Recorder;
+pub use branch_traces::{FurtherInput, TraceOptions};
+use tacit_analyzer::ExecutableMemory;
+use tacit_profile::Record;
+use tacit_rewriter::{Defense, Defenses, Destination, Invocation, Job, Options, Summary};
+use tacit_rewriter::{check_can_harden, harden_knowing};
+use tacit_train::{Trainer, resolve_program, uninterruptibly};
+
+/// Each message is one line: the cause, then the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The program cannot be trained on.
+    #[error(transparent)]
+    Training(#[from] tacit_train::Error),
+    /// A profile cannot be read or merged.
+    #[error(transparent)]
+    Profile(#[from] tacit_profile::Error),
+    /// The program or the folder is refused.
+    #[error(transparent)]
+    Folder(#[from] tacit_rewriter::Error),
+    /// A module cannot be rewritten.
+    #[error(transparent)]
+    Rewriting(#[from] tacit_rewriter::Failure),
+    /// Branch traces cannot be recorded.
+    #[error(transparent)]
+    Traces(#[from] tacit_branch_trace::Error),
+    /// What the program reads from a descriptor cannot be given to it a second time.
+    #[error("cannot keep the program's input for its later runs; give it as a file: {0}")]
+    Input(std::io::Error),
+    /// The parts of the request do not fit together.
+    #[error("{0}")]
+    Request(String),
+}
+
+fn refuse<T>(reason: impl Into<String>) -> Result<T, Error> {
+    Err(Error::Request(reason.into()))
+}
+
+/// What to harden, and how.
+#[non_exhaustive]
+pub struct Request {
+    /// The program and its arguments. With `profiles` it may be empty.
+    pub command: Vec<OsString>,
+    /// What to apply.
+    pub defenses: Defenses,
+    /// For masking.
+    pub options: Options,
+    /// For non-transient: whether the stacks stay unmarked.
+    pub public_stack: bool,
+    /// Profiles to use in place of training.
+    pub profiles: Vec<PathBuf>,
+    /// Libraries that training did not load.
+    pub libraries: Vec<PathBuf>,
+    /// For training, and for recording branch traces.
+    pub trainer: Trainer,
+    /// For branch-trace.
+    pub traces: TraceOptions,
+}
+
+/// A folder that has been installed.
+#[non_exhaustive]
+pub struct Hardened {
+    /// The hardened program, within the folder.
+    pub program: PathBuf,
+    /// What was done, and what is left unprotected.
+    pub summary: Summary,
+}
+
+impl Request {
+    /// With default settings, and no secret named.
+    pub fn new(command: Vec<OsString>, defenses: Defenses) -> Self {
+        Self {
+            command,
+            defenses,
+            options: Options::default(),
+            public_stack: false,
+            profiles: Vec::new(),
+            libraries: Vec::new(),
+            trainer: Trainer::default(),
+            traces: TraceOptions::default(),
+        }
+    }
+
+    fn trains(&self) -> bool {
+        self.profiles.is_empty() && !self.options.mask_all
+    }
+
+    fn records_branches(&self) -> bool {
+        self.defenses.has(Defense::BranchTrace)
+    }
+
+    /// The part of the command that matters: its arguments do only if the program is run.
+    fn used_command(&self) -> &[OsString] {
+        let runs = self.trains() || self.records_branches();
+        &self.command[..if runs { self.command.len() } else { self.command.len().min(1) }]
+    }
+
+    /// The command for the manifest, or `None` if the arguments of any run may hold a secret.
+    pub fn command_to_record(&self) -> Option<&[OsString]> {
+        let commands = self.traces.commands(self.used_command());
+        let holds_secret = commands.iter().any(|(_, words)| self.trainer.puts_secret_in(words));
+        (!holds_secret).then(|| self.used_command())
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        if let Some(other) = self.defenses.iter().find(|&it| self.options.mask_all && it != Defense::Mask) {
+            return refuse(format!(
+                "{other} needs training, which --mask-all skips; leave out one or the other"
+            ));
+        }
+        if self.traces.is_used() && !self.records_branches() {
+            return refuse(
+                "an option for branch traces is given without that defence; add --defense branch-trace",
+            );
+        }
+        if self.public_stack && !self.defenses.has(Defense::NonTransient) {
+            return refuse("--public-stack is given without its defence; add --defense non-transient");
+        }
+        if !self.trains() && !self.records_branches() && self.trainer.names_a_secret() {
+            return refuse(
+                "secrets are named for training, which --profile and --mask-all skip; leave out one or the other",
+            );
+        }
+        Ok(())
+    }
+
+    /// The merged profiles. Without any, the result only names the program.
+    fn stored_record(&self) -> Result<Record, Error> {
+        let mut merged =
+            self.command.first().map(|name| resolve_program(name)).transpose()?.map(Record::untrained);
+        for path in &self.profiles {
+            let record = Record::load(path)?;
+            record.profile.check_modules_unchanged()?;
+            match &mut merged {
+                Some(merged) => merged.merge(record)?,
+                None => merged = Some(record),
+            }
+        }
+        merged.map_or_else(|| refuse("no program was given; name it after --"), Ok)
+    }
+}
+
+/// Writes the hardened folder `output`, whole or not at all. `invocation` goes into its manifest.
+/// All that can be refused cheaply is refused before training.
+pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Result<Hardened, Error> {
+    request.check()?;
+    let mut record = request.stored_record()?;
+    check_can_harden(&record.profile.program)?;
+    let destination = Destination::check(output)?;
+    let recorder = request.records_branches().then(|| Recorder::new(request)).transpose()?;
+    if request.trains() {
+        // Training should take the paths that the hardened program will.
+        let memory = if request.defenses.has(Defense::Mask) {
+            ExecutableMemory::Denied
+        } else {
+            ExecutableMemory::Allowed
+        };
+        record = match &recorder {
+            Some(recorder) => recorder.train(memory)?,
+            None => request.trainer.train(&request.command, memory)?,
+        };
+    }
+    // A program may act on the name that it is started by, so a link's name is kept.
+    let started_as = request.command.first().map_or(record.profile.program.as_path(), Path::new);
+    let job = Job {
+        name: started_as.file_name().unwrap_or_default().to_owned(),
+        libraries: request.libraries.clone(),
+        defenses: request.defenses.clone(),
+        options: request.options,
+        public_stack: request.public_stack,
+        invocation,
+        profile: record.profile,
+    };
+    let mut draft = harden_knowing(&job, &record.conduct)?;
+    if let Some(recorder) = recorder {
+        recorder.apply(&mut draft)?;
+    }
+    let summary = uninterruptibly(|| draft.install(&destination))?;
+    Ok(Hardened { program: output.join(&job.name), summary })
+}
