@@ -52,7 +52,7 @@ lint: test-packages
 	cargo fmt --all --check
 	@# Linting links nothing, so libFuzzer need not be built.
 	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --workspace --all-targets --locked -- -D warnings
-	git ls-files 'samples/*.c' tests/same/calls/calls.c tests/same/glibcs/version.c | \
+	git ls-files 'samples/*.c' tests/same/calls/calls.c tests/same/glibcs/version.c tests/released/program.c | \
 	    xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples -Isamples/behaviour
 	scripts/lint-python
 
@@ -64,7 +64,7 @@ test-kernel-module: build
 
 # Opens the files of the released tacit with today's, and compiles its src/ against today's crates.
 test-released: build
-	@$(INSTALL) git openssl
+	@$(INSTALL) git jq openssl
 	scripts/check-released $(TACIT) target/released
 
 # Each target below prints one part of docs/figures.md. TABLES chooses within it, as in `make bench TABLES=variants`.

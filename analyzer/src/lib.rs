@@ -32,6 +32,7 @@ pub use training::{Failure, Training};
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error(transparent)]
     Tracer(#[from] tacit_pintools::Error),

@@ -12,6 +12,7 @@ use crate::Error;
 const CLASS_OFFSET: usize = 4;
 const MACHINE_OFFSET: usize = 18;
 
+/// Fails, and names the cause, unless the file is a program that can be traced.
 pub fn check_program(path: &Path) -> Result<(), Error> {
     let problem = if path.to_str().is_none() {
         Some("has a path that is not UTF-8, which a profile cannot hold; rename it".into())

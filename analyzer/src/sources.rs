@@ -21,20 +21,26 @@ const MAX_HEX_FILE_BYTES: u64 = 1 << 20;
 /// What the user calls secret. `tacit_classify` always counts.
 #[derive(Clone, Default)]
 pub struct Secrets {
+    /// Files, however the program opens them.
     pub files: Vec<SecretFile>,
     /// Descriptors that the program inherits from this process.
     pub descriptors: Vec<i32>,
+    /// Names of environment variables.
     pub variables: Vec<OsString>,
     /// Positions in the program's `argv`.
     pub arguments: Vec<u64>,
+    /// Bytes to look for.
     pub values: Vec<SecretValue>,
+    /// Whether random numbers are secret.
     pub random: Randomness,
     /// Functions whose results are public.
     pub declassified: Vec<String>,
 }
 
+/// A file whose bytes are secret when the program reads or maps them.
 #[derive(Clone, Debug)]
 pub struct SecretFile {
+    /// Any path to it.
     pub path: PathBuf,
     /// The whole file if `None`.
     pub bytes: Option<Range<u64>>,
@@ -64,16 +70,19 @@ impl SecretValue {
     }
 }
 
+/// Whether random numbers from the kernel or the processor are secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Randomness {
+    /// They are not.
     #[default]
     Public,
+    /// They are, and a program that draws none is no error.
     SecretIfUsed,
     /// Secret, and it is an error if the program draws none.
     Secret,
 }
 
-enum Place {
+enum Provenance {
     File { id: FileId, bytes: Range<u64>, streamed: u64 },
     Variable(OsString),
     Argument(u64),
@@ -83,7 +92,7 @@ enum Place {
 }
 
 pub struct Source {
-    place: Place,
+    place: Provenance,
     /// For messages.
     pub name: String,
     pub taint: Taint,
@@ -107,7 +116,7 @@ impl Sources {
         };
         for SecretFile { path, bytes } in &secrets.files {
             let id = identify(path).map_err(|cause| Error::SecretFile { path: path.clone(), cause })?;
-            let place = Place::File { id, bytes: bytes.clone().unwrap_or(0..u64::MAX), streamed: 0 };
+            let place = Provenance::File { id, bytes: bytes.clone().unwrap_or(0..u64::MAX), streamed: 0 };
             let part = if bytes.is_some() { "the secret part of" } else { "the secret file" };
             add(place, format!("{part} {}", path.display()), true);
         }
@@ -115,26 +124,33 @@ impl Sources {
             // SAFETY: the call takes no pointers.
             let is_inherited = unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0;
             let id = identify(Path::new(&format!("/proc/self/fd/{fd}"))).ok().filter(|_| is_inherited);
-            let place =
-                Place::File { id: id.ok_or(Error::ClosedDescriptor(fd))?, bytes: 0..u64::MAX, streamed: 0 };
+            let place = Provenance::File {
+                id: id.ok_or(Error::ClosedDescriptor(fd))?,
+                bytes: 0..u64::MAX,
+                streamed: 0,
+            };
             add(place, if fd == 0 { "its standard input".into() } else { format!("descriptor {fd}") }, true);
         }
         for name in &secrets.variables {
             if std::env::vars_os().all(|(set, value)| set != *name || value.is_empty()) {
                 return Err(Error::UnsetVariable(name.display().to_string()));
             }
-            add(Place::Variable(name.clone()), format!("the environment variable {}", name.display()), true);
+            add(
+                Provenance::Variable(name.clone()),
+                format!("the environment variable {}", name.display()),
+                true,
+            );
         }
         for &index in &secrets.arguments {
-            add(Place::Argument(index), format!("argument {index}"), true);
+            add(Provenance::Argument(index), format!("argument {index}"), true);
         }
         for (index, value) in secrets.values.iter().enumerate() {
-            add(Place::Value(index), format!("the value in {}", value.path.display()), true);
+            add(Provenance::Value(index), format!("the value in {}", value.path.display()), true);
         }
         if secrets.random != Randomness::Public {
-            add(Place::Random, "random numbers".into(), secrets.random == Randomness::Secret);
+            add(Provenance::Random, "random numbers".into(), secrets.random == Randomness::Secret);
         }
-        add(Place::Classified, "bytes given to tacit_classify".into(), false);
+        add(Provenance::Classified, "bytes given to tacit_classify".into(), false);
         Ok(Self(sources))
     }
 
@@ -155,12 +171,14 @@ impl Sources {
         let mut parts = Vec::new();
         for source in &mut self.0 {
             let part = match &mut source.place {
-                Place::File { id, bytes, streamed } if *id == file.id => {
+                Provenance::File { id, bytes, streamed } if *id == file.id => {
                     let start = file.position.unwrap_or(*streamed);
                     *streamed += length;
                     bytes.start.saturating_sub(start)..bytes.end.saturating_sub(start).min(length)
                 }
-                Place::Random if file.id.inode == 0 && RANDOM_DEVICES.contains(&file.id.device) => 0..length,
+                Provenance::Random if file.id.inode == 0 && RANDOM_DEVICES.contains(&file.id.device) => {
+                    0..length
+                }
                 _ => continue,
             };
             if !part.is_empty() {
@@ -172,33 +190,33 @@ impl Sources {
     }
 
     pub fn intrinsic(&self) -> Intrinsic {
-        let taint_of = |is_wanted: fn(&Place) -> bool| {
+        let taint_of = |is_wanted: fn(&Provenance) -> bool| {
             self.0.iter().find(|source| is_wanted(&source.place)).map_or(PUBLIC, |source| source.taint)
         };
         Intrinsic {
-            random: taint_of(|place| matches!(place, Place::Random)),
-            classified: taint_of(|place| matches!(place, Place::Classified)),
+            random: taint_of(|place| matches!(place, Provenance::Random)),
+            classified: taint_of(|place| matches!(place, Provenance::Classified)),
         }
     }
 
     /// Each of these four notes that the program has the source, and returns it if it is secret.
     pub fn read_random(&mut self) -> Option<&Source> {
-        self.read(|place| matches!(place, Place::Random))
+        self.read(|place| matches!(place, Provenance::Random))
     }
 
     pub fn read_variable(&mut self, name: &OsStr) -> Option<&Source> {
-        self.read(|place| matches!(place, Place::Variable(secret) if secret == name))
+        self.read(|place| matches!(place, Provenance::Variable(secret) if secret == name))
     }
 
     pub fn read_argument(&mut self, index: u64) -> Option<&Source> {
-        self.read(|place| matches!(place, Place::Argument(secret) if *secret == index))
+        self.read(|place| matches!(place, Provenance::Argument(secret) if *secret == index))
     }
 
     pub fn read_value(&mut self, index: usize) -> Option<&Source> {
-        self.read(|place| matches!(place, Place::Value(secret) if *secret == index))
+        self.read(|place| matches!(place, Provenance::Value(secret) if *secret == index))
     }
 
-    fn read(&mut self, is_wanted: impl Fn(&Place) -> bool) -> Option<&Source> {
+    fn read(&mut self, is_wanted: impl Fn(&Provenance) -> bool) -> Option<&Source> {
         let matching = self.0.iter_mut().filter(|source| is_wanted(&source.place));
         matching.fold(None, |_, source| {
             source.was_read = true;

@@ -23,15 +23,19 @@ const LONGEST_WAIT_AFTER_LISTENING: Duration = Duration::from_secs(10);
 /// Between asking the program to stop and killing it.
 const GRACE: Duration = Duration::from_secs(3);
 
+/// One run of a program under the analysis.
 pub struct Training<'a> {
     /// The canonical path of an x86-64 ELF program.
     pub program: PathBuf,
     /// Its `argv`.
     pub arguments: Vec<OsString>,
+    /// What to follow.
     pub secrets: Secrets,
     /// A shell command to run against the program, which is stopped afterwards.
     pub drive: Option<OsString>,
+    /// When to stop the program.
     pub timeout: Option<Duration>,
+    /// Whether the program's standard output is passed on.
     pub show_output: bool,
     /// Keeps a run that timed out, or whose program or driver exited with a status other than zero.
     pub allow_failure: bool,
@@ -45,8 +49,10 @@ pub struct Training<'a> {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {
+    /// For any reason but the next.
     #[error(transparent)]
     Run(#[from] Error),
+    /// It failed after it was denied executable memory.
     #[error(
         "the training run failed after it was denied executable memory: code that it generates cannot be masked; turn its JIT off"
     )]
@@ -122,6 +128,7 @@ struct Outcome {
 }
 
 impl Training<'_> {
+    /// Runs the program to its end, and returns what was seen.
     pub fn run(&self) -> Result<Profile, Error> {
         match self.record(ExecutableMemory::Allowed) {
             Ok(record) => Ok(record.profile),

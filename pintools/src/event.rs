@@ -8,6 +8,7 @@ use crate::Runs;
 
 /// Receives the events of all processes and threads, in an order in which they could have happened.
 pub trait Observer {
+    /// Anything but a whole run of a block.
     fn event(&mut self, origin: Origin, event: Event<'_>);
 
     /// Consecutive executions of whole blocks by one thread.
@@ -17,10 +18,12 @@ pub trait Observer {
     fn redirection(&mut self, _origin: Origin, _from: u64, _to: u64) {}
 }
 
+/// The thread in which an event happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
     /// The process that owns the address space: for the child of a `vfork`, its parent.
     pub process: u32,
+    /// The kernel's id for it.
     pub thread: u32,
 }
 
@@ -34,76 +37,107 @@ impl Origin {
 /// One execution of a block.
 #[derive(Clone, Copy, Debug)]
 pub struct Run<'a> {
+    /// The id of its [`Block`].
     pub block: u32,
     /// The captured registers, where [`Capture::word`] says.
     pub words: &'a [u64],
 }
 
+/// What a traced program did, apart from running blocks.
 #[derive(Clone, Debug)]
 pub enum Event<'a> {
     /// The process starts a program, at launch or by `exec`. Its earlier blocks and threads are gone.
     Program {
+        /// The program's file.
         path: &'a Path,
     },
     /// Part of a file that may be a module is now mapped, from `offset` on.
     Mapping {
+        /// Where the mapping starts.
         address: u64,
+        /// In the file.
         offset: u64,
+        /// The file.
         path: &'a Path,
     },
+    /// One of the arguments that the program starts with.
     Argument {
+        /// Its position in `argv`.
         index: u64,
+        /// Where it lies in memory.
         bytes: Range<u64>,
     },
+    /// One of the environment variables that the program starts with.
     Variable {
+        /// Its name.
         name: &'a OsStr,
+        /// Where its value lies in memory.
         value: Range<u64>,
     },
     /// Defines a block before its first run. Ids are per process, and a fork inherits them.
     Block(&'a Block),
     /// A run that ended before the instruction at `address`, which faulted.
     Fault {
+        /// The run, as far as it got.
         run: Run<'a>,
+        /// That of the instruction that faulted.
         address: u64,
     },
+    /// The first event of a thread.
     ThreadStart {
+        /// Whether it is the child of a `vfork`, which borrows its parent's memory.
         is_vfork: bool,
     },
+    /// The last event of a thread.
     ThreadExit,
     /// The process is about to be copied, as it is now.
     Forking {
+        /// Pairs this event with the copy's `Forked`.
         fork: u64,
     },
     /// The first event of the copy.
     Forked {
+        /// As in the parent's `Forking`.
         fork: u64,
     },
+    /// A system call is about to be made.
     SyscallEntry(&'a Syscall),
     /// A call that a signal interrupts, or that ends the thread, may have no exit.
     SyscallExit {
+        /// As at its entry.
         call: &'a Syscall,
+        /// What it returned; an error is negative.
         result: i64,
     },
+    /// A file has been opened.
     Opened {
+        /// Its new descriptor.
         fd: i32,
+        /// Its path.
         path: &'a Path,
     },
     /// A new pipe or socket pair: what is written to one end is read from the other.
     Channel {
+        /// The two ends.
         ends: [FileId; 2],
     },
     /// Memory now holds one of [`Launch::values`](crate::Launch::values).
     Value {
+        /// Which of them.
         index: usize,
+        /// Where it lies.
         bytes: Range<u64>,
     },
     /// A handler starts, with its stack pointer at `frame`.
     Signal {
+        /// The signal's.
         number: i32,
+        /// The stack pointer.
         frame: u64,
     },
     /// The handler that started at `frame` has returned.
     SignalReturn {
+        /// As in the handler's `Signal`.
         frame: u64,
     },
 }
@@ -111,17 +145,22 @@ pub enum Event<'a> {
 /// Instructions that run one after another.
 #[derive(Clone, Debug, Default)]
 pub struct Block {
+    /// What runs call it.
     pub id: u32,
+    /// That of its first instruction.
     pub address: u64,
+    /// Its machine code.
     pub code: Vec<u8>,
     /// In the order of their offsets.
     pub captures: Vec<Capture>,
 }
 
+/// A register that each run of a block records, as an address depends on it.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture {
     /// The register is read just before the instruction at this offset in the block's code.
     pub offset: u16,
+    /// Which one.
     pub register: Captured,
     /// Where a run holds the value. A vector takes four words.
     pub word: u16,
@@ -130,9 +169,13 @@ pub struct Capture {
 /// Registers are numbered as the instruction set encodes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Captured {
+    /// A general register.
     General(u8),
+    /// The base of `fs`.
     FsBase,
+    /// The base of `gs`.
     GsBase,
+    /// A vector, as for a gather's indices.
     Vector(u8),
 }
 
@@ -154,25 +197,34 @@ impl Block {
     }
 }
 
+/// A system call, with what the tracer found out about its operands.
 #[derive(Clone, Debug, Default)]
 pub struct Syscall {
+    /// As x86-64 Linux numbers it.
     pub number: i64,
+    /// In the order of the calling convention.
     pub arguments: [u64; 6],
     /// The file that the call reads, writes or maps.
     pub file: Option<File>,
     /// Set for the calls that move bytes between `file` and `buffers`.
     pub direction: Option<Direction>,
+    /// The memory that the call transfers, in order.
     pub buffers: Vec<Range<u64>>,
 }
 
+/// Which way a system call moves bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
+    /// As `read` does.
     IntoMemory,
+    /// As `write` does.
     OutOfMemory,
 }
 
+/// The file behind a descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct File {
+    /// Which file it is.
     pub id: FileId,
     /// Where in a regular file the call starts.
     pub position: Option<u64>,
@@ -181,7 +233,9 @@ pub struct File {
 /// A character device is its device number with inode zero, whichever node names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileId {
+    /// As in `st_dev`.
     pub device: u64,
+    /// As in `st_ino`.
     pub inode: u64,
 }
 

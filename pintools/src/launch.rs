@@ -37,7 +37,9 @@ pub struct Launch {
     pub program: PathBuf,
     /// The program's `argv`, its name included.
     pub arguments: Vec<OsString>,
+    /// The program's standard input.
     pub stdin: Stdio,
+    /// The program's standard output.
     pub stdout: Stdio,
     /// Byte strings to look for in what the program writes to memory. Any at all slow it down.
     pub values: Vec<Vec<u8>>,
@@ -49,6 +51,7 @@ pub struct Launch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ExecutableMemory {
+    /// As without Tacit.
     Allowed,
     /// As a masked copy of it would be. Other programs that it starts are not affected.
     Denied,

@@ -17,7 +17,9 @@ pub use launch::{ExecutableMemory, Launch};
 pub use tracer::{Progress, Tracer};
 pub use writes::{BLOCK_BYTES, Write, WriteObserver, WriteWatch};
 
+/// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error("cannot unpack the tracer: {0}; set TMPDIR to a writable folder")]
     Unpack(io::Error),

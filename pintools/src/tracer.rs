@@ -12,8 +12,10 @@ use crate::shelf::MAX_MESSAGE_WORDS;
 use crate::writes::WriteReader;
 use crate::{Error, ExecutableMemory, Launch, Observer};
 
+/// What came of waiting for events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
+    /// The observer was given some.
     Delivered,
     /// Nothing arrived in the time allowed, or a signal ended the wait.
     Idle,
@@ -32,10 +34,12 @@ pub struct Tracer {
 }
 
 impl Tracer {
+    /// Starts the program under the tracer.
     pub fn start(program: Launch) -> Result<Self, Error> {
         Self::start_with(program, ExecutableMemory::Allowed)
     }
 
+    /// As `start`, with a say on whether it may make memory executable.
     pub fn start_with(program: Launch, executable_memory: ExecutableMemory) -> Result<Self, Error> {
         Ok(Self {
             writes: program.watch.clone().map(WriteReader::new),

@@ -7,31 +7,41 @@ use std::rc::Rc;
 use crate::decode::{Decoder, as_bytes, is_writes_header};
 use crate::{Error, Event, Observer, Origin, Run, Runs};
 
+/// The unit in which memory is encrypted.
 pub const BLOCK_BYTES: usize = 16;
 const ENTRY_HEADER_WORDS: usize = 4;
 
 /// One store, or at most 4 KiB of a string instruction's.
 #[derive(Clone, Copy, Debug)]
 pub struct Write<'a> {
+    /// The address of the instruction that wrote.
     pub instruction: u64,
+    /// The first byte written.
     pub address: u64,
+    /// How many were.
     pub bytes: usize,
+    /// Whether it wrote behind `gs`, as masked code does to a mask.
     pub uses_gs: bool,
     /// The aligned blocks that it touches.
     pub before: &'a [[u8; BLOCK_BYTES]],
+    /// The same blocks afterwards.
     pub after: &'a [[u8; BLOCK_BYTES]],
 }
 
 /// Receives every event and run, and after each run its writes. Every run has `rsp` at offset 0.
 pub trait WriteObserver {
+    /// Anything but a run or a write.
     fn event(&mut self, origin: Origin, event: Event<'_>);
+    /// One execution of a block.
     fn run(&mut self, origin: Origin, run: Run<'_>);
+    /// A write of the last run.
     fn write(&mut self, origin: Origin, write: Write<'_>);
 }
 
 /// A second observer of a traced program, beside the one that its tracer feeds.
 #[derive(Clone)]
 pub struct WriteWatch {
+    /// Receives the events, runs and writes.
     pub observer: Rc<RefCell<dyn WriteObserver>>,
     /// Fixes the clocks and the C library's own random numbers. Addresses are fixed in any case.
     pub is_repeatable: bool,

@@ -11,13 +11,18 @@ use crate::error::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Defense {
+    /// Masks secret writes, after Cipherfix.
     Mask,
+    /// Runs both paths of secret branches, after SeMPE.
     DualPath,
+    /// Keeps secret memory from transient execution, after ConTExT.
     NonTransient,
+    /// Replays the branches of crypto code, after Cassandra.
     BranchTrace,
 }
 
 impl Defense {
+    /// As `--defense` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Mask => "mask",
@@ -39,6 +44,7 @@ impl fmt::Display for Defense {
 pub struct Defenses(BTreeSet<Defense>);
 
 impl Defenses {
+    /// Fails if they cannot be combined.
     pub fn new(defenses: impl IntoIterator<Item = Defense>) -> Result<Self, Error> {
         let defenses = Self(defenses.into_iter().collect());
         if defenses.has(Defense::Mask) && defenses.has(Defense::DualPath) {
@@ -51,6 +57,7 @@ impl Defenses {
         Ok(defenses)
     }
 
+    /// Whether this is one of them.
     pub fn has(&self, defense: Defense) -> bool {
         self.0.contains(&defense)
     }
@@ -64,6 +71,7 @@ impl Defenses {
         self.0.insert(defense);
     }
 
+    /// Each of them, in the order in which they are applied.
     pub fn iter(&self) -> impl Iterator<Item = Defense> {
         self.0.iter().copied()
     }

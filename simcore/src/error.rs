@@ -2,7 +2,9 @@
 
 use std::io;
 
+/// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error("cannot load {path}: {cause}; give an intact x86-64 Linux executable")]
     Load { path: String, cause: String },
@@ -26,4 +28,5 @@ pub enum Error {
     Deadlock { place: String, cycle: u64 },
 }
 
+/// A result whose error is this crate's, unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -16,12 +16,17 @@ use crate::statistics::{STATISTICS_VERSION, Statistics};
 /// Cycles or skipped instructions between reports of progress and writes of observations.
 const BATCH: u32 = 1 << 16;
 
+/// The core to run on, and which part of the run to time.
 pub struct Options {
+    /// The core.
     pub config: Config,
+    /// Restrictions on speculation.
     pub policies: Vec<Policy>,
+    /// What stands between the last cache and DRAM.
     pub memory: MemoryPolicy,
     /// What to alter in DRAM, which needs a `memory` that is not plain, and no `region`.
     pub faults: Vec<Fault>,
+    /// Whether the core behaves as if the program had no hints.
     pub ignore_hints: bool,
     /// Decides the random numbers that the program gets.
     pub seed: u64,
@@ -35,6 +40,7 @@ pub struct Options {
     pub max_instructions: Option<u64>,
     /// Where to write what an observer sees, and the trace for Konata.
     pub observations: Option<File>,
+    /// See `observations`.
     pub pipeline_trace: Option<File>,
 }
 
@@ -58,23 +64,29 @@ impl Options {
     }
 }
 
+/// What a simulation gave.
 pub struct Outcome {
     /// `None` if the program was stopped at the limit.
     pub exit: Option<Exit>,
+    /// What was counted.
     pub statistics: Statistics,
 }
 
+/// How far a simulation has come.
 #[derive(Clone, Copy)]
 pub struct Progress {
     /// All so far, and those of them that count.
     pub instructions: u64,
+    /// Those that were timed, after the warm-up.
     pub counted: u64,
 }
 
+/// Runs a program on the core.
 pub fn simulate(program: &Program, options: Options) -> Result<Outcome> {
     simulate_with_progress(program, options, &mut |_| {})
 }
 
+/// As [`simulate`], and calls `report` now and then.
 pub fn simulate_with_progress(
     program: &Program,
     options: Options,

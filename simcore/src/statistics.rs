@@ -7,48 +7,78 @@ use serde::Serialize;
 use crate::machine::{CodeId, Machine};
 use crate::uops::BranchKind;
 
+/// The version of the JSON that [`Statistics`] is written as.
 pub const STATISTICS_VERSION: u32 = 1;
 const HOTTEST_FUNCTIONS: usize = 20;
 
+/// All that a run counted.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Statistics {
+    /// Always [`STATISTICS_VERSION`].
     pub version: u32,
+    /// The core's name.
     pub core: String,
+    /// Its clock rate.
     pub gigahertz: f64,
     /// Instructions that ran without timing, or to warm up.
     pub uncounted_instructions: u64,
+    /// The pipeline's counts.
     #[serde(flatten)]
     pub counts: CoreCounts,
+    /// By the name of each level, such as `l1d`.
     pub caches: BTreeMap<String, CacheCounts>,
+    /// Address translation's counts.
     pub tlb: TlbCounts,
+    /// Main memory's counts.
     pub dram: DramCounts,
     /// The figures of each defence that took part.
     pub defenses: BTreeMap<String, BTreeMap<String, u64>>,
+    /// The functions that took most cycles.
     pub functions: Vec<FunctionCounts>,
 }
 
+/// What the pipeline counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct CoreCounts {
+    /// Committed instructions.
     pub instructions: u64,
+    /// Cycles in which the pipeline ran.
     pub cycles: u64,
+    /// Committed micro-operations.
     pub micro_operations: u64,
+    /// Committed branches.
     pub branches: u64,
     /// Of committed branches. The next three are its parts, with any that a defence misdirected.
     pub mispredictions: u64,
+    /// Of direct branches.
     pub conditional_mispredictions: u64,
+    /// Of indirect jumps and calls.
     pub indirect_mispredictions: u64,
+    /// Of returns.
     pub return_mispredictions: u64,
+    /// Predictions made, on any path.
     pub predictor_lookups: u64,
+    /// Times that a predictor was trained.
     pub predictor_updates: u64,
+    /// Taken branches that the target buffer did not hold.
     pub target_misses: u64,
+    /// Instructions fetched, on any path.
     pub fetched: u64,
+    /// Instructions that were fetched and then discarded.
     pub squashed: u64,
+    /// Committed loads.
     pub loads: u64,
+    /// Committed stores.
     pub stores: u64,
+    /// Loads that took their data from a store in flight.
     pub forwarded_loads: u64,
+    /// Loads that ran again, as they had passed a store to the same bytes.
     pub order_violations: u64,
+    /// System calls, which take no simulated work.
     pub system_calls: u64,
+    /// What each cycle went on.
     pub cycles_by_cause: CyclesByCause,
+    /// How long each structure held up rename.
     pub full_cycles: FullCycles,
 }
 
@@ -85,15 +115,25 @@ pub(crate) enum Stall {
 /// Adds up to the cycles.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct CyclesByCause {
+    /// Something committed.
     pub committing: u64,
+    /// The oldest instruction was executing, or waiting for a port.
     pub execution: u64,
+    /// It was waiting for a load.
     pub memory: u64,
+    /// Stores had to leave the store queue first.
     pub store_queue: u64,
+    /// The window was empty after a misprediction.
     pub misprediction: u64,
+    /// It was empty after a load had passed a store.
     pub memory_order: u64,
+    /// It was empty while fetch waited for a line.
     pub instruction_cache: u64,
+    /// It was empty for another reason of the front end's.
     pub fetch: u64,
+    /// An instruction had to run alone.
     pub serializing: u64,
+    /// A defence held the pipeline.
     pub defense: u64,
 }
 
@@ -118,10 +158,15 @@ impl CyclesByCause {
 /// Cycles in which rename stopped because a structure was full.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct FullCycles {
+    /// No slot in the reorder buffer.
     pub reorder_buffer: u64,
+    /// No slot in an issue queue.
     pub issue_queue: u64,
+    /// No slot in the load queue.
     pub load_queue: u64,
+    /// No slot in the store queue.
     pub store_queue: u64,
+    /// No free physical register.
     pub registers: u64,
 }
 
@@ -141,33 +186,50 @@ impl FullCycles {
 /// Accesses and misses include wrong paths. A miss that joins an earlier one is only an access.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct CacheCounts {
+    /// Demands that reached this level.
     pub accesses: u64,
+    /// Those that had to go further.
     pub misses: u64,
+    /// Lines that a prefetcher sent for.
     pub prefetches: u64,
+    /// Dirty lines that were evicted.
     pub write_backs: u64,
 }
 
+/// What the TLBs counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct TlbCounts {
+    /// Misses of the first-level instruction TLB.
     pub instruction_misses: u64,
+    /// Misses of the first-level data TLB.
     pub data_misses: u64,
+    /// Misses of the shared TLB, each of which walks the page table.
     pub walks: u64,
 }
 
+/// What main memory counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct DramCounts {
+    /// Lines read.
     pub reads: u64,
+    /// Lines written.
     pub writes: u64,
+    /// Accesses that found their row open.
     pub row_hits: u64,
 }
 
+/// The time spent in one function, without its callees.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct FunctionCounts {
+    /// The name of its file.
     pub module: String,
     /// Where it has no symbol, `offset` is the nearest address before it that was called.
     pub function: Option<String>,
+    /// Where it starts in that file.
     pub offset: u64,
+    /// The cycles that it took.
     pub cycles: u64,
+    /// Its committed instructions.
     pub instructions: u64,
 }
 

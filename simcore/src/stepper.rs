@@ -19,20 +19,24 @@ pub struct Retired<'a> {
     pub instruction: &'a Instruction,
     /// Where the program went on: for a branch, its outcome.
     pub next: u64,
+    /// What it read.
     pub load: Option<Access>,
     /// The loads after the first, of a gather or a string comparison.
     pub further_loads: &'a [Access],
+    /// What it wrote.
     pub store: Option<Access>,
     /// The stack pointer afterwards.
     pub stack_pointer: u64,
 }
 
 impl Retired<'_> {
+    /// Whether the program went on anywhere but at the next instruction.
     pub fn is_taken(&self) -> bool {
         self.next != self.instruction.next_ip()
     }
 }
 
+/// A program that runs an instruction at a time.
 pub struct Stepper {
     /// Its pipeline never runs, but defences expect one.
     core: Core,
@@ -90,6 +94,7 @@ impl Stepper {
         self.core.machine.clock += cycles;
     }
 
+    /// How the program ended, once it has.
     pub fn exit(&self) -> Option<&Exit> {
         self.core.machine.process.exit.as_ref()
     }

@@ -8,16 +8,22 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
+    /// A secret decided where control went.
     #[default]
     Branch,
+    /// A secret decided which memory was accessed.
     Address,
+    /// A secret was an operand of an instruction whose time depends on its operands.
     Latency,
+    /// A secret write may repeat a block's earlier ciphertext.
     Collision,
 }
 
 impl Kind {
+    /// Every kind, in order.
     pub const ALL: [Self; 4] = [Self::Branch, Self::Address, Self::Latency, Self::Collision];
 
+    /// As reports and options spell it.
     pub fn name(self) -> &'static str {
         ["branch", "address", "latency", "collision"][self as usize]
     }
@@ -34,8 +40,11 @@ pub type StackId = usize;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Finding {
+    /// How it leaked.
     pub kind: Kind,
+    /// In the module that lists it.
     pub address: u64,
+    /// How often it did.
     pub count: u64,
     /// The sources of the taint, described for the user.
     pub secrets: BTreeSet<String>,
@@ -79,12 +88,17 @@ pub fn consolidate(findings: &mut Vec<Finding>) {
 /// Where a secret first reached a length or a pointer, from which taint tends to spread.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Onset {
+    /// What the secret reached.
     pub reached: Quantity,
+    /// The secret's source, described for the user.
     pub secret: String,
+    /// The instruction.
     pub place: Place,
+    /// The calls in progress.
     pub stack: StackId,
 }
 
+/// Something that should stay public, and that taints much else once a secret reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Quantity {

@@ -20,6 +20,7 @@ pub use record::{Conduct, Record};
 /// How often each instruction did something, by its address.
 pub type SiteCounts = BTreeMap<u64, u64>;
 
+/// What training saw of a program and its libraries.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Profile {
@@ -42,6 +43,7 @@ pub struct Profile {
     pub crashed_workers: u64,
     /// The calls in progress at findings and onsets, innermost first.
     pub stacks: Vec<Vec<Place>>,
+    /// Where a secret first reached a length, a pointer or the like.
     pub onsets: Vec<Onset>,
     /// Where secrets have been outside the modules' own pages, by the wide taint.
     pub secret_areas: BTreeSet<Area>,
@@ -53,6 +55,7 @@ pub struct Profile {
 pub enum Area {
     /// Of any thread. The first thread's holds the arguments and the environment.
     Stack,
+    /// Blocks from the allocator.
     Heap,
     /// The first thread's thread-local variables.
     ThreadStorage,
@@ -60,6 +63,7 @@ pub enum Area {
     Mappings,
 }
 
+/// What training saw of one ELF file. Addresses are the file's own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Module {
@@ -91,15 +95,19 @@ pub struct Module {
     pub allocations: BTreeMap<u64, bool>,
 }
 
+/// Instructions that ran one after another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Block {
+    /// The length of their code.
     pub bytes: u32,
+    /// How often they ran.
     pub runs: u64,
 }
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error("cannot read the profile {}: {cause}; check the path", path.display())]
     Read { path: PathBuf, cause: io::Error },
@@ -149,6 +157,7 @@ impl Profile {
 }
 
 impl Module {
+    /// Fails unless the file is still the one that training saw.
     pub fn check_unchanged(&self) -> Result<(), Error> {
         let path = &self.path;
         let unreadable = |cause| Error::ModuleUnreadable { path: path.clone(), cause };
@@ -162,6 +171,7 @@ impl Module {
     }
 }
 
+/// SHA-256 in lower-case hex, as profiles and manifests give it.
 pub fn sha256_hex(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
 }

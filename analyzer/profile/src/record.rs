@@ -25,6 +25,7 @@ pub struct Conduct {
 }
 
 impl Conduct {
+    /// For a run of which nothing was recorded.
     pub fn unknown() -> Self {
         Self { is_incomplete: true, ..Self::default() }
     }
@@ -34,11 +35,14 @@ impl Conduct {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Record {
+    /// Where secrets went.
     pub profile: Profile,
+    /// What the program asked of the kernel.
     pub conduct: Conduct,
 }
 
 impl Record {
+    /// Joins the two parts.
     pub fn new(profile: Profile, conduct: Conduct) -> Self {
         Self { profile, conduct }
     }

@@ -49,6 +49,7 @@ fn damaged(path: &Path, error: &serde_json::Error) -> Error {
 }
 
 impl Record {
+    /// Reads and checks a profile's file, of any released version.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let bytes = read_bounded(path)?;
         let profile = Profile::from_bytes(&bytes, path)?;
@@ -63,6 +64,7 @@ impl Record {
 }
 
 impl Profile {
+    /// As [`Record::load`], without the conduct.
     pub fn load(path: &Path) -> Result<Profile, Error> {
         Self::from_bytes(&read_bounded(path)?, path)
     }

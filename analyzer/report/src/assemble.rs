@@ -15,8 +15,10 @@ use crate::reach::was_reached;
 use crate::{Error, Pattern, Suppressions};
 use tacit_output::counted;
 
+/// What a report leaves out, and what it insists on.
 #[derive(Default)]
 pub struct Options {
+    /// Findings that the user accepts.
     pub suppressions: Suppressions,
     /// Functions that a secret must have reached.
     pub required: Vec<Pattern>,
@@ -35,6 +37,7 @@ struct Assembler<'a> {
 }
 
 impl Report {
+    /// Reads the profile's modules, which must be unchanged, to name and rank its findings.
     pub fn new(profile: &Profile, options: &Options) -> Result<Self, Error> {
         let modules = &profile.modules;
         let has_findings =

@@ -25,6 +25,7 @@ pub use tacit_output::{counted, printable, printable_json};
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error(transparent)]
     Profile(#[from] tacit_profile::Error),

@@ -12,6 +12,7 @@ use crate::parts::is_parser;
 /// What suppressions call a function that has no symbol.
 pub const UNNAMED: &str = "unnamed";
 
+/// The leaks of one profile, named, ranked and filtered.
 #[derive(Serialize)]
 pub struct Report {
     pub(crate) program: String,

@@ -12,9 +12,11 @@ use tacit_profile::Kind;
 use crate::model::{Finding, Part, Report};
 use crate::{Error, Pattern};
 
+/// The first line of a baseline.
 pub const BASELINE_HEADER: &str = "# tacit baseline, version 1";
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
+/// Rules for the findings that the user accepts.
 #[derive(Default)]
 pub struct Suppressions(Vec<Rule>);
 

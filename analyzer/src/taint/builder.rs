@@ -8,7 +8,7 @@ use tacit_pintools::{Block, Captured};
 use super::address::{ABSENT, Address};
 use super::low_bytes;
 use super::registers::{ALWAYS_PUBLIC, FLAGS, RSP, Span, TEMPORARIES, Word, X87};
-use super::summary::{Access, Flow, Op, Site, Spread, Summary};
+use super::summary::{Access, Flow, Op, Position, Spread, Summary};
 
 /// A value without taint, of any size that a rule asks for.
 pub const NOTHING: Span = Span::at(ALWAYS_PUBLIC, 0);
@@ -70,8 +70,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn site(&self) -> Site {
-        (self.summary.sites.len() - 1) as Site
+    pub fn site(&self) -> Position {
+        (self.summary.sites.len() - 1) as Position
     }
 
     pub fn emit(&mut self, op: Op) {

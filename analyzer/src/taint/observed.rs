@@ -3,7 +3,7 @@
 use tacit_profile::Kind;
 
 use super::Taint;
-use super::summary::Site;
+use super::summary::Position;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SiteCounts {
@@ -40,7 +40,7 @@ impl SiteCounts {
 #[derive(Clone, Copy, Debug)]
 pub struct Leak {
     pub kind: Kind,
-    pub site: Site,
+    pub site: Position,
     pub taint: Taint,
     /// Of the memory access, if the leak is one.
     pub address: u64,
@@ -49,7 +49,7 @@ pub struct Leak {
 
 impl Leak {
     #[inline(always)]
-    pub(super) fn new(kind: Kind, site: Site, taint: Taint) -> Self {
+    pub(super) fn new(kind: Kind, site: Position, taint: Taint) -> Self {
         Self { kind, site, taint, address: 0, secret_bytes: 0 }
     }
 }
@@ -61,5 +61,5 @@ pub struct Observed {
     /// The taint of all that was computed on or loaded. Saving and restoring a stale register is neither.
     pub used: u64,
     /// A repeated string instruction whose count had taint.
-    pub length: Option<(Site, Taint)>,
+    pub length: Option<(Position, Taint)>,
 }

@@ -5,7 +5,7 @@ use super::observed::Leak;
 use super::registers::Word;
 
 /// An instruction's position in its block.
-pub type Site = u16;
+pub type Position = u16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
@@ -47,7 +47,7 @@ pub enum Exit {
 pub struct Access {
     pub address: Address,
     pub bytes: u16,
-    pub site: Site,
+    pub site: Position,
     /// The words whose taint the address has.
     pub depends_on: [Word; 2],
     /// A `mov` from a general register or an immediate, which is how C11 stores an atomic.
@@ -81,12 +81,12 @@ pub enum Op {
     },
     Branch {
         on: Word,
-        site: Site,
+        site: Position,
     },
     /// The instruction's duration depends on `on`.
     Latency {
         on: Word,
-        site: Site,
+        site: Position,
     },
     Special(Special),
 }

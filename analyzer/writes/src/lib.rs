@@ -20,6 +20,7 @@ pub const WINDOW: usize = 16;
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error("cannot read the trace {}: {cause}; check the path", path.display())]
     Read { path: PathBuf, cause: io::Error },

@@ -4,6 +4,7 @@
 
 /// Per-thread state, as offsets from `fs`. glibc leaves `START..END` of its thread header unused.
 pub mod tls {
+    /// The first byte of this state.
     pub const START: u32 = 0x80;
     /// 32 bytes that have never served as a mask. Whoever uses them advances them.
     pub const HOME: u32 = 0x80;
@@ -23,6 +24,7 @@ pub mod tls {
     pub const GATE: u32 = 0x100;
     /// The value of the `fs` base.
     pub const THREAD_POINTER: u32 = 0x108;
+    /// No longer in use.
     #[deprecated = "the runtime keeps its signal state beside its own stack"]
     pub const SIGNALS: u32 = 0x110;
     /// The top of the stack on which the runtime serves this thread.
@@ -32,9 +34,11 @@ pub mod tls {
 
     /// From here to `END` is scratch, which the runtime saves around a signal handler.
     pub const SCRATCH: u32 = 0x120;
+    /// One of [`request`](crate::request).
     pub const REQUEST: u32 = 0x120;
     /// A request's argument.
     pub const ARGUMENT: u32 = 0x128;
+    /// No longer in use.
     #[deprecated = "the gate's frame lies just below `RUNTIME_STACK`"]
     pub const FRAME: u32 = 0x130;
     /// A byte that is not zero while a short store may rewrite the word around it, as nothing else
@@ -44,11 +48,15 @@ pub mod tls {
     pub const COPIES_SECRET: u32 = 0x138;
     /// A decoded operand, for instructions that have no register form or no register to spare.
     pub const OPERAND: u32 = 0x140;
+    /// The room at `OPERAND`.
     pub const OPERAND_BYTES: usize = 32;
     /// The mask of the spill slots.
     pub const SPILL_MASK: u32 = 0x160;
+    /// Registers that a template had to put in memory, masked. Each slot has 32 bytes.
     pub const SPILL_SLOTS: u32 = 0x180;
+    /// How many of those there are.
     pub const SPILL_SLOT_COUNT: u32 = 8;
+    /// The first byte after this state.
     pub const END: u32 = 0x280;
 
     /// Words of glibc's thread header that never carry a mask: its two pointers to itself, the
@@ -62,6 +70,7 @@ pub mod tls {
 pub mod request {
     /// The `syscall` instruction follows. The runtime has it skipped by leaving zero in rcx.
     pub const SYSCALL: u32 = 0;
+    /// Answer the `cpuid` instruction, without the features that are hidden.
     pub const CPUID: u32 = 1;
     /// Clear the masks at the argument, keeping the values. The size is in the upper bytes.
     pub const UNMASK: u32 = 2;
@@ -97,6 +106,7 @@ pub const TRACER_STEP: i32 = -0x7ac;
 /// How far below the stack pointer a function may keep data.
 pub const RED_ZONE: u32 = 128;
 
+/// The first bytes of a [`ModuleHeader`].
 pub const MAGIC: [u8; 8] = *b"\0Tacit\x001";
 
 /// The folder beside a hardened program that holds its loader and libraries.
@@ -106,11 +116,14 @@ pub const LIBRARY_FOLDER: &str = "lib";
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
+    /// The first address.
     pub start: u64,
+    /// In bytes.
     pub len: u64,
 }
 
 impl Span {
+    /// Whether the address lies in the range.
     pub const fn contains(self, address: u64) -> bool {
         address.wrapping_sub(self.start) < self.len
     }
@@ -120,9 +133,11 @@ impl Span {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ModuleHeader {
+    /// Always [`MAGIC`].
     pub magic: [u8; 8],
     /// Where this header is.
     pub address: u64,
+    /// The file's name, for messages.
     pub name: Span,
     /// The module's lowest address.
     pub start: u64,
@@ -134,6 +149,7 @@ pub struct ModuleHeader {
     pub text_masks: u64,
     /// For each byte of `text`, the 32-bit offset in `code` of its copy, or zero.
     pub jump_table: u64,
+    /// The new code.
     pub code: Span,
     /// One bit for each byte of `code`: set where a signal handler may run.
     pub safe_points: u64,
@@ -158,6 +174,7 @@ impl SignalTables {
     /// Leaves room for the `ProgramHeader`.
     pub const OFFSET: u64 = 512;
 
+    /// From the addresses of the two tables.
     pub const fn new(origin_marks: u64, borrowing: u64) -> Self {
         Self { origin_marks, borrowing }
     }
@@ -172,12 +189,15 @@ pub struct OriginMark {
     pub position: u32,
     /// The offset in the code of the piece before that pair, and its original's address.
     pub offset: u32,
+    /// The address of that piece's original.
     pub original: u32,
 }
 
 impl OriginMark {
+    /// The bytes of code from one mark to the next.
     pub const SPACING: u64 = 1024;
 
+    /// From its fields, in their order.
     pub const fn new(position: u32, offset: u32, original: u32) -> Self {
         Self { position, offset, original }
     }
@@ -187,6 +207,7 @@ impl OriginMark {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProgramHeader {
+    /// Where the program itself starts, once the runtime and the loader are done.
     pub entry: u64,
     /// The program headers that the loader is shown. Unlike the file's, they name an interpreter.
     pub segments: Span,
@@ -196,6 +217,7 @@ pub struct ProgramHeader {
     pub redirects: Span,
     /// The entry of the dynamic section that may become `DT_RPATH`: the run path or an unused one. Or zero.
     pub search_path_entry: u64,
+    /// The address of the dynamic section's strings.
     pub dynamic_strings: u64,
     /// One bit for each system call whose output is masked on arrival.
     pub secret_syscalls: [u64; 8],

@@ -12,19 +12,28 @@ use crate::{CodeDigest, Record};
 pub const ENTRY_ELEMENTS: usize = 16;
 /// The sizes of a [`Step`] and an [`Element`] in the trace pages.
 pub const STEP_BYTES: u64 = 6;
+/// As `STEP_BYTES`, for an [`Element`].
 pub const ELEMENT_BYTES: u64 = 6;
+/// How many modes one record may have.
 pub const MOST_MODES: usize = 64;
 
+/// The record.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BranchTraces {
+    /// The program, then its libraries.
     pub modules: Vec<Module>,
+    /// The names of the ways to run the program that have traces of their own.
     pub modes: Vec<String>,
+    /// Branches that behave alike share one.
     pub traces: Vec<Trace>,
 }
 
+/// The hints for one ELF file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Module {
+    /// The file's name.
     pub name: String,
+    /// Identifies the code that was recorded.
     pub digest: CodeDigest,
     /// In order, without overlap. Fetch waits at every branch here that has no hint.
     pub crypto: Vec<Region>,
@@ -32,32 +41,43 @@ pub struct Module {
     pub branches: Vec<Branch>,
 }
 
+/// A piece of crypto code.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Region {
+    /// In the module's own addresses.
     pub addresses: Range<u64>,
+    /// The function that it belongs to, if that has a symbol.
     pub function: Option<String>,
 }
 
 /// An address that holds wherever its module is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Place {
+    /// An index into the record's modules.
     pub module: u16,
+    /// The address in that module.
     pub offset: u64,
 }
 
+/// A branch in crypto code.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Branch {
+    /// Its address in its module.
     pub offset: u64,
+    /// Where fetch goes next.
     pub hint: Hint,
 }
 
+/// What the core does at a branch, in place of predicting it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Hint {
+    /// It always goes here.
     SingleTarget(Place),
     /// An index into the record's traces.
     Trace(u32),
     /// For each mode, its trace if it has one.
     ByMode(Vec<Option<u32>>),
+    /// Fetch waits until it has been resolved.
     Stall(Reason),
 }
 
@@ -82,22 +102,29 @@ pub enum Reason {
 /// One element of a pattern set: the branch goes to `target` so many times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Step {
+    /// Where the branch goes.
     pub target: Place,
+    /// How many times in a row.
     pub repeats: u8,
 }
 
 /// One element of a trace: `len` steps of the pattern set from `start` on, `count` times over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Element {
+    /// An index into the pattern set.
     pub start: u32,
+    /// How many steps one pass has.
     pub len: u8,
+    /// How many passes there are.
     pub count: u16,
 }
 
 /// The outcomes of one branch. After its last element, it starts again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Trace {
+    /// The pattern set.
     pub patterns: Vec<Step>,
+    /// The trace itself, in order.
     pub elements: Vec<Element>,
 }
 
@@ -111,12 +138,14 @@ pub struct Cursor {
 }
 
 impl Cursor {
+    /// Whether nothing of the current element has been used yet.
     pub fn starts_element(&self) -> bool {
         (self.round, self.step, self.repeat) == (0, 0, 0)
     }
 }
 
 impl Element {
+    /// Its part of the pattern set.
     pub fn steps(&self) -> Range<usize> {
         self.start as usize..self.start as usize + usize::from(self.len)
     }
@@ -128,6 +157,7 @@ impl Trace {
         self.patterns.len() + self.elements.len()
     }
 
+    /// Its size in the trace pages.
     pub fn bytes(&self) -> u64 {
         self.patterns.len() as u64 * STEP_BYTES + self.elements.len() as u64 * ELEMENT_BYTES
     }
@@ -137,6 +167,7 @@ impl Trace {
         self.elements.len() < ENTRY_ELEMENTS
     }
 
+    /// Where the branch goes, if that is always the same place.
     pub fn single_target(&self) -> Option<Place> {
         let first = self.patterns[0].target;
         self.patterns.iter().all(|step| step.target == first).then_some(first)

@@ -37,6 +37,7 @@ pub trait Record: Serialize + DeserializeOwned {
 
 /// Each message continues a sentence that starts with the file's name.
 #[derive(Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error("is not a well-formed x86-64 ELF file ({0}); name a program or a library")]
     Malformed(String),
@@ -90,6 +91,7 @@ impl Hints {
         note::attach(file, CONTAINER_VERSION, &bytes)
     }
 
+    /// The record of that kind, checked, if the file has one.
     pub fn get<R: Record>(&self) -> Result<Option<R>, Error> {
         let Some(encoded) = self.0.get(R::KIND) else { return Ok(None) };
         if encoded.version != R::VERSION {
@@ -100,10 +102,12 @@ impl Hints {
         Ok(Some(record))
     }
 
+    /// Adds a record, or replaces the one of its kind.
     pub fn set<R: Record>(&mut self, record: &R) {
         self.0.insert(R::KIND.into(), Encoded { version: R::VERSION, bytes: encode(record) });
     }
 
+    /// Whether there is no record.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

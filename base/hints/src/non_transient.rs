@@ -6,19 +6,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::Record;
 
+/// The unit in which memory is marked.
 pub const PAGE_BYTES: u64 = 4096;
 /// With this advice, `madvise` asks a kernel that knows ConTExT to mark pages. It answers 1.
 pub const ADVICE: i32 = 0x4e43_4154;
+/// How many modules one record may list.
 pub const MOST_MODULES: usize = 128;
+/// How many ranges of pages one record may list.
 pub const MOST_RANGES: usize = 1024;
 
+/// The record.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SecretMemory {
     /// The program first, then each library that has secret pages or allocates.
     pub modules: Vec<ModuleSecrets>,
+    /// Whether the stacks of all threads are marked.
     pub stacks: bool,
     /// Whether allocations go to a marked arena, but for those at public sites.
     pub arena: bool,
+    /// Whether thread-local variables are marked.
     pub thread_storage: bool,
     /// What the program maps for itself.
     pub mappings: bool,
@@ -26,8 +32,10 @@ pub struct SecretMemory {
     pub all_other_memory: bool,
 }
 
+/// What to mark in one ELF file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModuleSecrets {
+    /// The file's name.
     pub name: String,
     /// From its first segment to the end of its last.
     pub extent: Range<u64>,
@@ -35,10 +43,12 @@ pub struct ModuleSecrets {
     pub pages: Vec<Range<u64>>,
     /// The calls of the allocator in the original whose blocks held a secret, and those whose did not.
     pub secret_sites: Vec<u64>,
+    /// The calls whose blocks held none.
     pub public_sites: Vec<u64>,
 }
 
 impl SecretMemory {
+    /// How many static pages are marked, in all modules.
     pub fn page_count(&self) -> u64 {
         let ranges = self.modules.iter().flat_map(|module| &module.pages);
         ranges.map(|range| (range.end - range.start) / PAGE_BYTES).sum()
@@ -56,6 +66,7 @@ impl SecretMemory {
         areas.into_iter().filter_map(|(is_marked, name)| is_marked.then_some(name)).collect()
     }
 
+    /// Whether nothing at all is marked.
     pub fn is_empty(&self) -> bool {
         self.page_count() == 0 && self.areas().is_empty()
     }

@@ -6,10 +6,13 @@
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Allowance {
+    /// The first leaf that this applies to.
     pub first_leaf: u32,
+    /// The last leaf that this applies to.
     pub last_leaf: u32,
     /// `None` where the leaf has none, or all are treated alike.
     pub subleaf: Option<u32>,
+    /// The bits that may stay set in eax, ebx, ecx and edx.
     pub bits: [u32; 4],
 }
 

@@ -6,7 +6,8 @@
 use core::arch::{asm, global_asm};
 
 use crate::layout;
-use crate::sys::{peek, symbol};
+use crate::raw::peek;
+use crate::sys::symbol;
 
 global_asm!(
     ".section .text.debugger, \"ax\"; .globl tacit_debugger_hook; .hidden tacit_debugger_hook",
@@ -16,7 +17,8 @@ global_asm!(
 
 pub fn note_libraries_changed() {
     const BREAKPOINT: u8 = 0xcc;
-    if peek::<u8>(symbol!("tacit_debugger_hook")) != BREAKPOINT {
+    // SAFETY: this is the runtime's own code, which is never borrowed.
+    if unsafe { peek::<u8>(symbol!("tacit_debugger_hook")) } != BREAKPOINT {
         return;
     }
     // At a breakpoint gdb writes back every register, and the kernel refuses a negative `gs` base.

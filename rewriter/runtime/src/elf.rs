@@ -4,8 +4,9 @@ use core::ops::Range;
 
 use tacit_abi::{MAGIC, ModuleHeader, SignalTables};
 
+use crate::raw::{plain, poke};
 use crate::regions::{Kind, Regions};
-use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, nr, page_down, page_up, poke};
+use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, nr, page_down, page_up};
 use crate::{layout, limits, modules};
 
 pub const PT_LOAD: u32 = 1;
@@ -20,6 +21,8 @@ struct FileHeader {
     segment_count: u16,
 }
 
+plain!(unsafe FileHeader);
+
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Segment {
@@ -32,6 +35,8 @@ pub struct Segment {
     len: u64,
     alignment: u64,
 }
+
+plain!(unsafe Segment);
 
 impl Segment {
     pub fn protection(&self) -> u64 {
@@ -102,7 +107,8 @@ impl RewrittenFile {
             let (len, offset) = (file_end - pages.start, page_down(segment.offset));
             sys::checked(sys::call(nr::MMAP, [pages.start, len, protection, flags, self.fd, offset]))?;
             if segment.len > segment.file_len {
-                (file_end..page_up(file_end)).for_each(|at| poke(at, 0u8));
+                // SAFETY: this is the loader's last page of data, which has just been mapped.
+                (file_end..page_up(file_end)).for_each(|at| unsafe { poke(at, 0u8) });
             }
             regions.add_segment(&pages, protection);
         }

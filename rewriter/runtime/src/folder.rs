@@ -5,8 +5,9 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tacit_abi::{LIBRARY_FOLDER, Redirect};
 
 use crate::modules;
+use crate::raw::{peek, poke, string_at};
 use crate::stop::{Text, stop};
-use crate::sys::{self, nr, peek, symbol};
+use crate::sys::{self, nr, symbol};
 
 const PATH_MAX: usize = 4096;
 
@@ -97,15 +98,18 @@ pub fn open_loader(started_as: &[u8], loader: &[u8]) -> u64 {
     const O_CLOEXEC: u64 = 0x8_0000;
     let mut folder = own_file(started_as);
     folder.replace_name(LIBRARY_FOLDER.as_bytes());
-    sys::poke(symbol!("tacit_library_folder"), folder.bytes);
+    // SAFETY: these strings of the program's image are written once, at start-up, before any is borrowed.
+    unsafe { poke(symbol!("tacit_library_folder"), folder.bytes) };
     let path = path_of_copy(loader);
-    sys::poke(symbol!("tacit_loader_path"), path.bytes);
+    // SAFETY: these strings of the program's image are written once, at start-up, before any is borrowed.
+    unsafe { poke(symbol!("tacit_loader_path"), path.bytes) };
     sys::checked(sys::call(nr::OPENAT, [sys::AT_FDCWD, path.address(), O_CLOEXEC]))
         .unwrap_or_else(|| stop!("cannot open {}; keep the hardened folder together", Text(path.text())))
 }
 
 pub fn libraries() -> &'static [u8] {
-    sys::string_at(symbol!("tacit_library_folder"))
+    // SAFETY: these strings of the program's image are written once, at start-up, before any is borrowed.
+    unsafe { string_at(symbol!("tacit_library_folder")) }
 }
 
 /// The address of a run path that has the library folder before `original`, if one can be spelt.
@@ -119,7 +123,8 @@ pub fn search_path(original: &[u8]) -> Option<u64> {
         path.append(b":");
         path.append(original);
     }
-    sys::poke(symbol!("tacit_search_path"), path.bytes);
+    // SAFETY: these strings of the program's image are written once, at start-up, before any is borrowed.
+    unsafe { poke(symbol!("tacit_search_path"), path.bytes) };
     Some(symbol!("tacit_search_path"))
 }
 
@@ -146,8 +151,10 @@ fn identity(path: &[u8]) -> Option<[u64; 2]> {
 pub fn copy_of(wanted: &[u8]) -> Option<Path> {
     let (program, header) = modules::program();
     let redirects = (0..header.redirects.len).step_by(size_of::<Redirect>()).map(|offset| {
-        let redirect: Redirect = peek(program.base + header.redirects.start + offset);
-        [redirect.original, redirect.copy].map(|span| sys::string_at(program.base + span.start))
+        // SAFETY: the program's tables are read-only.
+        let redirect: Redirect = unsafe { peek(program.base + header.redirects.start + offset) };
+        // SAFETY: the program's tables are read-only.
+        [redirect.original, redirect.copy].map(|span| unsafe { string_at(program.base + span.start) })
     });
     let by_path = || redirects.clone().find(|[original, _]| *original == wanted);
     let by_identity = || {

@@ -5,7 +5,7 @@
 
 use tacit_abi::{request, tls};
 
-use crate::modules::{self, Place};
+use crate::modules::{self, Described};
 use crate::stop::stop;
 use crate::{cpu, masks, syscalls, thread};
 
@@ -111,7 +111,7 @@ extern "C" fn serve(frame: &mut Frame) {
         request::ORIGINAL_ADDRESSES => restore_addresses(frame.get(Saved::Rdi), frame.get(Saved::Rsi) as i32),
         request::UNSUPPORTED => stop!(
             "the instruction at {} cannot run under masking (AVX-512, a use of gs, a far or 32-bit call, or the like)",
-            Place(in_caller(argument))
+            Described(in_caller(argument))
         ),
         _ => modules::stop_at_undiscovered(in_caller(argument)),
     }

@@ -7,8 +7,9 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::modules::Module;
+use crate::raw::{peek, poke, string_at};
 use crate::regions::{Kind, Regions};
-use crate::sys::{self, address_of, nr, page_down, page_up, peek, poke};
+use crate::sys::{self, address_of, nr, page_down, page_up};
 use crate::{layout, limits};
 
 const AT_IGNORE: u64 = 1;
@@ -29,7 +30,8 @@ static MOVED_STRINGS: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 pub struct InitialStack(u64);
 
 fn end_of_string(start: u64) -> u64 {
-    start + sys::string_at(start).len() as u64 + 1
+    // SAFETY: the kernel built this stack, and the program has not started.
+    start + unsafe { string_at(start) }.len() as u64 + 1
 }
 
 impl InitialStack {
@@ -38,14 +40,16 @@ impl InitialStack {
     }
 
     fn environment(self) -> u64 {
-        self.0 + 8 * (peek::<u64>(self.0) + 2)
+        // SAFETY: the kernel built this stack, and the program has not started.
+        self.0 + 8 * (unsafe { peek::<u64>(self.0) } + 2)
     }
 
     fn auxiliary_vector(self) -> Range<u64> {
         let after_null = |start: u64, size: u64| {
             start
                 + size
-                    * ((start..).step_by(size as usize).take_while(|&at| peek::<u64>(at) != 0).count() as u64
+                    // SAFETY: the kernel built this stack, and the program has not started.
+                    * ((start..).step_by(size as usize).take_while(|&at| unsafe { peek::<u64>(at) } != 0).count() as u64
                         + 1)
         };
         let start = after_null(self.environment(), 8);
@@ -53,16 +57,19 @@ impl InitialStack {
     }
 
     fn entry(self, key: u64) -> Option<u64> {
-        self.auxiliary_vector().step_by(16).find(|&at| peek::<u64>(at) == key)
+        // SAFETY: the kernel built this stack, and the program has not started.
+        self.auxiliary_vector().step_by(16).find(|&at| unsafe { peek::<u64>(at) } == key)
     }
 
     pub fn get(self, key: u64) -> u64 {
-        self.entry(key).map_or(0, |at| peek(at + 8))
+        // SAFETY: the kernel built this stack, and the program has not started.
+        self.entry(key).map_or(0, |at| unsafe { peek(at + 8) })
     }
 
     pub fn set(self, key: u64, value: u64) {
         if let Some(at) = self.entry(key) {
-            poke(at + 8, value);
+            // SAFETY: the kernel built this stack, and the program has not started.
+            unsafe { poke(at + 8, value) };
         }
     }
 
@@ -70,7 +77,8 @@ impl InitialStack {
     pub fn hide_vdso(self) -> u64 {
         let vdso = self.get(AT_SYSINFO_EHDR);
         if let Some(at) = self.entry(AT_SYSINFO_EHDR) {
-            poke(at, [AT_IGNORE, 0]);
+            // SAFETY: the kernel built this stack, and the program has not started.
+            unsafe { poke(at, [AT_IGNORE, 0]) };
         }
         vdso
     }
@@ -79,8 +87,10 @@ impl InitialStack {
     fn strings(self) -> [u64; 3] {
         let or = |pointer: u64, otherwise: u64| if pointer == 0 { otherwise } else { pointer };
         let end = self.get(AT_EXECFN);
-        let environment = or(peek(self.environment()), end);
-        [or(peek(self.0 + 8), environment), environment, end]
+        // SAFETY: the kernel built this stack, and the program has not started.
+        let environment = or(unsafe { peek(self.environment()) }, end);
+        // SAFETY: the kernel built this stack, and the program has not started.
+        [or(unsafe { peek(self.0 + 8) }, environment), environment, end]
     }
 
     fn top(self) -> u64 {
@@ -106,13 +116,16 @@ impl InitialStack {
         };
         let distance = top.wrapping_sub(old_top);
         for at in (self.0..old_top).step_by(8) {
-            let word: u64 = peek(at);
+            // SAFETY: the kernel built this stack, and the program has not started.
+            let word: u64 = unsafe { peek(at) };
             if at < vectors_end {
                 let moved =
                     if (self.0..old_top).contains(&word) { word.wrapping_add(distance) } else { word };
-                poke(at.wrapping_add(distance) - lowering, moved);
+                // SAFETY: the kernel built this stack, and the program has not started.
+                unsafe { poke(at.wrapping_add(distance) - lowering, moved) };
             } else if distance != 0 {
-                poke(at.wrapping_add(distance), word);
+                // SAFETY: the kernel built this stack, and the program has not started.
+                unsafe { poke(at.wrapping_add(distance), word) };
             } else {
                 break;
             }

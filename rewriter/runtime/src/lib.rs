@@ -20,6 +20,7 @@ mod lock;
 mod masks;
 mod modules;
 mod probe;
+mod raw;
 mod regions;
 mod signals;
 mod start;

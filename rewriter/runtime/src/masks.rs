@@ -3,7 +3,8 @@
 use core::mem::MaybeUninit;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use crate::sys::{self, address_of, address_of_mut, peek, poke};
+use crate::raw::{Plain, peek, poke};
+use crate::sys::{self, address_of, address_of_mut};
 use crate::{company, layout, probe, thread};
 
 /// The program gave an address that it could not have used itself.
@@ -19,21 +20,30 @@ fn pieces(start: u64, len: u64) -> impl Iterator<Item = (u64, u64)> {
     })
 }
 
+// The functions of this module take addresses in the program's memory or its masks, of a system call's
+// buffer, or of a local that the caller has given up with `address_of`. None of these is borrowed.
+
 fn load(address: u64, size: u64) -> u64 {
-    match size {
-        8 => peek(address),
-        4 => peek::<u32>(address).into(),
-        2 => peek::<u16>(address).into(),
-        _ => peek::<u8>(address).into(),
+    // SAFETY: see above.
+    unsafe {
+        match size {
+            8 => peek(address),
+            4 => peek::<u32>(address).into(),
+            2 => peek::<u16>(address).into(),
+            _ => peek::<u8>(address).into(),
+        }
     }
 }
 
 fn store(address: u64, size: u64, value: u64) {
-    match size {
-        8 => poke(address, value),
-        4 => poke(address, value as u32),
-        2 => poke(address, value as u16),
-        _ => poke(address, value as u8),
+    // SAFETY: see above.
+    unsafe {
+        match size {
+            8 => poke(address, value),
+            4 => poke(address, value as u32),
+            2 => poke(address, value as u16),
+            _ => poke(address, value as u8),
+        }
     }
 }
 
@@ -61,17 +71,18 @@ pub fn decode_to(destination: u64, source: u64, len: u64) {
 }
 
 /// Reads plain data from the program.
-pub fn read<T: Copy>(address: u64) -> Result<T, Fault> {
+pub fn read<T: Plain>(address: u64) -> Result<T, Fault> {
     let (mut value, len) = (MaybeUninit::<T>::uninit(), size_of::<T>() as u64);
     if probe::readable_len(address, len) < len {
         return Err(Fault);
     }
     decode_to(address_of_mut(&mut value), address, len);
-    Ok(peek(address_of(&value)))
+    // SAFETY: every byte has just been written, and any bytes are a `T`.
+    Ok(unsafe { peek(address_of(&value)) })
 }
 
 /// As `read`, for a pointer that may be null.
-pub fn read_optional<T: Copy>(address: u64) -> Result<Option<T>, Fault> {
+pub fn read_optional<T: Plain>(address: u64) -> Result<Option<T>, Fault> {
     (address != 0).then(|| read(address)).transpose()
 }
 

@@ -6,8 +6,9 @@ use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use tacit_abi::{ModuleHeader, OriginMark, ProgramHeader, SignalTables, Span};
 
+use crate::raw::{bytes_at, peek};
 use crate::stop::{Text, stop};
-use crate::sys::{self, peek, symbol};
+use crate::sys::{self, symbol};
 
 const MOST_MODULES: usize = 512;
 
@@ -89,15 +90,18 @@ pub fn original_of(address: u64) -> u64 {
 /// The program. The rewriter stores the distance to its header in the runtime's first word.
 pub fn program() -> (Module, ProgramHeader) {
     let image = symbol!("tacit_image");
-    let header = image + peek::<u64>(image);
-    (Module::at(header), peek(header + size_of::<ModuleHeader>() as u64))
+    // SAFETY: a module's header and tables are read-only while it is loaded.
+    let header = image + unsafe { peek::<u64>(image) };
+    // SAFETY: a module's header and tables are read-only while it is loaded.
+    (Module::at(header), unsafe { peek(header + size_of::<ModuleHeader>() as u64) })
 }
 
 /// Reads one LEB128 number, and returns it with the count of its bits.
 fn read_number(at: &mut u64) -> (u64, u32) {
     let (mut value, mut bits) = (0, 0);
     loop {
-        let byte = peek::<u8>(*at);
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        let byte = unsafe { peek::<u8>(*at) };
         *at += 1;
         value |= u64::from(byte & 0x7f) << bits;
         bits += 7;
@@ -109,12 +113,14 @@ fn read_number(at: &mut u64) -> (u64, u32) {
 
 impl Module {
     fn at(address: u64) -> Self {
-        let header: ModuleHeader = peek(address);
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        let header: ModuleHeader = unsafe { peek(address) };
         Self { base: address - header.address, header }
     }
 
     pub fn bytes(&self, span: Span) -> &'static [u8] {
-        sys::bytes_at(self.base + span.start, span.len)
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        unsafe { bytes_at(self.base + span.start, span.len) }
     }
 
     pub fn in_text(&self, address: u64) -> bool {
@@ -129,12 +135,15 @@ impl Module {
     /// The rewritten copy of the original code at `address`, if control may enter there.
     pub fn copy_of(&self, address: u64) -> Option<u64> {
         let index = address - self.base - self.header.text.start;
-        let offset: u32 = peek(self.base + self.header.jump_table + 4 * index);
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        let offset: u32 = unsafe { peek(self.base + self.header.jump_table + 4 * index) };
         (offset != 0).then(|| self.base + self.header.code.start + u64::from(offset))
     }
 
     fn bit(&self, bitmap: u64, index: u64) -> bool {
-        peek::<u8>(self.base + bitmap + index / 8) >> (index % 8) & 1 != 0
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        let byte: u8 = unsafe { peek(self.base + bitmap + index / 8) };
+        byte >> (index % 8) & 1 != 0
     }
 
     /// Whether data and masks agree when rewritten code is about to run the instruction at `address`.
@@ -143,7 +152,8 @@ impl Module {
     }
 
     fn signal_tables(&self) -> SignalTables {
-        peek(self.base + self.header.address + SignalTables::OFFSET)
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        unsafe { peek(self.base + self.header.address + SignalTables::OFFSET) }
     }
 
     /// Whether the template of the instruction at `original` keeps some of the program's registers elsewhere.
@@ -156,7 +166,9 @@ impl Module {
     fn original_of(&self, address: u64) -> u64 {
         let wanted = address - self.base - self.header.code.start;
         let marks = self.base + self.signal_tables().origin_marks;
-        let mark: OriginMark = peek(marks + wanted / OriginMark::SPACING * size_of::<OriginMark>() as u64);
+        // SAFETY: a module's header and tables are read-only while it is loaded.
+        let mark: OriginMark =
+            unsafe { peek(marks + wanted / OriginMark::SPACING * size_of::<OriginMark>() as u64) };
         let table = self.base + self.header.origins.start;
         let mut at = table + u64::from(mark.position);
         let (mut offset, mut original) = (u64::from(mark.offset), u64::from(mark.original));
@@ -173,9 +185,9 @@ impl Module {
 }
 
 /// An address, printed as module and offset where it has one. One in rewritten code is its original's.
-pub struct Place(pub u64);
+pub struct Described(pub u64);
 
-impl fmt::Display for Place {
+impl fmt::Display for Described {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match containing(self.0) {
             Some(module) => {
@@ -194,6 +206,6 @@ impl fmt::Display for Place {
 pub fn stop_at_undiscovered(address: u64) -> ! {
     stop!(
         "control reached {}, which was not rewritten; harden again after training on this input",
-        Place(address)
+        Described(address)
     )
 }

@@ -8,9 +8,10 @@ use tacit_abi::{ProgramHeader, tls};
 use crate::elf::{PT_LOAD, RewrittenFile, Segment};
 use crate::initial_stack::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_HWCAP2, AT_PHDR, AT_PHNUM, InitialStack};
 use crate::modules::Module;
+use crate::raw::{peek, poke, string_at};
 use crate::regions::{self, Regions};
 use crate::stop::stop;
-use crate::sys::{self, nr, peek, poke, symbol};
+use crate::sys::{self, nr, symbol};
 use crate::thread::{Process, Thread};
 use crate::{cpu, folder, layout, limits, modules, signals, syscalls, thread};
 
@@ -67,7 +68,8 @@ extern "C" fn start(stack: InitialStack) -> Handover {
         return Handover { stack: stack.pointer(), entry: program.base + header.entry };
     }
 
-    let fd = folder::open_loader(sys::string_at(stack.get(AT_EXECFN)), program.bytes(header.loader));
+    // SAFETY: this is the program's image or its first stack, and the program has not started.
+    let fd = folder::open_loader(unsafe { string_at(stack.get(AT_EXECFN)) }, program.bytes(header.loader));
     let loaded = RewrittenFile::recognise(fd).and_then(|file| regions::with(|regions| file.load(regions)));
     let Some((base, entry)) = loaded else {
         limits::stop_if_masks_are_to_blame();
@@ -91,7 +93,8 @@ fn activate(program: &Module, header: &ProgramHeader, regions: &mut Regions) {
         stop!("cannot map the masks of the program's code; allow mremap");
     }
     for offset in (0..header.segments.len).step_by(size_of::<Segment>()) {
-        let segment: Segment = peek(program.base + header.segments.start + offset);
+        // SAFETY: this is the program's image or its first stack, and the program has not started.
+        let segment: Segment = unsafe { peek(program.base + header.segments.start + offset) };
         let pages = segment.pages(program.base);
         // The program never writes what was added to it, so that needs no masks.
         if segment.kind == PT_LOAD && pages.start < symbol!("tacit_image") {
@@ -111,9 +114,12 @@ fn add_search_path(program: &Module, header: &ProgramHeader) {
         return;
     }
     let (entry, strings) = (program.base + header.search_path_entry, program.base + header.dynamic_strings);
-    let [tag, offset]: [u64; 2] = peek(entry);
-    let original = if tag == 0 { &[] } else { sys::string_at(strings + offset) };
+    // SAFETY: this is the program's image or its first stack, and the program has not started.
+    let [tag, offset]: [u64; 2] = unsafe { peek(entry) };
+    // SAFETY: this is the program's image or its first stack, and the program has not started.
+    let original = if tag == 0 { &[] } else { unsafe { string_at(strings + offset) } };
     if let Some(path) = folder::search_path(original) {
-        poke(entry, [DT_RPATH, path.wrapping_sub(strings)]);
+        // SAFETY: this is the program's image or its first stack, and the program has not started.
+        unsafe { poke(entry, [DT_RPATH, path.wrapping_sub(strings)]) };
     }
 }

@@ -90,7 +90,7 @@ pub fn map_zeros(address: u64, len: u64, protection: u64, flags: u64) -> Option<
     checked(call(nr::MMAP, [address, len, protection, flags | MAP_ANONYMOUS | MAP_NORESERVE, !0, 0]))
 }
 
-pub fn read_at<T: Default>(fd: u64, offset: u64) -> Option<T> {
+pub fn read_at<T: Default + crate::raw::Plain>(fd: u64, offset: u64) -> Option<T> {
     let mut value = T::default();
     let len = size_of::<T>() as u64;
     (call(nr::PREAD, [fd, address_of_mut(&mut value), len, offset]) == len).then_some(value)
@@ -113,37 +113,11 @@ pub fn die_of(signal: u64) -> ! {
     }
 }
 
-/// Reads memory as it is, without decoding.
-pub fn peek<T: Copy>(address: u64) -> T {
-    // SAFETY: `T` is plain data everywhere this is used. A bad address faults into the runtime's
-    // handler, which stops the program.
-    unsafe { (address as *const Unaligned<T>).read_volatile().0 }
-}
-
-/// Writes memory as it is, without touching its mask.
-pub fn poke<T: Copy>(address: u64, value: T) {
-    // SAFETY: as for `peek`; the runtime holds no reference to the memory that it pokes.
-    unsafe { (address as *mut Unaligned<T>).write_volatile(Unaligned(value)) }
-}
-
-#[repr(C, packed)]
-struct Unaligned<T>(T);
-
-/// Unmasked bytes that stay mapped and unchanged while they are in use.
-pub fn bytes_at<'a>(address: u64, len: u64) -> &'a [u8] {
-    // SAFETY: callers name strings in a module's headers, or ones passed to a system call.
-    unsafe { core::slice::from_raw_parts(address as *const u8, len as usize) }
-}
-
-/// As `bytes_at`, up to a NUL.
-pub fn string_at<'a>(address: u64) -> &'a [u8] {
-    bytes_at(address, (0..).take_while(|&index| peek::<u8>(address + index) != 0).count() as u64)
-}
-
 /// The address of a symbol that assembly or the linker script defines.
 macro_rules! symbol {
     ($name:literal) => {{
         let address: u64;
+        #[allow(unused_unsafe, reason = "it may be used within an unsafe block")]
         // SAFETY: only computes an address.
         unsafe { core::arch::asm!(concat!("lea {}, [rip + ", $name, "]"), out(reg) address, options(pure, nomem, nostack)) };
         address

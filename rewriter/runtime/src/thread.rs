@@ -13,8 +13,9 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use tacit_abi::{thread_area, tls};
 
 use crate::company::KernelWords;
+use crate::raw::{Plain, peek, poke};
 use crate::stop::stop;
-use crate::sys::{self, address_of, nr, peek, poke, symbol};
+use crate::sys::{self, address_of, nr, symbol};
 use crate::{layout, limits, lock, signals};
 
 const SIGNAL_STACK_BYTES: u64 = thread_area::BELOW / 2;
@@ -134,7 +135,7 @@ impl Thread {
 
 pub fn current() -> &'static Thread {
     // SAFETY: `prepare` stored the address of a `Thread` there.
-    unsafe { &*get::<*const Thread>(tls::RUNTIME_STACK) }
+    unsafe { &*(get::<u64>(tls::RUNTIME_STACK) as *const Thread) }
 }
 
 /// The address of a field of this thread's header.
@@ -145,12 +146,20 @@ pub fn field(offset: u32) -> u64 {
     pointer + u64::from(offset)
 }
 
-pub fn get<T: Copy>(offset: u32) -> T {
-    peek(field(offset))
+/// As `field`, for one that lies wholly in the part of the header that glibc leaves to us.
+fn own_field<T>(offset: u32) -> u64 {
+    assert!(offset >= tls::START && offset as usize + size_of::<T>() <= tls::END as usize);
+    field(offset)
+}
+
+pub fn get<T: Plain>(offset: u32) -> T {
+    // SAFETY: the header is never borrowed.
+    unsafe { peek(own_field::<T>(offset)) }
 }
 
 pub fn set<T: Copy>(offset: u32, value: T) {
-    poke(field(offset), value);
+    // SAFETY: the header is never borrowed.
+    unsafe { poke(own_field::<T>(offset), value) }
 }
 
 /// The program's stack pointer, while the runtime serves a request.
@@ -161,25 +170,34 @@ pub fn program_stack() -> u64 {
 /// Makes the header at `pointer` ready to become the `fs` base of the first thread.
 pub fn prepare_first(pointer: u64, thread: &Thread) {
     let at = |offset: u32| pointer + u64::from(offset);
-    poke(at(tls::SOLO), !0u64);
-    poke(at(tls::WIDENS), true);
-    poke(at(tls::MASK_OFFSET), layout::mask_of(0));
-    poke(at(tls::GATE), symbol!("tacit_gate"));
+    // SAFETY: the header is never borrowed.
+    unsafe {
+        poke(at(tls::SOLO), !0u64);
+        poke(at(tls::WIDENS), true);
+        poke(at(tls::MASK_OFFSET), layout::mask_of(0));
+        poke(at(tls::GATE), symbol!("tacit_gate"));
+    }
     personalise(pointer, thread);
 }
 
 /// Makes the header at `pointer` ready to become the `fs` base of `thread`, which is this thread or one
 /// that it starts.
 pub fn prepare(pointer: u64, thread: &Thread, program_stack: u64) {
-    poke(pointer + u64::from(tls::START), get::<[u8; (tls::END - tls::START) as usize]>(tls::START));
-    poke(pointer + u64::from(tls::PROGRAM_STACK), program_stack);
+    // SAFETY: the header is never borrowed.
+    unsafe {
+        poke(pointer + u64::from(tls::START), get::<[u8; (tls::END - tls::START) as usize]>(tls::START));
+        poke(pointer + u64::from(tls::PROGRAM_STACK), program_stack);
+    }
     personalise(pointer, thread);
 }
 
 fn personalise(pointer: u64, thread: &Thread) {
     let at = |offset: u32| pointer + u64::from(offset);
-    poke(at(tls::THREAD_POINTER), pointer);
-    poke(at(tls::RUNTIME_STACK), address_of(thread));
+    // SAFETY: the header is never borrowed.
+    unsafe {
+        poke(at(tls::THREAD_POINTER), pointer);
+        poke(at(tls::RUNTIME_STACK), address_of(thread));
+    }
     seed(at(tls::HOME));
 }
 

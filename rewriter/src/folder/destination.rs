@@ -13,6 +13,7 @@ pub struct Destination {
 }
 
 impl Destination {
+    /// Fails unless a hardened folder can be written there without losing anything.
     pub fn check(path: &Path) -> Result<Self, Error> {
         let destination =
             Self { path: std::path::absolute(path).map_err(Error::io("use the output folder", path))? };

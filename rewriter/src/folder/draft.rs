@@ -28,11 +28,14 @@ pub struct Output {
     pub is_described: bool,
 }
 
+/// A hardened folder that has not been written yet.
 pub struct Draft<'a> {
+    /// What was asked for.
     pub job: &'a Job,
     pub(crate) sources: Sources,
     /// One for each source, in the same order, so the program comes first.
     pub outputs: Vec<Output>,
+    /// What the defences have done so far.
     pub summary: Summary,
 }
 
@@ -89,6 +92,7 @@ impl<'a> Draft<'a> {
             .collect()
     }
 
+    /// Writes the folder, whole or not at all.
     pub fn install(self, destination: &Destination) -> Result<Summary, Error> {
         if self.job.defenses.has(Defense::BranchTrace) && !self.summary.defenses.has(Defense::BranchTrace) {
             return Err(Error::Refused(

@@ -39,6 +39,7 @@ pub struct Origin {
 /// How to repeat the job.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Invocation {
+    /// Where the command was run.
     pub directory: PathBuf,
     /// The options of `tacit harden`, less those that say where to write.
     pub options: Vec<String>,
@@ -46,12 +47,16 @@ pub struct Invocation {
     pub command: Vec<String>,
 }
 
+/// What a hardened folder was made from, and how. It is the folder's `tacit-manifest.json`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     version: u32,
+    /// What was applied.
     #[serde(default)]
     pub defenses: Defenses,
+    /// The settings of masking.
     pub options: Options,
+    /// How to make the folder again.
     pub invocation: Invocation,
     files: Vec<Entry>,
     /// Libraries that were not copied, but that the program's hints describe.
@@ -60,6 +65,7 @@ pub struct Manifest {
 }
 
 /// A way in which a folder differs from its manifest.
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Drift {
     Damaged(PathBuf),
     Foreign(PathBuf),
@@ -106,6 +112,7 @@ impl Manifest {
             .map_err(|_| Error::Refused("a path is not valid UTF-8; rename the file or its folder".into()))
     }
 
+    /// Reads and checks the manifest of a folder.
     pub fn load(folder: &Path) -> Result<Self, Error> {
         let path = folder.join(FILE_NAME);
         if !fs::metadata(&path).is_ok_and(|metadata| metadata.is_file() && metadata.len() <= MOST_BYTES) {
@@ -142,10 +149,12 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// Whether the folder has a copy of the file with this hash.
     pub fn has_source(&self, sha256: &str) -> bool {
         self.files.iter().any(|file| file.origin.source_sha256 == sha256)
     }
 
+    /// How many source files the folder depends on.
     pub fn file_count(&self) -> usize {
         self.files.len() + self.described.len()
     }
@@ -173,6 +182,7 @@ impl Manifest {
         Ok(foreign)
     }
 
+    /// How the folder and its sources have changed since it was made.
     pub fn verify(&self, folder: &Path) -> Result<Vec<Drift>, Error> {
         let mut drifts: Vec<_> =
             Self::foreign_files(&[self], folder)?.into_iter().map(Drift::Foreign).collect();

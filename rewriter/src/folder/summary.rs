@@ -11,13 +11,18 @@ use crate::options::Options;
 /// An instruction of an original module.
 #[derive(Clone, Debug, Serialize)]
 pub struct Place {
+    /// Its address in the original.
     pub offset: u64,
+    /// The function that holds it, if that has a symbol.
     pub function: Option<String>,
 }
 
+/// What masking did to one module.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct ModuleSummary {
+    /// The name of its copy.
     pub name: String,
+    /// How many instructions were found.
     pub instructions: usize,
     /// Instructions that access memory and were given a template.
     pub memory_accesses: usize,
@@ -27,7 +32,9 @@ pub struct ModuleSummary {
     pub secret_stores: usize,
     /// Stores that draw fresh masks in case another input makes them write a secret.
     pub presumed_stores: usize,
+    /// Branches that a secret decided, which masking does not hide.
     pub secret_branches: Vec<Place>,
+    /// Accesses at a secret address, which masking does not hide.
     pub secret_addresses: Vec<Place>,
     /// Instructions that leave a secret in memory without a fresh mask: atomics, x87 and MMX.
     pub unmasked_accesses: Vec<Place>,
@@ -35,19 +42,25 @@ pub struct ModuleSummary {
     pub short_stores: usize,
     /// Secret stores to words that are also used atomically, and so keep their masks once there are threads.
     pub atomic_stores: usize,
+    /// Whether the loader binds its functions on first use, and so saves registers without masks.
     pub binds_lazily: bool,
 }
 
 impl ModuleSummary {
+    /// How many instructions have no template.
     pub fn trap_count(&self) -> usize {
         self.traps.values().sum()
     }
 }
 
+/// What hardening did. Serialised, it is the JSON of `--summary`.
 #[derive(Debug, Serialize)]
 pub struct Summary {
+    /// Of this format.
     pub version: u32,
+    /// What was applied.
     pub defenses: Defenses,
+    /// The settings of masking.
     pub options: Options,
     /// What masking did to each module.
     pub modules: Vec<ModuleSummary>,

@@ -20,30 +20,49 @@ const PRESETS: [(&str, &str); 4] = [
     ("poisonivy", include_str!("../../presets/poisonivy.toml")),
     ("zen3", include_str!("../../presets/zen3.toml")),
 ];
+/// The preset that is used when none is named.
 pub const DEFAULT_CORE: &str = PRESETS[0].0;
 const LONGEST_FILE: u64 = 64 << 10;
 const FORMAT_VERSION: i64 = 1;
 
+/// A core and its memory. The fields are the keys and tables of its TOML file.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
+    /// For statistics.
     #[serde(skip)]
     pub name: String,
+    /// The clock rate.
     pub gigahertz: f64,
+    /// Fetch and decode.
     pub front_end: FrontEnd,
+    /// Branch prediction.
     pub predictor: Predictor,
+    /// Rename, issue and commit.
     pub back_end: BackEnd,
+    /// The first-level instruction cache.
     pub l1i: Cache,
+    /// The first-level data cache.
     pub l1d: Cache,
+    /// The second-level cache.
     pub l2: Cache,
+    /// The last-level cache; a size of zero means none.
     pub l3: Cache,
+    /// Address translation.
     pub tlb: Tlb,
+    /// The prefetchers.
     pub prefetch: Prefetch,
+    /// Main memory.
     pub dram: Dram,
+    /// The engine that encrypts and verifies memory.
     pub secure_memory: SecureMemory,
+    /// The unit that replays branch traces.
     pub branch_trace: BranchTrace,
+    /// The hardware for secure jumps.
     pub dual_path: crate::defenses::dual_path::Settings,
+    /// The hardware for non-transient memory.
     pub non_transient: NonTransient,
+    /// The timing of each class of micro-operation.
     pub operations: BTreeMap<Class, Timing>,
 }
 

@@ -24,9 +24,11 @@ macro_rules! named {
     ($(#[$doc:meta])* $kind:ident { $($variant:ident $name:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq)]
+        #[allow(missing_docs, reason = "docs/core-model.md and docs/secure-memory.md describe each by its name")]
         pub enum $kind { $($variant),* }
 
         impl $kind {
+            /// As options spell them.
             pub const NAMES: &[&str] = &[$($name),*];
         }
 

@@ -245,7 +245,7 @@ impl State<'_> {
         let old = bytemuck::pod_read_unaligned(self.cpu.bytes(word_of(to), 32));
         self.load_selected(instruction, old, (mask, count, size), |state, element| {
             let index = sign_extend(state.element(word_of(indexes), element, index_size), index_size);
-            decoded.address.resolve_with_index(&state.cpu, index as u64)
+            decoded.address.resolve_with_index(state.cpu, index as u64)
         })?;
         self.cpu.bytes_mut(mask, 32).fill(0);
         Ok(())

@@ -21,7 +21,9 @@ pub const FIRST_STACK: std::ops::Range<u64> = ADDRESS_LIMIT - STACK_BYTES..ADDRE
 /// length of a key file's name.
 const STRINGS_STEP: u64 = 64 << 10;
 
+/// What to run, and in which surroundings.
 pub struct Program {
+    /// The ELF file.
     pub path: PathBuf,
     /// With the program's name first.
     pub arguments: Vec<OsString>,

@@ -65,8 +65,15 @@ pub(crate) enum Trap {
 /// How the program ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Exit {
+    /// It exited with this status.
     Status(u8),
-    Killed { signal: u8, description: String },
+    /// A signal ended it.
+    Killed {
+        /// Its number.
+        signal: u8,
+        /// Its name, and where it struck.
+        description: String,
+    },
 }
 
 pub(crate) struct Machine {

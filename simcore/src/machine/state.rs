@@ -12,23 +12,29 @@ pub struct Checkpoint(u64);
 /// A range of memory that an instruction touched. A size of zero means none.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Access {
+    /// The first byte.
     pub address: u64,
+    /// In bytes.
     pub size: u32,
 }
 
 impl Access {
+    /// `None` for an empty range.
     pub fn if_any(self) -> Option<Self> {
         (self.size != 0).then_some(self)
     }
 
+    /// The address after the last byte.
     pub fn end(self) -> u64 {
         self.address.wrapping_add(self.size.into())
     }
 
+    /// Whether the two share a byte.
     pub fn overlaps(self, other: Self) -> bool {
         self.address < other.end() && other.address < self.end()
     }
 
+    /// Whether every byte of `other` lies in this range.
     pub fn covers(self, other: Self) -> bool {
         self.address <= other.address && other.end() <= self.end()
     }

@@ -119,11 +119,14 @@ pub(super) fn mapped_modules(memory: &Memory) -> Vec<MappedModule> {
 /// An instruction's file and offset in it, or its address if it has no file.
 pub struct Origin(Option<Rc<Module>>, u64);
 
+/// An instruction, named so that it is the same in every run.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Site {
+    /// The name of its file.
     pub module: String,
     /// The address in the module's ELF file.
     pub offset: u64,
+    /// The function that holds it, if that has a symbol.
     pub function: Option<String>,
 }
 

@@ -19,10 +19,12 @@ use crate::machine::Site;
 /// Unmatched events beyond this many kinds are counted for their site without waiting for a match.
 const MOST_UNMATCHED: usize = 1 << 22;
 
+/// How the observations of two runs differ. Serialised, it is the JSON of `tacit diff`.
 #[derive(Debug, Serialize)]
 pub struct Difference {
     /// For each run.
     pub observations: [u64; 2],
+    /// The length of each run.
     pub cycles: [u64; 2],
     /// `None` if the runs are equal.
     pub first: Option<Divergence>,
@@ -30,23 +32,31 @@ pub struct Difference {
     pub sites: Vec<DifferingSite>,
 }
 
+/// The first observation that two runs do not share.
 #[derive(Debug, Serialize)]
 pub struct Divergence {
+    /// When it was made.
     pub cycle: u64,
+    /// What was seen.
     pub event: &'static str,
+    /// The instruction that caused it.
     #[serde(flatten)]
     pub site: Site,
 }
 
+/// An instruction whose effects differ between two runs.
 #[derive(Debug, Serialize)]
 pub struct DifferingSite {
+    /// Which one.
     #[serde(flatten)]
     pub site: Site,
     /// Observations in one run that have no match in the other.
     pub count: u64,
+    /// The kinds of observation that differ.
     pub events: BTreeSet<&'static str>,
 }
 
+/// Compares all that two runs showed an observer.
 pub fn compare_observations(paths: [&Path; 2]) -> Result<Difference> {
     compare_files(paths, |_| true)
 }

@@ -32,6 +32,7 @@ pub use report::Census;
 use scope::Scope;
 pub use streams::Stream;
 
+/// The mode of an input that names none.
 pub const DEFAULT_MODE: &str = "default";
 
 /// One way to run the program.
@@ -40,12 +41,15 @@ pub struct Input {
     pub mode: String,
     /// Its `argv`.
     pub arguments: Vec<OsString>,
+    /// What is secret in this run.
     pub secrets: Secrets,
     /// What it reads from inherited descriptors, standard input among them.
     pub streams: Vec<(i32, Vec<u8>)>,
 }
 
+/// What to record, and how.
 pub struct Request<'a> {
+    /// The first is the main one.
     pub inputs: Vec<Input>,
     /// Modules and functions. If there are none, crypto code is what runs while secrets are in use.
     pub crypto: Vec<String>,
@@ -60,12 +64,15 @@ pub struct Request<'a> {
     pub is_server: bool,
     /// For each run.
     pub timeout: Option<Duration>,
+    /// Keeps a run that timed out, or that exited with a status other than zero.
     pub allow_failure: bool,
+    /// Abandons the recording when set.
     pub interrupted: &'a AtomicBool,
 }
 
 /// Each message is one line: the cause, then the remedy.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant means")]
 pub enum Error {
     #[error(transparent)]
     Rewriter(#[from] tacit_rewriter::Error),

@@ -20,7 +20,7 @@ pub struct Recording {
 }
 
 /// An instruction that has run.
-struct Site {
+struct SeenInstruction {
     place: Place,
     flow: FlowControl,
     /// It loads or stores a secret, and not just to save a register.
@@ -46,7 +46,7 @@ pub struct Recorder<'a> {
     recent: (Range<u64>, u64, u16),
     /// For each byte of each module's code: [`UNSEEN`], [`PLAIN`], or [`FIRST_SITE`] plus an index.
     slots: Vec<(u64, Vec<u32>)>,
-    sites: Vec<Site>,
+    sites: Vec<SeenInstruction>,
     /// A stretch lasts until the function that opened it returns above this stack pointer.
     stretch_frame: Option<u64>,
     last_in_stretch: Option<u64>,
@@ -165,7 +165,7 @@ impl<'a> Recorder<'a> {
         if uses_secret || opens_stretch || flow != FlowControl::Next {
             slot = FIRST_SITE + self.sites.len() as u32;
             let (ran_at, ran_inside, compressor, left_modules) = Default::default();
-            self.sites.push(Site {
+            self.sites.push(SeenInstruction {
                 place,
                 flow,
                 uses_secret,

@@ -13,16 +13,24 @@ use crate::scope::Scope;
 /// How many branches have each kind of hint.
 #[derive(Default, Serialize)]
 pub struct Census {
+    /// Regions of crypto code.
     pub crypto_functions: usize,
+    /// Branches that always go to one place.
     pub single_target: usize,
+    /// Branches whose trace fits in one entry of the unit.
     pub short_traces: usize,
+    /// Branches whose trace does not.
     pub long_traces: usize,
+    /// Branches with a trace for each mode.
     pub by_mode: usize,
+    /// Branches without a trace, by the reason.
     pub stalled: BTreeMap<Reason, usize>,
+    /// The size of the trace pages.
     pub trace_bytes: u64,
 }
 
 impl Census {
+    /// Counts the hints of a record.
     pub fn of(record: &BranchTraces) -> Self {
         let mut census = Self {
             crypto_functions: record.modules.iter().map(|module| module.crypto.len()).sum(),
@@ -41,6 +49,7 @@ impl Census {
         census
     }
 
+    /// The counts as sentences.
     pub fn lines(&self) -> Vec<String> {
         let Self { crypto_functions, single_target, short_traces, long_traces, by_mode, trace_bytes, .. } =
             self;
@@ -69,7 +78,7 @@ fn explain(reason: Reason) -> &'static str {
 }
 
 #[derive(Serialize)]
-struct Site {
+struct NamedSite {
     module: String,
     offset: u64,
     function: Option<String>,
@@ -90,7 +99,7 @@ struct Details<'a> {
     runs: usize,
     runs_with_other_secrets: usize,
     instructions: u64,
-    secret_branches: &'a [Site],
+    secret_branches: &'a [NamedSite],
     compression: Vec<Compression>,
 }
 
@@ -108,7 +117,7 @@ pub fn add_to(
     scope: &Scope,
     evidence: &[Evidence],
 ) {
-    let site = |place: Place| Site {
+    let site = |place: Place| NamedSite {
         module: catalog.module_of(place).name.clone(),
         offset: place.offset,
         function: catalog.function_at(place),
@@ -192,7 +201,7 @@ pub fn add_to(
     }
 }
 
-fn describe(what: &str, sites: &[Site]) -> Option<String> {
+fn describe(what: &str, sites: &[NamedSite]) -> Option<String> {
     const NAMED: usize = 3;
     let names: BTreeSet<_> =
         sites.iter().map(|site| site.function.as_deref().unwrap_or(&site.module)).collect();

@@ -12,6 +12,7 @@ const MOST_BYTES: usize = 256 << 20;
 /// How long to wait for a pipe that nobody has read yet, and that may be there only by inheritance.
 const PATIENCE_MILLISECONDS: i32 = 500;
 
+/// An inherited descriptor whose contents are kept, so that a later run can read them again.
 pub struct Stream {
     fd: i32,
     kept: Arc<Mutex<Vec<u8>>>,

@@ -9,14 +9,20 @@ use crate::candidates::Leak;
 /// How many sites there are of each kind that analysis finds.
 pub type Sites = BTreeMap<Leak, usize>;
 
+/// What leaks in a program, and what each defence does about it.
 #[derive(Serialize)]
 pub struct Comparison {
+    /// Of this format.
     pub version: u32,
+    /// As the user named it.
     pub program: String,
     /// `None` if the model cannot run the program.
     pub core: Option<String>,
+    /// Before any defence.
     pub leaks: Sites,
+    /// One for each that was considered.
     pub defenses: Vec<Row>,
+    /// What limits the result.
     pub notes: Vec<String>,
 }
 

@@ -12,7 +12,9 @@ use crate::comparison::{Check, Sites, Verdict, View};
 use crate::results::Diff;
 use crate::runner::Runner;
 
+/// A second secret, with which each defence's claim is checked.
 pub struct OtherSecret {
+    /// The file that holds it.
     pub path: PathBuf,
     /// The secret file that it stands in for, or `None` for standard input.
     pub replaces: Option<PathBuf>,

@@ -20,8 +20,10 @@ pub use runner::Runner;
 pub use study::{Request, compare};
 pub use sweep::{Axis, Sweep};
 
+/// Why a comparison or a sweep did not finish.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The user stopped it.
     #[error("interrupted")]
     Interrupted,
     /// What a run of tacit said, or why it cannot start.

@@ -77,6 +77,7 @@ fn footnotes(comparison: &Comparison) -> Vec<String> {
     core.into_iter().chain(comparison.notes.clone()).chain(remarks).map(|line| printable(&line)).collect()
 }
 
+/// For a terminal.
 pub fn text(comparison: &Comparison) -> String {
     let rows: Vec<_> =
         [HEADINGS.map(String::from)].into_iter().chain(applied(comparison).map(cells)).collect();
@@ -95,10 +96,12 @@ pub fn text(comparison: &Comparison) -> String {
     lines.join("\n") + "\n"
 }
 
+/// For scripts.
 pub fn json(comparison: &Comparison) -> String {
     printable_json(&format!("{:#}\n", serde_json::json!(comparison)))
 }
 
+/// One page with charts, which needs no other file.
 pub fn html(comparison: &Comparison) -> Result<String, minijinja::Error> {
     let mut slowdowns = Vec::new();
     for row in applied(comparison) {

@@ -15,13 +15,17 @@ use crate::Error;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(5);
 
+/// How to start the runs of a comparison or a sweep.
 pub struct Runner<'a> {
+    /// The `tacit` program.
     pub tacit: &'a Path,
     /// How many processes may run at once.
     pub jobs: usize,
     /// Gives the program's standard input from its start.
     pub input: &'a (dyn Fn() -> io::Result<Stdio> + Sync),
+    /// Is given a line as each step starts or ends.
     pub progress: &'a (dyn Fn(&str) + Sync),
+    /// Ends all runs when set.
     pub interrupted: &'a AtomicBool,
 }
 

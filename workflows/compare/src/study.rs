@@ -21,14 +21,17 @@ const MOST_TIMED_RUNS: usize = 40;
 /// Below this, starting the process is much of the time.
 const SHORT_RUN_SECONDS: f64 = 0.05;
 
+/// The program to compare the defences on.
 pub struct Request {
     /// As the user named it, which is also the name of each hardened copy.
     pub program: PathBuf,
+    /// Without the program's name.
     pub arguments: Vec<OsString>,
     /// The options that name secrets, for `tacit analyze`.
     pub training_options: Vec<OsString>,
     /// For every run of `tacit sim`.
     pub core_options: Vec<OsString>,
+    /// Without one, what each defence closes is only its claim.
     pub other_secret: Option<OtherSecret>,
 }
 
@@ -40,6 +43,7 @@ struct Study<'a> {
     inputs: Vec<Inputs>,
 }
 
+/// Analyses the program, then applies and measures each defence that fits.
 pub fn compare(request: &Request, runner: &Runner) -> Result<Comparison, Error> {
     let folder =
         tempfile::Builder::new().prefix("tacit-").tempdir().map_err(Error::io("make a temporary folder"))?;

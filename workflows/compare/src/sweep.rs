@@ -18,14 +18,19 @@ const MOST_POINTS: usize = 100_000;
 const OPTIONS: [&str; 4] = ["core", "policy", "memory", "seed"];
 const LEADING_COLUMNS: [&str; 3] = ["instructions", "cycles", "mispredictions"];
 
+/// One setting, and the values to try for it.
 #[derive(Clone)]
 pub struct Axis {
+    /// A key of the core, or `core`, `policy`, `memory` or `seed`.
     pub name: String,
+    /// As they are typed.
     pub values: Vec<String>,
 }
 
+/// Every combination of some settings.
 pub struct Sweep {
     axes: Vec<Axis>,
+    /// One for each combination.
     pub points: Vec<Point>,
 }
 
@@ -93,6 +98,7 @@ impl Sweep {
         Ok(Self { points: combinations.into_iter().map(point).collect(), axes })
     }
 
+    /// The points that have no result yet.
     pub fn unfinished(&self) -> Vec<&Point> {
         self.points.iter().filter(|point| point.result().is_none()).collect()
     }

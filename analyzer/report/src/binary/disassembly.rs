@@ -42,6 +42,7 @@ impl Binary {
         })
     }
 
+    /// The instruction as a report prints it.
     pub fn show(&self, instruction: &Instruction) -> String {
         let mut formatter = IntelFormatter::new();
         let options = formatter.options_mut();

@@ -13,14 +13,19 @@ use crate::model::{Finding, Location};
 use crate::{Error, Report};
 use tacit_output::printable_json;
 
+/// How a report is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// The leading findings, or all of them.
     Text {
+        /// Whether to list every finding, not only the first few.
         is_complete: bool,
     },
+    /// For scripts.
     Json,
+    /// For code scanning.
     Sarif,
+    /// One page that needs no other file.
     Html,
 }
 
@@ -33,6 +38,7 @@ struct Versioned<'a> {
 }
 
 impl Report {
+    /// The whole report as text.
     pub fn render(&self, format: Format) -> Result<String, Error> {
         match format {
             Format::Text { is_complete } => Ok(text::render(self, is_complete)),

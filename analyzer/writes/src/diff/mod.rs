@@ -13,7 +13,7 @@ mod timeline;
 use serde::Serialize;
 
 pub use chance::FALSE_ALARM_RATE;
-pub use places::Place;
+pub use places::NamedSite;
 pub use timeline::{Panel, Timeline};
 
 use crate::Error;
@@ -46,7 +46,7 @@ pub enum Reason {
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     #[serde(flatten)]
-    pub place: Place,
+    pub place: NamedSite,
     pub reason: Reason,
     /// How many of `writes` differed or repeated.
     pub count: u64,
@@ -61,10 +61,10 @@ pub struct Finding {
 #[derive(Clone, Debug, Serialize)]
 pub struct Parting {
     #[serde(flatten)]
-    pub place: Place,
+    pub place: NamedSite,
     pub count: u64,
     /// Where each run went the first time; `None` if it ended.
-    pub targets: [Option<Place>; 2],
+    pub targets: [Option<NamedSite>; 2],
     pub rejoined: bool,
 }
 
@@ -86,29 +86,38 @@ pub struct Masks {
     pub expected_by_chance: f64,
 }
 
+/// How the writes of two runs differ. Serialised, it is the JSON of `tacit diff`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Comparison {
+    /// Whether two secrets are compared, or a program and its hardened copy.
     pub mode: Mode,
+    /// One for each run.
     pub traces: [TraceSummary; 2],
     /// The leaks, worst first.
     pub sites: Vec<Finding>,
+    /// The leaks of the original that hardening closed.
     pub closed: Vec<Finding>,
     /// In the order of their first occurrence.
     pub partings: Vec<Parting>,
     /// Threads that only one run has.
     pub unmatched_threads: Vec<String>,
+    /// Writes that had a counterpart in the other run.
     pub compared_writes: u64,
+    /// Writes that had none, as the runs had parted.
     pub uncompared_writes: u64,
     /// Differences that random masks explain.
     pub chance_differences: u64,
+    /// How masked writes behaved, if a run was hardened.
     pub masks: Option<Masks>,
     /// What limits this comparison.
     pub notes: Vec<String>,
+    /// The histories of some leaking blocks, for the HTML page.
     #[serde(skip)]
     pub timelines: Vec<Timeline>,
 }
 
 impl Comparison {
+    /// Whether an observer of writes cannot tell the runs apart.
     pub fn is_clean(&self) -> bool {
         self.sites.is_empty() && self.partings.is_empty() && self.unmatched_threads.is_empty()
     }

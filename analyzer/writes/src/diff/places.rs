@@ -10,7 +10,7 @@ use crate::file::{BlockWrite, Event, Index, SiteId, Step};
 
 /// An instruction, as a comparison names it.
 #[derive(Clone, Debug, Serialize)]
-pub struct Place {
+pub struct NamedSite {
     pub module: String,
     pub offset: u64,
     pub function: Option<String>,
@@ -27,7 +27,7 @@ pub struct Place {
 }
 
 pub struct Places {
-    pub all: Vec<Place>,
+    pub all: Vec<NamedSite>,
     /// For each trace, the common number of each of its sites.
     numbers: [Vec<SiteId>; 2],
 }
@@ -62,7 +62,7 @@ impl Places {
                 let module = &indices[side].modules[site.module];
                 let number =
                     *known.entry((module.identity(), site.offset, site.in_runtime)).or_insert_with(|| {
-                        all.push(Place {
+                        all.push(NamedSite {
                             module: module.name.clone(),
                             offset: site.offset,
                             function: site.function.clone(),
@@ -81,7 +81,7 @@ impl Places {
         Ok(Self { all, numbers })
     }
 
-    pub fn get(&self, site: SiteId) -> &Place {
+    pub fn get(&self, site: SiteId) -> &NamedSite {
         &self.all[site as usize]
     }
 

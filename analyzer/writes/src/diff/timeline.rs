@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Comparison;
 use super::cursor::visit_writes;
-use super::places::{Place, Places};
+use super::places::{NamedSite, Places};
 use super::tally::Writes;
 use crate::Error;
 use crate::file::{BlockWrite, Outcome, SiteId, Trace};
@@ -28,7 +28,7 @@ pub struct Panel {
 
 #[derive(Clone, Debug)]
 pub struct Timeline {
-    pub place: Place,
+    pub place: NamedSite,
     pub panels: [Panel; 2],
 }
 

@@ -24,17 +24,22 @@ const MAX_MODULES: usize = 4096;
 /// A position in [`Index::sites`].
 pub type SiteId = u32;
 
+/// What a trace says about its run as a whole.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Index {
     /// The program comes first.
     pub modules: Vec<Module>,
+    /// The instructions that its events name.
     pub sites: Vec<Site>,
+    /// Its threads and processes.
     pub threads: Vec<Thread>,
+    /// How many ran, in all threads.
     pub instructions: u64,
     /// Writes of blocks: a store that touches two counts twice.
     pub writes: u64,
     /// The addresses of the first instruction and the first stack. Equal ones mean equal layouts.
     pub layout: [u64; 2],
+    /// Whether the program was shown a clock that repeats from run to run.
     pub has_fixed_clock: bool,
     /// Whether taint analysis of the same run filled in [`Site::stores_secret`].
     pub knows_secrets: bool,
@@ -72,6 +77,7 @@ pub struct Thread {
 }
 
 impl Index {
+    /// Whether any module of the run was masked.
     pub fn is_hardened(&self) -> bool {
         self.modules.iter().any(|module| module.source_sha256.is_some())
     }

@@ -27,7 +27,9 @@ enum Contents {
     Memory(Vec<u8>),
 }
 
+/// An open trace file. Its events are read as they are needed.
 pub struct Trace {
+    /// What it says about the run as a whole.
     pub index: Index,
     pub(crate) path: PathBuf,
     contents: Contents,
@@ -44,6 +46,7 @@ pub fn is_trace(path: &Path) -> bool {
 }
 
 impl Trace {
+    /// Reads and checks the index.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let unreadable = |cause| Error::Read { path: path.to_owned(), cause };
         let metadata = path.metadata().map_err(unreadable)?;

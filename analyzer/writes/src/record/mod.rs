@@ -24,6 +24,7 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// Prepares to write a trace at `path`, which appears only once it is finished.
     pub fn start(path: &Path, has_fixed_clock: bool) -> Result<Self, Error> {
         Ok(Self { recorder: Rc::new(RefCell::new(Recorder::new(Writer::create(path)?))), has_fixed_clock })
     }

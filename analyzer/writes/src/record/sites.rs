@@ -10,6 +10,7 @@ use tacit_elf::{Image, Symboliser, page_down};
 
 use crate::file::{Module, Site, SiteId};
 
+/// Whether the file is a masked program.
 pub fn is_hardened(program: &Path) -> bool {
     fs::read(program).is_ok_and(|bytes| Origins::read(&bytes).is_some())
 }

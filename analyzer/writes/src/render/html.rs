@@ -84,6 +84,7 @@ fn timelines(comparison: &Comparison) -> String {
     section
 }
 
+/// A table of two columns, with all its text escaped.
 pub fn table(title: &str, rows: impl Iterator<Item = (String, String)>) -> String {
     let row = |(place, detail): (String, String)| {
         format!("<tr><td><code>{}</code></td><td>{}</td></tr>\n", escape(&place), escape(&detail))
@@ -92,6 +93,7 @@ pub fn table(title: &str, rows: impl Iterator<Item = (String, String)>) -> Strin
     if rows.is_empty() { rows } else { format!("<h2>{title}</h2><table>\n{rows}</table>\n") }
 }
 
+/// One page that needs no other file.
 pub fn html(comparison: &Comparison) -> String {
     let findings = |title, findings: &[Finding]| {
         table(title, findings.iter().map(|it| (place_name(&it.place), evidence(it))))

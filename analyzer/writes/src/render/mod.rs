@@ -10,8 +10,9 @@ pub use html::{html, page, table};
 pub use text::text;
 
 use crate::WINDOW;
-use crate::diff::{Comparison, FALSE_ALARM_RATE, Finding, Mode, Parting, Place, Reason, TraceSummary};
+use crate::diff::{Comparison, FALSE_ALARM_RATE, Finding, Mode, NamedSite, Parting, Reason, TraceSummary};
 
+/// For scripts.
 pub fn json(comparison: &Comparison) -> String {
     #[derive(Serialize)]
     struct Document<'a> {
@@ -32,7 +33,7 @@ pub fn json(comparison: &Comparison) -> String {
     printable_json(&serde_json::to_string_pretty(&document).expect("every key is a string")) + "\n"
 }
 
-fn place_name(place: &Place) -> String {
+fn place_name(place: &NamedSite) -> String {
     let runtime = if place.in_runtime { " (Tacit's runtime)" } else { "" };
     let function = place.function.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
     let file_name = place.file.as_ref().and_then(|file| file.rsplit('/').next());

@@ -15,6 +15,7 @@ fn push_list(lines: &mut Vec<String>, title: &str, entries: Vec<(String, String)
     }
 }
 
+/// For a terminal.
 pub fn text(comparison: &Comparison) -> String {
     let [first, second] = comparison.traces.each_ref().map(trace_name);
     let mut lines = vec![format!("{first} against {second}"), verdict(comparison)];

@@ -1,5 +1,7 @@
 //! The numbers of the system calls that Tacit makes, or treats in a way of their own.
 
+#![allow(missing_docs, reason = "each is the call of its name")]
+
 pub const READ: u64 = 0;
 pub const WRITE: u64 = 1;
 pub const OPEN: u64 = 2;

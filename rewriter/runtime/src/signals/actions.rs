@@ -4,6 +4,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{RESERVED, UNBLOCKABLE, bit, on_signal, state};
 use crate::masks::{self, Fault};
+use crate::raw::plain;
 use crate::sys::{self, address_of, address_of_mut, nr, symbol};
 use crate::{lock, thread};
 
@@ -26,6 +27,8 @@ pub struct Action {
     pub restorer: u64,
     mask: u64,
 }
+
+plain!(unsafe Action);
 
 impl Action {
     pub fn is_handler(&self) -> bool {

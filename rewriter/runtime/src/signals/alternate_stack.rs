@@ -2,6 +2,7 @@
 
 use super::state;
 use crate::masks::{self, Fault};
+use crate::raw::plain;
 use crate::sys::{self, address_of, nr};
 use crate::thread;
 
@@ -19,6 +20,8 @@ pub struct Stack {
     padding: u32,
     len: u64,
 }
+
+plain!(unsafe Stack);
 
 impl Stack {
     pub const DISABLED: Self = Self { start: 0, flags: SS_DISABLE, padding: 0, len: 0 };

@@ -1,7 +1,8 @@
 //! The structures that the kernel puts on the stack for a signal.
 
 use super::alternate_stack::Stack;
-use crate::sys::{self, nr, peek, poke};
+use crate::raw::{peek, plain, poke};
+use crate::sys::{self, nr};
 
 pub const RDI: usize = 8;
 pub const RSI: usize = 9;
@@ -42,6 +43,8 @@ pub struct Context {
     pub mask: u64,
 }
 
+plain!(unsafe Context);
+
 /// Where an `xsave` area in a frame says that it is one, and how long.
 pub const VECTORS_DESCRIPTION: u64 = 464;
 
@@ -58,7 +61,8 @@ impl Context {
 
     /// For a frame that the kernel made.
     pub fn vectors_len(&self) -> u64 {
-        vectors_len(peek(self.vectors + VECTORS_DESCRIPTION))
+        // SAFETY: the kernel saved the vector registers here, outside the `Context` itself.
+        vectors_len(unsafe { peek(self.vectors + VECTORS_DESCRIPTION) })
     }
 
     /// Puts the x87 and vector registers in the state in which a handler finds them.
@@ -67,11 +71,15 @@ impl Context {
         const MXCSR: (u64, u32) = (24, 0x1f80);
         const REGISTERS: u64 = 32;
         const UPPER_HALVES: u64 = 576;
-        poke(self.vectors, [X87_CONTROL, 0, 0, 0]);
-        poke(self.vectors + MXCSR.0, MXCSR.1);
-        poke(self.vectors + REGISTERS, [0u128; 8 + 16]);
+        // SAFETY: the kernel saved the vector registers here, outside the `Context` itself.
+        unsafe {
+            poke(self.vectors, [X87_CONTROL, 0, 0, 0]);
+            poke(self.vectors + MXCSR.0, MXCSR.1);
+            poke(self.vectors + REGISTERS, [0u128; 8 + 16]);
+        }
         if self.vectors_len() > UPPER_HALVES {
-            poke(self.vectors + UPPER_HALVES, [0u128; 16]);
+            // SAFETY: the kernel saved the vector registers here, outside the `Context` itself.
+            unsafe { poke(self.vectors + UPPER_HALVES, [0u128; 16]) };
         }
     }
 }

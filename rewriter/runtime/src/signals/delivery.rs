@@ -8,7 +8,8 @@ use super::context::{Context, FLAGS, Frame, Info, RAX, RDI, RDX, RIP, RSI, RSP};
 use super::resumption::{self, Watch};
 use super::{RESERVED, bit, blocking, faults, state};
 use crate::probe::through_kernel;
-use crate::sys::{SIGSEGV, poke};
+use crate::raw::poke;
+use crate::sys::SIGSEGV;
 use crate::{masks, modules, thread};
 
 /// Delivers a signal that no instruction raised. `context` has the real mask that it arrived under.
@@ -90,7 +91,8 @@ fn enter(
     }
 
     masks::clear(address, vectors + context.vectors_len() - address);
-    poke(address, frame);
+    // SAFETY: the frame goes on the program's stack, which is never borrowed.
+    unsafe { poke(address, frame) };
     // SAFETY: the kernel wrote the source, and `place` found the destination writable.
     unsafe {
         core::ptr::copy_nonoverlapping(

@@ -11,9 +11,10 @@ use tacit_abi::{request, tls};
 use super::context::{Context, FLAGS, Info, RAX, RCX, RIP, RSP, TRAP_FLAG};
 use super::resumption::Watch;
 use super::{FAULTS, RESERVED, actions, bit, delivery, state};
-use crate::modules::{self, Place};
+use crate::modules::{self, Described};
+use crate::raw::{peek, poke};
 use crate::stop::stop;
-use crate::sys::{self, address_of_mut, nr, peek, poke, symbol};
+use crate::sys::{self, address_of_mut, nr, symbol};
 use crate::thread;
 
 /// The result of a system call that must be made again, once any held signal has been handled. The kernel
@@ -111,7 +112,8 @@ fn undo_interruption(context: &mut Context) {
         context.registers[RAX] = CANCELLED;
     } else if context.registers[RCX] == pc
         && modules::running(pc).is_some()
-        && peek::<[u8; 2]>(pc - 2) == SYSCALL
+        // SAFETY: this is the code or the stack of the interrupted thread, which is never borrowed.
+        && unsafe { peek::<[u8; 2]>(pc - 2) } == SYSCALL
     {
         context.registers[RAX] = state().last_call.get();
         context.registers[RIP] = pc - SYSCALL.len() as u64 - BYTES_BEFORE_SYSCALL;
@@ -125,17 +127,19 @@ pub fn on_step(context: &mut Context) {
         if context.registers[FLAGS] & TRAP_FLAG != 0 {
             stop!(
                 "the program single-steps itself at {}, which masking needs to do alone",
-                Place(context.pc())
+                Described(context.pc())
             );
         }
         return;
     };
     if held.stepping_from != 0
         && context.pc() == held.stepping_from + 1
-        && peek::<u8>(held.stepping_from) == PUSHFQ
+        // SAFETY: this is the code or the stack of the interrupted thread, which is never borrowed.
+        && unsafe { peek::<u8>(held.stepping_from) } == PUSHFQ
     {
         let pushed = context.registers[RSP];
-        poke(pushed, peek::<u64>(pushed) & !TRAP_FLAG);
+        // SAFETY: this is the code or the stack of the interrupted thread, which is never borrowed.
+        unsafe { poke(pushed, peek::<u64>(pushed) & !TRAP_FLAG) };
     }
     advance(context);
 }
@@ -161,7 +165,10 @@ pub fn advance(context: &mut Context) {
             return;
         }
         // The handler may mask the call's buffers, so the runtime must see the call again.
-        Some(_) if peek::<[u8; 2]>(pc) == SYSCALL => context.registers[RIP] -= BYTES_BEFORE_SYSCALL,
+        // SAFETY: this is the code or the stack of the interrupted thread, which is never borrowed.
+        Some(_) if unsafe { peek::<[u8; 2]>(pc) } == SYSCALL => {
+            context.registers[RIP] -= BYTES_BEFORE_SYSCALL
+        }
         _ => {}
     }
     deliver_held(context, None);
@@ -179,7 +186,8 @@ pub fn deliver_held(context: &mut Context, watch: Option<Watch>) {
 
 /// Does what is left of a request once the gate has restored the registers.
 fn leave_gate(context: &mut Context) {
-    let mut pc = peek::<u64>(context.registers[RSP]) + request::RETURN_BYTES;
+    // SAFETY: this is the code or the stack of the interrupted thread, which is never borrowed.
+    let mut pc = unsafe { peek::<u64>(context.registers[RSP]) } + request::RETURN_BYTES;
     if thread::get::<u32>(tls::REQUEST) == request::SYSCALL {
         pc += JRCXZ_BYTES + if context.registers[RCX] == 0 { SYSCALL.len() as u64 } else { 0 };
     }

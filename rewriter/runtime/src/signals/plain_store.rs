@@ -7,11 +7,12 @@
 use super::context::{BY_NUMBER, Context, RIP};
 use super::store_decoder::{Source, Store};
 use crate::layout;
-use crate::modules::Place;
+use crate::modules::Described;
 use crate::probe::through_kernel;
+use crate::raw::{peek, poke};
 use crate::regions::Regions;
 use crate::stop::stop;
-use crate::sys::{self, peek, poke};
+use crate::sys::{self};
 
 /// Where a byte of a register lies in a signal's frame.
 fn byte_of(source: Source, index: u64, context: &mut Context) -> Option<u64> {
@@ -33,7 +34,7 @@ fn byte_of(source: Source, index: u64, context: &mut Context) -> Option<u64> {
 pub fn make_public(context: &mut Context, regions: &Regions) -> Result<(), u64> {
     let pc = context.pc();
     let Some(store) = Store::decode(pc, context) else {
-        stop!("the store at {} cannot write to a mapped file under masking", Place(pc));
+        stop!("the store at {} cannot write to a mapped file under masking", Described(pc));
     };
     let shadow = layout::mask_of(store.address);
     let start = layout::data_of(shadow).ok_or(store.address)?;
@@ -53,12 +54,15 @@ pub fn make_public(context: &mut Context, regions: &Regions) -> Result<(), u64> 
     for index in 0..store.len {
         let mask = match store.source {
             Source::Constant(filling) => filling,
-            register => byte_of(register, index, context).map_or(0, peek),
+            // SAFETY: these are the program's bytes, their masks, or its saved registers.
+            register => byte_of(register, index, context).map_or(0, |at| unsafe { peek(at) }),
         };
         if kinds[usize::from(start + index >= last_page)].1.is_some_and(|kind| kind.has_masks) {
-            poke(shadow + index, mask);
+            // SAFETY: these are the program's bytes, their masks, or its saved registers.
+            unsafe { poke(shadow + index, mask) };
         } else if let Some(byte) = value.and_then(|value| byte_of(value, index, context)) {
-            poke(byte, peek::<u8>(byte) ^ mask);
+            // SAFETY: these are the program's bytes, their masks, or its saved registers.
+            unsafe { poke(byte, peek::<u8>(byte) ^ mask) };
         }
     }
     context.registers[RIP] = store.next;

@@ -13,10 +13,11 @@ use super::alternate_stack::{self, Stack};
 use super::context::{Context, FLAGS, Frame, Info, RIP, RSP, TRAP_FLAG, VECTORS_DESCRIPTION, vectors_len};
 use super::{CANCELLED, blocking, state};
 use crate::masks::{self, Fault};
-use crate::modules::{self, Place};
+use crate::modules::{self, Described};
 use crate::probe::through_kernel;
+use crate::raw::peek;
 use crate::stop::stop;
-use crate::sys::{self, address_of, peek};
+use crate::sys::{self, address_of};
 use crate::{layout, thread};
 
 /// The word that a store was writing when it faulted. The rest of its template relies on what it found.
@@ -35,7 +36,9 @@ impl Watch {
         let mask = layout::covers(word, 8).then(|| masks::applied(word, 8))?;
         if faulted_on_mask {
             // It writes both mask and data anew, but may have computed them from the old value.
-            through_kernel::is_readable(word).then(|| Self { address: word, data: peek(word), mask })
+            // SAFETY: this is the program's memory, which is never borrowed.
+            let data = through_kernel::is_readable(word).then(|| unsafe { peek(word) })?;
+            Some(Self { address: word, data, mask })
         } else {
             // It has tested the mask, and will write the data alone.
             Some(Self { address: word | 1, data: 0, mask })
@@ -48,7 +51,8 @@ impl Watch {
             (word, true) => masks::applied(word, 8) == self.mask,
             (word, false) => {
                 !through_kernel::is_readable(word)
-                    || peek::<u64>(word) ^ masks::applied(word, 8) == self.data ^ self.mask
+                    // SAFETY: this is the program's memory, which is never borrowed.
+                    || unsafe { peek::<u64>(word) } ^ masks::applied(word, 8) == self.data ^ self.mask
             }
         }
     }
@@ -94,7 +98,7 @@ impl Shelf {
         let slot = usize::from(self.depth.replace(self.depth.get().wrapping_add(1))) % SHELF_SLOTS;
         let ticket = TICKETS.fetch_add(1, Relaxed) | 1 << 31;
         self.tickets[slot].set(ticket);
-        self.slots[slot].set(thread::get(tls::OPERAND));
+        self.slots[slot].set(MaybeUninit::new(thread::get(tls::OPERAND)));
         ticket
     }
 
@@ -146,14 +150,15 @@ fn resume_at(context: &Context) -> u64 {
     const INT3: u8 = 0xcc;
     // SAFETY: any bits are a valid note.
     let note = unsafe { transmute::<[u64; 8], Note>(context.reserved) };
-    let (wanted, place) = (context.pc(), Place(note.shown_pc));
+    let (wanted, place) = (context.pc(), Described(note.shown_pc));
     let Some(module) = (note.magic == MAGIC).then(|| modules::running(note.real_pc)).flatten() else {
         return entrance(wanted);
     };
     if wanted != note.shown_pc {
         // The copy may have used any register that the original code would not have read next.
         let is_near = wanted.abs_diff(note.shown_pc) <= LONGEST_INSTRUCTION && module.in_text(wanted);
-        if is_near && (peek::<u8>(wanted) == INT3 || module.copy_of(wanted).is_none()) {
+        // SAFETY: this is the program's memory, which is never borrowed.
+        if is_near && (unsafe { peek::<u8>(wanted) } == INT3 || module.copy_of(wanted).is_none()) {
             stop!("a signal handler steps over the instruction at {place}, which was rewritten");
         }
         if note.ticket != 0 {

@@ -1,7 +1,7 @@
 //! Decodes the few kinds of store that templates emit.
 
 use super::context::{BY_NUMBER, Context};
-use crate::sys::peek;
+use crate::raw::peek;
 
 #[derive(Clone, Copy)]
 pub enum Source {
@@ -29,9 +29,10 @@ const HIGH_BASE: u8 = 1;
 struct Reader(u64);
 
 impl Reader {
-    fn take<T: Copy>(&mut self) -> T {
+    fn take<T: crate::raw::Plain>(&mut self) -> T {
         self.0 += size_of::<T>() as u64;
-        peek(self.0 - size_of::<T>() as u64)
+        // SAFETY: this is the program's code, which is never borrowed.
+        unsafe { peek(self.0 - size_of::<T>() as u64) }
     }
 }
 
@@ -83,7 +84,8 @@ impl Store {
         let is_constant = matches!(opcode, 0xc6 | 0xc7);
         let source = match vector_len {
             Some(_) => Source::Vector(register as u64),
-            None if is_constant => Source::Constant(peek(code.0)),
+            // SAFETY: this is the program's code, which is never borrowed.
+            None if is_constant => Source::Constant(unsafe { peek(code.0) }),
             None => Source::General(register),
         };
         let next = code.0 + if is_constant { len.min(4) } else { 0 };

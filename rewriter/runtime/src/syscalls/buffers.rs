@@ -5,8 +5,9 @@
 
 use core::ops::Range;
 
+use crate::raw::{peek, plain, poke};
 use crate::stop::stop;
-use crate::sys::{self, PAGE, nr, page_up, peek, poke};
+use crate::sys::{self, PAGE, nr, page_up};
 use crate::thread::Thread;
 use crate::{layout, limits, lock, masks, probe};
 
@@ -20,6 +21,8 @@ struct Chunk {
     len: u64,
 }
 
+plain!(unsafe Chunk);
+
 /// Bytes that the kernel may change, in place or in a copy.
 #[derive(Clone, Copy)]
 struct Update {
@@ -31,6 +34,8 @@ struct Update {
     /// A second copy, which shows what the kernel changed.
     before: u64,
 }
+
+plain!(unsafe Update);
 
 #[derive(Clone, Copy)]
 pub struct Copied {
@@ -84,7 +89,8 @@ impl Buffers {
             )
         };
         while self.last_chunk != 0 {
-            let chunk: Chunk = peek(self.last_chunk);
+            // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
+            let chunk: Chunk = unsafe { peek(self.last_chunk) };
             sys::insist("munmap", nr::MUNMAP, [self.last_chunk, chunk.len]);
             self.last_chunk = chunk.previous;
         }
@@ -99,7 +105,8 @@ impl Buffers {
         // Without the lock, it might land where the masks of a moving mapping have just been.
         let chunk = lock::holding(|| sys::map_zeros(0, len, sys::READ_WRITE, sys::MAP_PRIVATE))
             .unwrap_or_else(|| limits::stop_at_shortage());
-        poke(chunk, Chunk { previous: self.last_chunk, len });
+        // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
+        unsafe { poke(chunk, Chunk { previous: self.last_chunk, len }) };
         self.last_chunk = chunk;
         chunk + PAGE
     }
@@ -211,16 +218,19 @@ impl Buffers {
 
     fn record(&mut self, update: Update) {
         let record = self.allocate(0, size_of::<Update>() as u64);
-        poke(record, update);
+        // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
+        unsafe { poke(record, update) };
         match self.first_update {
             0 => self.first_update = record,
-            _ => poke(self.last_update, Update { next: record, ..peek(self.last_update) }),
+            // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
+            _ => unsafe { poke(self.last_update, Update { next: record, ..peek(self.last_update) }) },
         }
         self.last_update = record;
     }
 
     fn updates(&self) -> impl Iterator<Item = Update> + use<> {
-        let at = |record: u64| (record != 0).then(|| peek::<Update>(record));
+        // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
+        let at = |record: u64| (record != 0).then(|| unsafe { peek::<Update>(record) });
         core::iter::successors(at(self.first_update), move |update| at(update.next))
     }
 

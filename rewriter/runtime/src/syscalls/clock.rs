@@ -5,7 +5,8 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::Arguments;
 use crate::elf::Segment;
 use crate::masks::{self, Fault};
-use crate::sys::{self, nr, peek};
+use crate::raw::{peek, string_at};
+use crate::sys::{self, nr};
 
 static CLOCK_GETTIME: AtomicU64 = AtomicU64::new(0);
 static VDSO: AtomicU64 = AtomicU64::new(0);
@@ -29,24 +30,33 @@ pub fn is_in_vdso(address: u64) -> bool {
 /// Its section headers come last.
 fn vdso_len(vdso: u64) -> u64 {
     const SECTION_BYTES: u64 = 64;
-    sys::page_up(peek::<u64>(vdso + 40) + SECTION_BYTES * u64::from(peek::<u16>(vdso + 60)))
+    // SAFETY: the vDSO is read-only, and stays mapped.
+    sys::page_up(
+        unsafe { peek::<u64>(vdso + 40) } + SECTION_BYTES * u64::from(unsafe { peek::<u16>(vdso + 60) }),
+    )
 }
 
 fn find(vdso: u64, name: &[u8]) -> Option<u64> {
     const PT_DYNAMIC: u32 = 2;
-    let (segments, count): (u64, u16) = (peek(vdso + 32), peek(vdso + 56));
+    // SAFETY: the vDSO is read-only, and stays mapped.
+    let (segments, count): (u64, u16) = (unsafe { peek(vdso + 32) }, unsafe { peek(vdso + 56) });
     let dynamic = (0..u64::from(count))
-        .map(|index| peek::<Segment>(vdso + segments + index * size_of::<Segment>() as u64))
+        // SAFETY: the vDSO is read-only, and stays mapped.
+        .map(|index| unsafe { peek::<Segment>(vdso + segments + index * size_of::<Segment>() as u64) })
         .find(|segment| segment.kind == PT_DYNAMIC)?;
     let table = |tag: u64| {
-        let entries = (vdso + dynamic.offset..).step_by(16).map(peek::<[u64; 2]>);
+        // SAFETY: the vDSO is read-only, and stays mapped.
+        let entries = (vdso + dynamic.offset..).step_by(16).map(|at| unsafe { peek::<[u64; 2]>(at) });
         entries.take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| vdso + entry[1])
     };
     let (hash, strings, symbols) = (table(4)?, table(5)?, table(6)?);
-    (0..u64::from(peek::<u32>(hash + 4)))
+    // SAFETY: the vDSO is read-only, and stays mapped.
+    (0..u64::from(unsafe { peek::<u32>(hash + 4) }))
         .map(|index| symbols + 24 * index)
-        .find(|&symbol| sys::string_at(strings + u64::from(peek::<u32>(symbol))) == name)
-        .map(|symbol| vdso + peek::<u64>(symbol + 8))
+        // SAFETY: the vDSO is read-only, and stays mapped.
+        .find(|&symbol| unsafe { string_at(strings + u64::from(peek::<u32>(symbol))) } == name)
+        // SAFETY: the vDSO is read-only, and stays mapped.
+        .map(|symbol| vdso + unsafe { peek::<u64>(symbol + 8) })
 }
 
 fn now(clock: u64) -> Option<[u64; 2]> {

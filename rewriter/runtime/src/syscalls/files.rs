@@ -7,6 +7,7 @@ use tacit_platform::calls::Effect;
 
 use super::transfer::Transfer;
 use super::{Arguments, Outcome};
+use crate::raw::{peek, poke, string_at};
 use crate::stop::stop;
 use crate::sys::{self, address_of, address_of_mut, nr};
 use crate::{folder, masks, modules};
@@ -39,7 +40,8 @@ pub fn open(number: u64, effects: &[Effect], arguments: Arguments, is_loader: bo
     if masks::string_len(arguments[index]).is_err() {
         return transfer.make_if_needed();
     }
-    let path = sys::string_at(transfer.kernel[index]);
+    // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+    let path = unsafe { string_at(transfer.kernel[index]) };
     let is_relative_to_nothing = number == nr::OPEN || arguments[0] as u32 == sys::AT_FDCWD as u32;
     if is_loader
         && is_relative_to_nothing
@@ -57,7 +59,8 @@ pub fn open(number: u64, effects: &[Effect], arguments: Arguments, is_loader: bo
         // One that is open only for writing cannot be told from a masked one.
         stop_if_masked(|to, from| {
             if sys::call(nr::PREAD, [fd, to, MAGIC.len() as u64, from]) == sys::EBADF {
-                sys::poke(to, MAGIC);
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                unsafe { poke(to, MAGIC) };
             }
         });
     }
@@ -98,7 +101,8 @@ fn stop_if_masked(fetch: impl FnOnce(u64, u64)) {
     let (program, _) = modules::program();
     let mut found = [0u8; MAGIC.len()];
     fetch(address_of_mut(&mut found), program.base + program.header.address);
-    if sys::peek::<[u8; 8]>(address_of(&found)) == MAGIC {
+    // SAFETY: `found` is a local that is not borrowed mutably.
+    if unsafe { peek::<[u8; 8]>(address_of(&found)) } == MAGIC {
         stop!(
             "the program reaches its own memory through the kernel (/proc, ptrace or process_vm_readv), which knows no masks"
         );

@@ -7,6 +7,7 @@ use tacit_platform::calls::Effect;
 use super::transfer::Transfer;
 use super::{Arguments, Outcome};
 use crate::masks::{self, Fault};
+use crate::raw::{peek, poke};
 use crate::stop::stop;
 use crate::sys::{self, nr};
 use crate::{company, layout, probe, thread};
@@ -74,8 +75,10 @@ pub fn wait_for_any(effects: &[Effect], arguments: Arguments) -> u64 {
     if arguments[0] != 0 && count <= MOST_WORDS {
         let copy = transfer.buffers.copy(arguments[0], count * ENTRY_BYTES);
         for entry in (0..copy.len / ENTRY_BYTES).map(|index| copy.address + index * ENTRY_BYTES) {
-            let [value, word]: [u64; 2] = sys::peek(entry);
-            sys::poke(entry, value ^ mask_of_word(word));
+            // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+            let [value, word]: [u64; 2] = unsafe { peek(entry) };
+            // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+            unsafe { poke(entry, value ^ mask_of_word(word)) };
         }
         transfer.kernel[0] = copy.address;
     }

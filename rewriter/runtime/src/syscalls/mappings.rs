@@ -5,7 +5,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Arguments, locking};
 use crate::elf::RewrittenFile;
-use crate::modules::Place;
+use crate::modules::Described;
 use crate::regions::{self, Kind, Regions};
 use crate::stop::stop;
 use crate::sys::{self, MAP_ANONYMOUS, MAP_FIXED, MAP_SHARED, PAGE, PROT_EXEC, PROT_READ, PROT_WRITE};
@@ -30,7 +30,7 @@ pub fn stop_at_constants(regions: &Regions, pages: &Range<u64>) {
     if let Some(region) = regions.within(pages).find(|region| region.kind.is_constant) {
         stop!(
             "the program is about to modify its code or constants at {}, which cannot be hardened",
-            Place(region.start)
+            Described(region.start)
         );
     }
 }

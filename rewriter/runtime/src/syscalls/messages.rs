@@ -6,7 +6,7 @@ use super::buffers::{Buffers, Copied, outside_masks};
 use super::files;
 use super::transfer::{MOST_BYTES, Transfer, may_write_part};
 use crate::masks;
-use crate::sys::{peek, poke};
+use crate::raw::{peek, plain, poke};
 
 /// The kernel refuses longer arrays, and takes no more messages at once.
 pub const MOST_PIECES: u64 = 1024;
@@ -29,6 +29,8 @@ struct Message {
     control: u64,
     control_len: u64,
 }
+
+plain!(unsafe Message);
 
 type Replace = fn(&mut Buffers, u64, u64) -> u64;
 
@@ -56,8 +58,10 @@ fn copy_pieces(buffers: &mut Buffers, array: u64, count: u64, replace: Replace) 
     }
     let copy = buffers.copy(array, PIECE_BYTES * count);
     for at in (0..copy.len / PIECE_BYTES).map(|index| copy.address + PIECE_BYTES * index) {
-        let [start, len]: [u64; 2] = peek(at);
-        poke(at, replace(buffers, start, len.min(MOST_BYTES)));
+        // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+        let [start, len]: [u64; 2] = unsafe { peek(at) };
+        // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+        unsafe { poke(at, replace(buffers, start, len.min(MOST_BYTES))) };
     }
     copy.address
 }
@@ -65,11 +69,13 @@ fn copy_pieces(buffers: &mut Buffers, array: u64, count: u64, replace: Replace) 
 /// Replaces the pointers in a copy of some messages.
 fn edit_messages(buffers: &mut Buffers, copy: Copied, replace_details: Replace, replace_payload: Replace) {
     for at in messages(copy.address, copy.len) {
-        let mut message: Message = peek(at);
+        // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+        let mut message: Message = unsafe { peek(at) };
         message.name = replace_details(buffers, message.name, u64::from(message.name_len).min(LONGEST_NAME));
         message.control = replace_details(buffers, message.control, message.control_len.min(MOST_BYTES));
         message.pieces = copy_pieces(buffers, message.pieces, message.piece_count, replace_payload);
-        poke(at, message);
+        // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+        unsafe { poke(at, message) };
     }
 }
 
@@ -143,7 +149,9 @@ impl Transfer<'_> {
         for index in 0..count.min(MOST_PIECES) {
             // Input may have overwritten the program's array, but where it went in place, the copy says where.
             let at = PIECE_BYTES * index;
-            let piece = if self.is_vague { masks::read(array + at).ok() } else { Some(peek(given + at)) };
+            // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+            let copied = || unsafe { peek(given + at) };
+            let piece = if self.is_vague { masks::read(array + at).ok() } else { Some(copied()) };
             let Some([start, room]): Option<[u64; 2]> = piece.filter(|_| len > 0) else { return };
             self.arrived(start, room.min(len));
             len -= room.min(len);
@@ -153,8 +161,10 @@ impl Transfer<'_> {
     /// The kernel has filled one message with `len` bytes, or as many as `batch` says with their own lengths.
     pub(super) fn received(&self, start: u64, given: u64, batch: Option<u64>, len: u64) {
         for (at, copy) in messages(start, messages_len(batch)).zip(messages(given, messages_len(batch))) {
-            let len = if batch.is_some() { peek::<u32>(copy + MESSAGE_BYTES).into() } else { len };
-            let (own, kernels) = (masks::read::<Message>(at), peek::<Message>(copy));
+            // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+            let len = if batch.is_some() { unsafe { peek::<u32>(copy + MESSAGE_BYTES) }.into() } else { len };
+            // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+            let (own, kernels) = (masks::read::<Message>(at), unsafe { peek::<Message>(copy) });
             self.scattered(own.map_or(0, |message| message.pieces), kernels.pieces, kernels.piece_count, len);
         }
     }

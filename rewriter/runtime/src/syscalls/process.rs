@@ -8,9 +8,10 @@ use super::transfer::Transfer;
 use super::{Arguments, advice, locking};
 use crate::gate::Frame;
 use crate::masks::{self, Fault};
+use crate::raw::poke;
 use crate::signals::{self, CANCELLED};
 use crate::stop::stop;
-use crate::sys::{self, address_of, nr, poke};
+use crate::sys::{self, address_of, nr};
 use crate::thread::{self, Process, Thread};
 use crate::{company, limits, lock, modules, regions};
 
@@ -124,7 +125,8 @@ impl Child {
         let mut own = *frame;
         own.complete_syscall(0);
         let stack = address_of(thread) - size_of::<Frame>() as u64;
-        poke(stack, own);
+        // SAFETY: the new thread's stack is not in use yet.
+        unsafe { poke(stack, own) };
         // SAFETY: the child has a stack of its own, and never returns here.
         unsafe { tacit_clone(flags, stack, parent_id, child_id, header, self.signal_mask) }
     }

@@ -2,9 +2,10 @@
 
 use super::Arguments;
 use super::mappings::{pages, refused, require_masks, stop_at_constants};
+use crate::raw::{peek, poke};
 use crate::regions::{self, Kind, Region, Regions};
 use crate::stop::stop;
-use crate::sys::{self, MAP_PRIVATE, MREMAP_TO_FIXED, failed, nr, page_up, peek, poke};
+use crate::sys::{self, MAP_PRIVATE, MREMAP_TO_FIXED, failed, nr, page_up};
 use crate::{layout, limits, probe};
 
 pub fn mremap(mut arguments: Arguments) -> u64 {
@@ -115,8 +116,10 @@ fn move_masks(old: Region, new: Region) {
         // The masks lie in several mappings, and the failed call may have removed the destination.
         layout::map_shadow(to, new.len(), sys::READ_WRITE, MAP_PRIVATE);
         for offset in (0..taken).step_by(8) {
-            if let word @ 1.. = peek::<u64>(from + offset) {
-                poke(to + offset, word);
+            // SAFETY: these are pages of masks, which are never borrowed.
+            if let word @ 1.. = unsafe { peek::<u64>(from + offset) } {
+                // SAFETY: these are pages of masks, which are never borrowed.
+                unsafe { poke(to + offset, word) };
             }
         }
     }

@@ -9,7 +9,8 @@ use tacit_platform::calls::{Effect, Len};
 use super::buffers::{Buffers, Copied, outside_masks};
 use super::messages::MOST_PIECES;
 use super::{Arguments, Outcome, files};
-use crate::sys::{self, PAGE, nr, peek, poke};
+use crate::raw::{peek, poke, string_at};
+use crate::sys::{self, PAGE, nr};
 use crate::{company, masks, modules, regions, signals, thread};
 
 /// The kernel transfers no more at once.
@@ -111,21 +112,29 @@ impl<'a> Transfer<'a> {
             }
             Effect::WaitsUnderPointed(_) => {
                 self.waiting_mask = masks::read(start).and_then(masks::read).ok();
-                self.nested(start, 16, |buffers, copy| poke(copy, buffers.decoded(peek(copy), 8)))
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                self.nested(start, 16, |buffers, copy| unsafe { poke(copy, buffers.decoded(peek(copy), 8)) })
             }
             Effect::Filter(_) => self.nested(start, 16, |buffers, copy| {
-                poke(copy + 8, buffers.decoded(peek(copy + 8), 8 * u64::from(peek::<u16>(copy))));
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                unsafe { poke(copy + 8, buffers.decoded(peek(copy + 8), 8 * u64::from(peek::<u16>(copy)))) };
             }),
             Effect::Notification(_) => self.nested(start, 64, |buffers, copy| {
                 const SIGEV_THREAD: u32 = 2;
-                if peek::<u32>(copy + 12) == SIGEV_THREAD {
-                    poke(copy, buffers.decoded(peek(copy), 32));
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                if unsafe { peek::<u32>(copy + 12) } == SIGEV_THREAD {
+                    // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                    unsafe { poke(copy, buffers.decoded(peek(copy), 32)) };
                 }
             }),
             Effect::UpdatesPiece(_) => {
-                self.nested_update(start, 0, |copy| peek::<u64>(copy + 8).min(MOST_BYTES))
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                self.nested_update(start, 0, |copy| unsafe { peek::<u64>(copy + 8) }.min(MOST_BYTES))
             }
-            Effect::Interfaces(_) => self.nested_update(start, 8, |copy| peek::<i32>(copy).max(0) as u64),
+            Effect::Interfaces(_) => {
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                self.nested_update(start, 8, |copy| unsafe { peek::<i32>(copy) }.max(0) as u64)
+            }
             Effect::Gathers(_) => self.gather(start, arguments[index + 1]),
             Effect::Scatters(_) => {
                 self.needs_finish = true;
@@ -161,7 +170,8 @@ impl<'a> Transfer<'a> {
         let count = (array..).step_by(8).take_while(is_string).count() as u64;
         let copy = self.buffers.copy(array, 8 * (count + 1)).address;
         for at in (copy..copy + 8 * count).step_by(8) {
-            poke(at, self.buffers.decoded_string(peek(at)));
+            // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+            unsafe { poke(at, self.buffers.decoded_string(peek(at))) };
         }
         copy
     }
@@ -179,7 +189,13 @@ impl<'a> Transfer<'a> {
     fn nested_update(&mut self, start: u64, offset: u64, len: impl FnOnce(u64) -> u64) -> u64 {
         let edit = |buffers: &mut Buffers, copy: Copied| {
             if copy.len == 16 {
-                poke(copy.address + offset, buffers.updated(peek(copy.address + offset), len(copy.address)));
+                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
+                unsafe {
+                    poke(
+                        copy.address + offset,
+                        buffers.updated(peek(copy.address + offset), len(copy.address)),
+                    )
+                };
             }
         };
         self.buffers.updated_copy(start, 16, edit).address
@@ -269,7 +285,9 @@ fn clear_entries(start: u64, len: u64) {
     const NAME_FIELD: u64 = 19;
     let mut entry = start;
     while entry < start + len {
-        masks::clear(entry, NAME_FIELD + sys::string_at(entry + NAME_FIELD).len() as u64 + 1);
-        entry += u64::from(peek::<u16>(entry + LENGTH_FIELD)).max(NAME_FIELD);
+        // SAFETY: the kernel has just written this entry into the program's buffer.
+        masks::clear(entry, NAME_FIELD + unsafe { string_at(entry + NAME_FIELD) }.len() as u64 + 1);
+        // SAFETY: the kernel has just written this entry into the program's buffer.
+        entry += u64::from(unsafe { peek::<u16>(entry + LENGTH_FIELD) }).max(NAME_FIELD);
     }
 }

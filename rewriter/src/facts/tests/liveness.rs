@@ -79,7 +79,7 @@ fn the_registers_of_avx_512_are_told_from_their_namesakes() {
     );
     let facts = specimen.facts();
     let live =
-        |label| live_at(&facts, label) & (Registers::VECTORS | Registers::OPMASKS) - Registers::AT_RETURN;
+        |label| (live_at(&facts, label) - Registers::AT_RETURN) & (Registers::VECTORS | Registers::OPMASKS);
     let sources = Registers::from(Vector(30)) | Vector(31);
     assert_eq!(live("start"), sources);
     assert_eq!(live("whole"), sources | Opmask(3));

@@ -20,7 +20,7 @@ const MOST_PRINTED: usize = 50;
 pub type Verdicts = BTreeMap<Site, (Evidence, Option<Refusal>)>;
 
 #[derive(Serialize)]
-struct Place {
+struct NamedSite {
     module: String,
     offset: u64,
     function: Option<String>,
@@ -28,7 +28,7 @@ struct Place {
     line: Option<u32>,
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for NamedSite {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{}+{:#x}", self.module, self.offset)?;
         self.function.iter().try_for_each(|function| write!(out, " in {function}"))?;
@@ -40,7 +40,7 @@ impl std::fmt::Display for Place {
 #[derive(Serialize)]
 struct Entry {
     #[serde(flatten)]
-    place: Place,
+    place: NamedSite,
     evidence: Evidence,
     /// How often training saw it depend on a secret.
     count: u64,
@@ -92,10 +92,10 @@ impl<'a> Locator<'a> {
         self.frames(site).pop()?.function
     }
 
-    fn place(&self, site: Site) -> Place {
+    fn place(&self, site: Site) -> NamedSite {
         let source = Frame::most_telling(&self.frames(site));
         let module = self.modules[site.module].0.name.display().to_string();
-        Place {
+        NamedSite {
             module,
             offset: site.address,
             function: source.function,

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::flow::{Places, Secrecy, Taint};
+use super::flow::{Pointees, Secrecy, Taint};
 use super::procedure::{NodeId, Procedure};
 use super::program::{Program, Site};
 use super::refusal::{MOST_DEPTH, Refusal};
@@ -63,17 +63,17 @@ impl Plan {
         let calls = CallGraph::new(program);
         plan.observe(program, &calls);
         let has_region = |&&(entry, id): &&Branch| {
-            Region::find(program, &Places::default(), &program.procedure(entry), id).is_ok()
+            Region::find(program, &Pointees::default(), &program.procedure(entry), id).is_ok()
         };
         let seeds: Vec<_> = plan.evidence.keys().filter(has_region).map(|branch| branch.0).collect();
         let (near, is_all) = calls.around(&seeds);
         plan.is_partial = !is_all;
         let mut procedures: Vec<_> = near.into_iter().map(|entry| program.procedure(entry)).collect();
-        let mut places = Places::find(program, &procedures);
+        let mut pointees = Pointees::find(program, &procedures);
         let (mut writers, mut marked) = (Vec::new(), FxHashSet::default());
         loop {
             for &(entry, id) in plan.evidence.keys() {
-                let find = || Region::find(program, &places, &program.procedure(entry), id).map(Rc::new);
+                let find = || Region::find(program, &pointees, &program.procedure(entry), id).map(Rc::new);
                 plan.regions.entry((entry, id)).or_insert_with(find);
             }
             plan.verdicts.clear();
@@ -91,10 +91,10 @@ impl Plan {
                 new.iter().flat_map(|region| &region.callees).filter(|it| known.insert(it.entry)).cloned(),
             );
             if procedures.len() > count {
-                places = Places::find(program, &procedures);
+                pointees = Pointees::find(program, &procedures);
             }
             writers.extend(new);
-            plan.infer(program, &Secrecy::follow(program, &procedures, &places, &writers), &writers);
+            plan.infer(program, &Secrecy::follow(program, &procedures, &pointees, &writers), &writers);
         }
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use iced_x86::{Mnemonic, RflagsBits};
 use rustc_hash::FxHashSet;
 
-use super::flow::{Difference, Places, Slot, Value, ValueId};
+use super::flow::{Difference, Pointees, Slot, Value, ValueId};
 use super::procedure::{Node, NodeId, Procedure, Step};
 use super::program::{Callee, Program};
 use super::refusal::{Obstacle, Refusal};
@@ -33,7 +33,7 @@ pub struct Region {
 impl Region {
     pub fn find(
         program: &Program,
-        places: &Places,
+        pointees: &Pointees,
         procedure: &Rc<Procedure>,
         branch: NodeId,
     ) -> Result<Self, Refusal> {
@@ -73,7 +73,7 @@ impl Region {
         if region.difference.registers.intersects(Gpr::RSP) {
             return Err(Refusal::Stack);
         }
-        let mut longer = region.extended(program, places);
+        let mut longer = region.extended(program, pointees);
         Ok(longer.take_if(|longer| longer.explore(program).is_ok()).unwrap_or(region))
     }
 
@@ -136,7 +136,7 @@ impl Region {
 
     /// Compilers, and the merging of tails, leave the end of both paths after the post-dominator, with
     /// the pointers that the paths chose. Such code would show the choice, so both paths take it in.
-    fn extended(&self, program: &Program, places: &Places) -> Option<Self> {
+    fn extended(&self, program: &Program, pointees: &Pointees) -> Option<Self> {
         const MOST_SHARED: usize = 64;
         let (procedure, values) = (&self.procedure, &self.procedure.values);
         let (mut difference, mut shared, mut found) = (self.difference.clone(), Vec::new(), None);
@@ -159,7 +159,7 @@ impl Region {
                     let passed = (node.live & differing & Registers::AT_CALL) - Registers::CALLEE_SAVED;
                     let is_address = |register: usize| {
                         passed.intersects(Gpr(register as u8))
-                            && places.holds_address(procedure, id, register)
+                            && pointees.holds_address(procedure, id, register)
                     };
                     let shows =
                         (0..16).any(is_address) || (node.addresses.len() > 1 && passed != Registers::NONE);

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use tacit_hints::Hints;
 use tacit_hints::branch_trace::BranchTraces;
 
-use self::program::{Position, Program, Rule, Site};
+use self::program::{CodeKind, Position, Program, Rule};
 use self::unit::Unit;
 use crate::error::{Error, Result};
 use crate::machine::{CodeId, MappedModule};
@@ -124,7 +124,7 @@ impl Defense for BranchTrace {
     }
 
     fn skipped(&mut self, core: &mut Core, code: CodeId) -> Result<()> {
-        if let Site::Crypto(Some(rule)) = self.program.site(core, code) {
+        if let CodeKind::Crypto(Some(rule)) = self.program.site(core, code) {
             let directed = self.advance(0, rule);
             self.settle(0, rule, directed, core.machine.thread.pc);
         }
@@ -155,7 +155,7 @@ impl Defense for BranchTrace {
 
     fn steer(&mut self, core: &mut Core, id: InstructionId, code: CodeId) -> Steer {
         let Some(kind) = core.template(code).shape.branch else { return Steer::Predict };
-        let Site::Crypto(rule) = self.program.site(core, code) else {
+        let CodeKind::Crypto(rule) = self.program.site(core, code) else {
             let returns_to_crypto = kind == BranchKind::Return && core.return_is_unknown();
             return if returns_to_crypto { Steer::Wait } else { Steer::Predict };
         };

@@ -17,7 +17,7 @@ pub enum Rule {
 }
 
 #[derive(Clone, Copy)]
-pub enum Site {
+pub enum CodeKind {
     Ordinary,
     /// With the index of its rule, if training met it.
     Crypto(Option<usize>),
@@ -60,7 +60,7 @@ pub struct Program {
     /// In order: each crypto range, with its module's base.
     crypto: Vec<(Range<u64>, u64)>,
     /// What is known of each decoded instruction, until the mappings change.
-    sites: Vec<Option<Site>>,
+    sites: Vec<Option<CodeKind>>,
     /// A bit for each mode that the run could still be in.
     possible_modes: u64,
     pub stale_modules: u64,
@@ -145,7 +145,7 @@ impl Program {
     }
 
     #[inline]
-    pub fn site(&mut self, core: &Core, code: CodeId) -> Site {
+    pub fn site(&mut self, core: &Core, code: CodeId) -> CodeKind {
         match self.sites.get(code.0 as usize) {
             Some(&Some(site)) => site,
             _ => self.find_site(core.decoded(code).ip(), code.0 as usize),
@@ -153,12 +153,12 @@ impl Program {
     }
 
     #[cold]
-    fn find_site(&mut self, address: u64, index: usize) -> Site {
+    fn find_site(&mut self, address: u64, index: usize) -> CodeKind {
         let rule = |base: u64| {
             let module = self.bases.iter().position(|&it| it == Some(base))? as u16;
             self.rule_at.get(&Place { module, offset: address.wrapping_sub(base) }).copied()
         };
-        let site = self.crypto_base(address).map_or(Site::Ordinary, |base| Site::Crypto(rule(base)));
+        let site = self.crypto_base(address).map_or(CodeKind::Ordinary, |base| CodeKind::Crypto(rule(base)));
         self.sites.resize(self.sites.len().max(index + 1), None);
         *self.sites[index].insert(site)
     }

@@ -39,6 +39,7 @@ pub struct Files {
     pub(super) overlay: Option<Overlay>,
 }
 
+/// An empty file in memory, which has no name.
 pub fn anonymous_file() -> io::Result<File> {
     // SAFETY: the name is a C string, and a descriptor that the call returns has no other owner.
     unsafe {

@@ -6,13 +6,13 @@
 
 mod evaluation;
 mod memory;
-mod places;
+mod pointees;
 mod secrecy;
 mod taint;
 mod uses;
 mod values;
 
-pub use places::Places;
+pub use pointees::Pointees;
 pub use secrecy::Secrecy;
 pub use taint::Taint;
 pub use values::{Difference, Location, Slot, Value, ValueId, Values};

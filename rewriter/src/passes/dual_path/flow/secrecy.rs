@@ -8,7 +8,7 @@ use iced_x86::Mnemonic;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::{Parts, Survey, declassifies};
-use super::places::{Object, Place, Places};
+use super::pointees::{Object, Pointee, Pointees};
 use super::taint::{State, Taint};
 use super::uses::shown_public;
 use super::values::{Access, Difference, Value, ValueId};
@@ -23,7 +23,7 @@ const COMPARISONS: [&str; 6] = ["memcmp", "bcmp", "strcmp", "strncmp", "strlen",
 
 pub struct Secrecy<'a> {
     program: &'a Program<'a>,
-    places: &'a Places,
+    pointees: &'a Pointees,
     joins: FxHashMap<(Site, NodeId), Vec<&'a Difference>>,
     derived: Parts,
     survey: Survey<'a>,
@@ -39,15 +39,15 @@ impl<'a> Secrecy<'a> {
     pub fn follow(
         program: &'a Program<'a>,
         procedures: &'a [Rc<Procedure>],
-        places: &'a Places,
+        pointees: &'a Pointees,
         regions: &'a [Rc<Region>],
     ) -> Self {
         let mut secrecy = Self {
             program,
-            places,
+            pointees,
             joins: FxHashMap::default(),
             derived: Parts::default(),
-            survey: Survey::new(program, procedures, places),
+            survey: Survey::new(program, procedures, pointees),
             public: procedures
                 .iter()
                 .map(|it| (it.entry, shown_public(it, program.code(it.entry.module).trained)))
@@ -68,19 +68,18 @@ impl<'a> Secrecy<'a> {
         let own = &region.procedure;
         self.joins.entry((own.entry, region.join)).or_default().push(&region.difference);
         for (&slot, &size) in &region.difference.slots {
-            self.derived.add(&[self.places.of_slot(own, slot)], size, true);
+            self.derived.add(&[self.pointees.of_slot(own, slot)], size, true);
         }
         // The frames of its callees are gone by the join.
         let callees: FxHashSet<_> = region.callees.iter().map(|callee| callee.entry).collect();
-        let outlives =
-            |place: &&Place| !matches!(place.object, Object::Local(owner, _) if callees.contains(&owner));
+        let outlives = |pointee: &&Pointee| !matches!(pointee.object, Object::Local(owner, _) if callees.contains(&owner));
         for (procedure, id) in region.contents() {
             let store = procedure.values.stores[id].filter(|store| store.slot.is_none());
             let is_bulk = matches!(procedure.nodes[id].callee(), Some(Callee::Bulk { .. }));
             let bulk = is_bulk.then(|| (procedure.values.before[id].registers[RDI], 0));
             if let Some((address, size)) = store.map(|store| (store.address, store.size)).or(bulk) {
                 let written: Vec<_> =
-                    self.places.of(procedure, address).iter().filter(outlives).cloned().collect();
+                    self.pointees.of(procedure, address).iter().filter(outlives).cloned().collect();
                 self.derived.add(&written, size, false);
             }
         }
@@ -161,24 +160,24 @@ impl<'a> Secrecy<'a> {
         address: ValueId,
         size: u32,
         state: &State,
-        counts: impl Fn(&Place, &Range<i64>, bool) -> bool,
+        counts: impl Fn(&Pointee, &Range<i64>, bool) -> bool,
     ) -> Taint {
-        let places = self.places.of(procedure, address);
+        let pointees = self.pointees.of(procedure, address);
         let is_cleared =
-            state.is_declassified && self.survey.declassified.overlap(places, size, |_, _, _| true);
-        if !is_cleared && self.derived.overlap(places, size, counts) { Taint::WRITTEN } else { Taint::NONE }
+            state.is_declassified && self.survey.declassified.overlap(pointees, size, |_, _, _| true);
+        if !is_cleared && self.derived.overlap(pointees, size, counts) { Taint::WRITTEN } else { Taint::NONE }
     }
 
     fn load(&self, procedure: &Procedure, id: NodeId, load: Access, state: &State) -> Taint {
-        let (node, places) = (&procedure.nodes[id], self.places.of(procedure, load.address));
+        let (node, pointees) = (&procedure.nodes[id], self.pointees.of(procedure, load.address));
         let value = &procedure.values.all[load.value as usize];
         let is_followed = !matches!(value, Value::Load { address, .. } if *address == load.address);
         // A slot that holds something calculated is a scalar, not a part of the array below it.
         let is_scalar = is_followed
             && !matches!(value, Value::Constant(_))
-            && places.iter().all(|place| place.offset != 0);
-        let derived = self.is_derived(procedure, load.address, load.size, state, |place, part, is_slot| {
-            let is_field = place.offset > 0 && self.survey.lengths_and_pointers.contains(place);
+            && pointees.iter().all(|pointee| pointee.offset != 0);
+        let derived = self.is_derived(procedure, load.address, load.size, state, |pointee, part, is_slot| {
+            let is_field = pointee.offset > 0 && self.survey.lengths_and_pointers.contains(pointee);
             !(is_slot && load.slot.is_some() || (is_scalar || is_field) && part.end == i64::MAX)
         });
         let held = load.slot.into_iter().flat_map(|slot| state.overlapping(slot, load.size));
@@ -187,7 +186,7 @@ impl<'a> Secrecy<'a> {
             true if node.is_in(&self.program.code(procedure.entry.module).trained.secret_loads) => {
                 taint.or(Taint::SECRET)
             }
-            false if !is_followed && !self.survey.is_public(procedure, id, places) => {
+            false if !is_followed && !self.survey.is_public(procedure, id, pointees) => {
                 taint.or(Taint::UNKNOWN)
             }
             _ => taint,
@@ -196,8 +195,11 @@ impl<'a> Secrecy<'a> {
 
     fn store(&mut self, procedure: &Procedure, store: Access, taint: Taint, state: &mut State) {
         if taint.has(Taint::DERIVED) {
-            self.changed |=
-                self.derived.add(self.places.of(procedure, store.address), store.size, store.slot.is_some());
+            self.changed |= self.derived.add(
+                self.pointees.of(procedure, store.address),
+                store.size,
+                store.slot.is_some(),
+            );
         }
         if let Some(slot) = store.slot {
             state.clear_slots(slot, store.size);
@@ -207,7 +209,7 @@ impl<'a> Secrecy<'a> {
 
     fn call(&mut self, procedure: &Procedure, id: NodeId, callee: &Callee, state: &mut State) {
         let clobbered = members(self.program.clobbered_by(callee));
-        if let Some(site) = callee.site().filter(|_| self.places.follows(callee)) {
+        if let Some(site) = callee.site().filter(|_| self.pointees.follows(callee)) {
             let read =
                 self.program.procedure(site).nodes[0].live & (Registers::AT_CALL - Registers::CALLEE_SAVED);
             let mut passed = State { registers: [Taint::NONE; REGISTERS], slots: Rc::default(), ..*state };
@@ -236,7 +238,7 @@ impl<'a> Secrecy<'a> {
             _ => (Taint::NONE, Taint::UNKNOWN),
         };
         if written.has(Taint::DERIVED) {
-            self.changed |= self.derived.add(self.places.of(procedure, arguments[RDI]), 0, false);
+            self.changed |= self.derived.add(self.pointees.of(procedure, arguments[RDI]), 0, false);
         }
         clobbered.for_each(|register| state.registers[register] = Taint::UNKNOWN);
         state.registers[RAX] = result;

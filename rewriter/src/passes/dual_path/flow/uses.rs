@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tacit_profile::Module as Trained;
 
-use super::places::{Place, Places};
+use super::pointees::{Pointee, Pointees};
 use super::values::{Value, ValueId};
 use super::{inputs, members};
 use crate::passes::dual_path::procedure::{Procedure, Step};
@@ -16,11 +16,14 @@ enum Use {
     Base,
 }
 
-/// The exact places whose contents serve as a loop's bound or as the base of an address.
+/// The exact pointees whose contents serve as a loop's bound or as the base of an address.
 ///
 /// A binary does not say where an array ends. Without this, a store to a big number's digits would
 /// make the length that follows them secret, and with it every loop over the number.
-pub fn lengths_and_pointers<'a>(procedures: &[Rc<Procedure>], places: &'a Places) -> FxHashSet<&'a Place> {
+pub fn lengths_and_pointers<'a>(
+    procedures: &[Rc<Procedure>],
+    pointees: &'a Pointees,
+) -> FxHashSet<&'a Pointee> {
     let (mut pending, mut callers) = (Vec::new(), FxHashMap::<_, Vec<_>>::default());
     for procedure in procedures {
         let values = &procedure.values;
@@ -44,7 +47,7 @@ pub fn lengths_and_pointers<'a>(procedures: &[Rc<Procedure>], places: &'a Places
         }
         let sources = match procedure.values.all[value as usize] {
             Value::Load { address, .. } => {
-                found.extend(places.of(procedure, address).iter().filter(|place| !place.is_spread));
+                found.extend(pointees.of(procedure, address).iter().filter(|pointee| !pointee.is_spread));
                 continue;
             }
             Value::Entry(register) => {

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 /// An address, perhaps relative to a symbol.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Place {
+pub(super) struct SymbolicAddress {
     pub symbol: Option<String>,
     pub offset: u64,
 }
@@ -12,7 +12,7 @@ pub(super) struct Place {
 /// The `arrival`th time, from 1, that the program is about to run the instruction at `code`.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Moment {
-    pub code: Place,
+    pub code: SymbolicAddress,
     pub arrival: u64,
 }
 
@@ -21,7 +21,7 @@ pub(super) enum Change {
     /// Flips these bits of the little-endian word at the place.
     Flip(u64),
     /// Exchanges the block and its MAC with those of another place.
-    Swap(Place),
+    Swap(SymbolicAddress),
     /// Puts back the block, its MAC and its page's counters as they were at an earlier moment.
     Replay(Moment),
 }
@@ -30,7 +30,7 @@ pub(super) enum Change {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
     pub(super) text: String,
-    pub(super) place: Place,
+    pub(super) place: SymbolicAddress,
     pub(super) change: Change,
     pub(super) moment: Moment,
 }
@@ -44,13 +44,13 @@ fn positive(text: &str) -> Result<u64, String> {
     Some(number(text)?).filter(|&it| it != 0).ok_or_else(|| format!("`{text}` must be at least 1"))
 }
 
-fn place(text: &str) -> Result<Place, String> {
+fn place(text: &str) -> Result<SymbolicAddress, String> {
     if text.starts_with(|it: char| it.is_ascii_digit()) {
-        return Ok(Place { symbol: None, offset: number(text)? });
+        return Ok(SymbolicAddress { symbol: None, offset: number(text)? });
     }
     match text.split_once('+').unwrap_or((text, "0")) {
         ("", _) => Err("a place is a symbol, SYMBOL+OFFSET or an address".into()),
-        (symbol, offset) => Ok(Place { symbol: Some(symbol.into()), offset: number(offset)? }),
+        (symbol, offset) => Ok(SymbolicAddress { symbol: Some(symbol.into()), offset: number(offset)? }),
     }
 }
 

@@ -11,7 +11,7 @@ mod plan;
 use std::ops::Range;
 
 pub use self::fault::Fault;
-use self::fault::{Change, Place};
+use self::fault::{Change, SymbolicAddress};
 use self::image::{Bytes, Check, Image, Sealed};
 use self::plan::{Act, Plan};
 use super::SharedEngine;
@@ -119,7 +119,7 @@ impl Attacker {
         self.has_halted = true;
     }
 
-    fn line_at(&self, place: &Place, fault: usize) -> Result<u64> {
+    fn line_at(&self, place: &SymbolicAddress, fault: usize) -> Result<u64> {
         Ok(self.plan.address_of(place, fault)? / LINE)
     }
 

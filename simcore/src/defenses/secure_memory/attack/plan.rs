@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use tacit_elf::names::is_named;
 use tacit_elf::{Image, Linkage};
 
-use super::fault::{Change, Fault, Moment, Place};
+use super::fault::{Change, Fault, Moment, SymbolicAddress};
 use crate::error::{Error, Result};
 use crate::machine::MappedModule;
 
@@ -69,12 +69,12 @@ impl Plan {
         self.stops = self.awaited.iter().filter_map(|it| self.find(&it.0.code)).collect();
     }
 
-    fn find(&self, place: &Place) -> Option<u64> {
+    fn find(&self, place: &SymbolicAddress) -> Option<u64> {
         let base = place.symbol.as_ref().map_or(Some(0), |name| self.symbols[name])?;
         Some(base.wrapping_add(place.offset))
     }
 
-    pub fn address_of(&self, place: &Place, fault: usize) -> Result<u64> {
+    pub fn address_of(&self, place: &SymbolicAddress, fault: usize) -> Result<u64> {
         self.find(place).ok_or_else(|| {
             let name = place.symbol.as_deref().unwrap_or_default();
             self.refuse(

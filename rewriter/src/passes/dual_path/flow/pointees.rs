@@ -35,14 +35,14 @@ pub enum Object {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct Pointee {
     pub object: Object,
     pub offset: i64,
     /// It is somewhere in an array.
     pub is_spread: bool,
 }
 
-impl Place {
+impl Pointee {
     fn start_of(object: Object) -> Self {
         Self { object, offset: 0, is_spread: false }
     }
@@ -62,17 +62,17 @@ impl Place {
     }
 }
 
-/// Adds to a set that holds one place for each object. Returns whether it changed.
-fn add(set: &mut Vec<Place>, places: impl IntoIterator<Item = Place>) -> bool {
+/// Adds to a set that holds one pointee for each object. Returns whether it changed.
+fn add(set: &mut Vec<Pointee>, pointees: impl IntoIterator<Item = Pointee>) -> bool {
     let mut changed = false;
-    for place in places {
-        match set.iter().position(|known| known.object == place.object) {
-            Some(index) if set[index].is_spread || set[index] == place => continue,
+    for pointee in pointees {
+        match set.iter().position(|known| known.object == pointee.object) {
+            Some(index) if set[index].is_spread || set[index] == pointee => continue,
             Some(index) => {
-                set[index] = Place { offset: place.offset.min(set[index].offset), ..place.spread() }
+                set[index] = Pointee { offset: pointee.offset.min(set[index].offset), ..pointee.spread() }
             }
             None if set.len() == MOST_PLACES => continue,
-            None => set.push(place),
+            None => set.push(pointee),
         }
         changed = true;
     }
@@ -80,18 +80,18 @@ fn add(set: &mut Vec<Place>, places: impl IntoIterator<Item = Place>) -> bool {
 }
 
 /// The result of arithmetic on these. Beside the address of a variable, the rest are taken for numbers.
-fn moved<'a>(inputs: impl Iterator<Item = &'a Place>) -> Vec<Place> {
-    let (variables, others): (Vec<_>, Vec<_>) = inputs.map(Place::spread).partition(Place::is_variable);
+fn moved<'a>(inputs: impl Iterator<Item = &'a Pointee>) -> Vec<Pointee> {
+    let (variables, others): (Vec<_>, Vec<_>) = inputs.map(Pointee::spread).partition(Pointee::is_variable);
     if variables.is_empty() { others } else { variables }
 }
 
 #[derive(Default)]
-pub struct Places {
-    /// For each procedure, the places of each value.
-    sets: FxHashMap<Site, Vec<Vec<Place>>>,
+pub struct Pointees {
+    /// For each procedure, the pointees of each value.
+    sets: FxHashMap<Site, Vec<Vec<Pointee>>>,
     /// The pointers in each object, by their offset, which is `None` in an array.
-    contents: FxHashMap<Object, BTreeMap<Option<i64>, Vec<Place>>>,
-    arguments: FxHashMap<(Site, usize), Vec<Place>>,
+    contents: FxHashMap<Object, BTreeMap<Option<i64>, Vec<Pointee>>>,
+    arguments: FxHashMap<(Site, usize), Vec<Pointee>>,
     /// Where variables start in each module, and in each frame.
     statics: FxHashMap<usize, BTreeSet<u64>>,
     locals: FxHashMap<Site, BTreeSet<Slot>>,
@@ -101,32 +101,32 @@ pub struct Places {
     invents: bool,
 }
 
-impl Places {
+impl Pointees {
     pub fn find(program: &Program, procedures: &[Rc<Procedure>]) -> Self {
-        let mut places = Self::default();
-        places.statics.extend(program.modules().map(|(module, code)| (module, static_starts(code))));
+        let mut pointees = Self::default();
+        pointees.statics.extend(program.modules().map(|(module, code)| (module, static_starts(code))));
         for (module, code) in program.modules() {
             let named = code
                 .image
                 .static_symbols()
                 .filter(|it| ALLOCATORS.iter().any(|name| name.as_bytes() == it.name));
-            places.allocators.extend(named.map(|symbol| Site { module, address: symbol.address }));
+            pointees.allocators.extend(named.map(|symbol| Site { module, address: symbol.address }));
         }
         for procedure in procedures {
-            places.sets.insert(procedure.entry, vec![Vec::new(); procedure.values.all.len()]);
-            places.locals.insert(procedure.entry, local_starts(procedure));
+            pointees.sets.insert(procedure.entry, vec![Vec::new(); procedure.values.all.len()]);
+            pointees.locals.insert(procedure.entry, local_starts(procedure));
         }
         for invents in [false, true] {
-            places.invents = invents;
-            while procedures.iter().filter(|procedure| places.update(program, procedure)).count() > 0 {}
+            pointees.invents = invents;
+            while procedures.iter().filter(|procedure| pointees.update(program, procedure)).count() > 0 {}
         }
         // A pointer that can lead to so much is a general one, which says nothing about the heap.
-        let full = places.sets.values_mut().flatten().filter(|set| set.len() == MOST_PLACES);
-        full.for_each(|set| set.retain(Place::is_variable));
-        places
+        let full = pointees.sets.values_mut().flatten().filter(|set| set.len() == MOST_PLACES);
+        full.for_each(|set| set.retain(Pointee::is_variable));
+        pointees
     }
 
-    pub fn of(&self, procedure: &Procedure, value: ValueId) -> &[Place] {
+    pub fn of(&self, procedure: &Procedure, value: ValueId) -> &[Pointee] {
         self.sets.get(&procedure.entry).map_or(&[], |sets| &sets[value as usize])
     }
 
@@ -137,40 +137,40 @@ impl Places {
 
     /// Whether a register holds the address of a variable before a node.
     pub fn holds_address(&self, procedure: &Procedure, id: NodeId, register: usize) -> bool {
-        let places = self.of(procedure, procedure.values.before[id].registers[register]);
-        places.iter().any(Place::is_variable)
+        let pointees = self.of(procedure, procedure.values.before[id].registers[register]);
+        pointees.iter().any(Pointee::is_variable)
     }
 
     /// A slot as a part of the nearest variable that starts at or below it.
-    pub fn of_slot(&self, procedure: &Procedure, slot: Slot) -> Place {
+    pub fn of_slot(&self, procedure: &Procedure, slot: Slot) -> Pointee {
         let below = self.locals.get(&procedure.entry).and_then(|starts| starts.range(..=slot).next_back());
         let start = below.filter(|start| start.0 == slot.0).copied().unwrap_or(slot);
-        Place {
+        Pointee {
             offset: slot.1.wrapping_sub(start.1),
-            ..Place::start_of(Object::Local(procedure.entry, start))
+            ..Pointee::start_of(Object::Local(procedure.entry, start))
         }
     }
 
-    fn of_static(&self, module: usize, address: u64) -> Place {
+    fn of_static(&self, module: usize, address: u64) -> Pointee {
         let start = self.statics[&module].range(..=address).next_back().copied().unwrap_or(address);
-        Place {
+        Pointee {
             offset: (address - start) as i64,
-            ..Place::start_of(Object::Static(Site { module, address: start }))
+            ..Pointee::start_of(Object::Static(Site { module, address: start }))
         }
     }
 
     fn update(&mut self, program: &Program, procedure: &Procedure) -> bool {
         let (values, mut changed) = (&procedure.values, false);
         for id in 0..values.all.len() {
-            let places = self.evaluate(program, procedure, id as ValueId);
-            changed |= self.sets.get_mut(&procedure.entry).is_some_and(|sets| add(&mut sets[id], places));
+            let pointees = self.evaluate(program, procedure, id as ValueId);
+            changed |= self.sets.get_mut(&procedure.entry).is_some_and(|sets| add(&mut sets[id], pointees));
         }
         let sets = &self.sets[&procedure.entry];
         for (id, node) in procedure.nodes.iter().enumerate() {
             if let Some(store) = values.stores[id].filter(|store| store.size == 8) {
-                for place in &sets[store.address as usize] {
-                    let fields = self.contents.entry(place.object.clone()).or_default();
-                    let field = fields.entry((!place.is_spread).then_some(place.offset)).or_default();
+                for pointee in &sets[store.address as usize] {
+                    let fields = self.contents.entry(pointee.object.clone()).or_default();
+                    let field = fields.entry((!pointee.is_spread).then_some(pointee.offset)).or_default();
                     changed |= add(field, sets[store.value as usize].iter().cloned());
                 }
             }
@@ -184,11 +184,11 @@ impl Places {
         changed
     }
 
-    fn evaluate(&self, program: &Program, procedure: &Procedure, id: ValueId) -> Vec<Place> {
+    fn evaluate(&self, program: &Program, procedure: &Procedure, id: ValueId) -> Vec<Pointee> {
         let (values, entry) = (&procedure.values, procedure.entry);
         let of = |value: ValueId| self.of(procedure, value).iter();
-        let or_invented = |places: Vec<Place>, object| {
-            if places.is_empty() && self.invents { vec![Place::start_of(object)] } else { places }
+        let or_invented = |pointees: Vec<Pointee>, object| {
+            if pointees.is_empty() && self.invents { vec![Pointee::start_of(object)] } else { pointees }
         };
         if let Some(slot) = values.slot(id) {
             return vec![self.of_slot(procedure, slot)];
@@ -201,13 +201,13 @@ impl Places {
                 }
             }
             Value::Static(address) => vec![self.of_static(entry.module, address)],
-            Value::ThreadPointer => vec![Place::start_of(Object::Thread)],
+            Value::ThreadPointer => vec![Pointee::start_of(Object::Thread)],
             Value::Offset(base, distance) => of(base)
-                .map(|place| Place { offset: place.offset.wrapping_add(distance), ..place.clone() })
+                .map(|pointee| Pointee { offset: pointee.offset.wrapping_add(distance), ..pointee.clone() })
                 .collect(),
             Value::Indexed { base, index, scale } => moved(of(base).chain(of(index).filter(|_| scale == 1))),
             Value::Load { address, size: 8 } => {
-                of(address).flat_map(|place| self.loaded(program, place)).collect()
+                of(address).flat_map(|pointee| self.loaded(program, pointee)).collect()
             }
             Value::Calculated { mnemonic, ref inputs, output }
                 if output < 16 || output == super::REGISTERS =>
@@ -227,21 +227,21 @@ impl Places {
                     return of(values.before[call].registers[RDI]).cloned().collect();
                 }
                 let Some(callee) = callee.filter(|callee| self.follows(callee)).and_then(Callee::site) else {
-                    return vec![Place::start_of(fresh)];
+                    return vec![Pointee::start_of(fresh)];
                 };
                 let callee = program.procedure(callee);
                 let returned = callee
                     .exit
                     .map_or(&[][..], |exit| self.of(&callee, callee.values.before[exit].registers[RAX]));
                 if returned.len() > MOST_RETURNED {
-                    return vec![Place::start_of(fresh)];
+                    return vec![Pointee::start_of(fresh)];
                 }
                 // What a wrapper of `malloc` returns is new at each of its calls.
-                let rename = |place: &Place| match place.object {
+                let rename = |pointee: &Pointee| match pointee.object {
                     Object::Returned(owner, _) if owner == callee.entry => {
-                        Place { object: fresh.clone(), ..*place }
+                        Pointee { object: fresh.clone(), ..*pointee }
                     }
-                    _ => place.clone(),
+                    _ => pointee.clone(),
                 };
                 returned.iter().map(rename).collect()
             }
@@ -250,30 +250,28 @@ impl Places {
         }
     }
 
-    /// Where a pointer that is loaded from `place` may lead.
-    fn loaded(&self, program: &Program, place: &Place) -> Vec<Place> {
+    /// Where a pointer that is loaded from `pointee` may lead.
+    fn loaded(&self, program: &Program, pointee: &Pointee) -> Vec<Pointee> {
         let mut found = Vec::new();
-        if let Some(fields) = self.contents.get(&place.object) {
-            let extent = place.extent(1);
+        if let Some(fields) = self.contents.get(&pointee.object) {
+            let extent = pointee.extent(1);
             let matching = fields.range(Some(extent.start)..Some(extent.end)).map(|field| field.1);
             matching
                 .chain(fields.get(&None))
                 .for_each(|pointers| _ = add(&mut found, pointers.iter().cloned()));
         }
-        if let Object::Static(Site { module, address }) = place.object {
+        if let Object::Static(Site { module, address }) = pointee.object {
             let image = &program.code(module).image;
-            let initial = image.word(address.wrapping_add_signed(place.offset));
+            let initial = image.word(address.wrapping_add_signed(pointee.offset));
             let pointer = initial.filter(|word| image.writable_pages().contains(word));
             found.extend(pointer.map(|pointer| self.of_static(module, pointer)));
         }
         if found.is_empty() && self.invents {
-            let links = if let Object::Behind(.., links) = place.object { links } else { 0 };
-            let offset = if place.is_spread { 0 } else { place.offset };
-            found.extend(
-                (links < MOST_LINKS).then(|| {
-                    Place::start_of(Object::Behind(Rc::new(place.object.clone()), offset, links + 1))
-                }),
-            );
+            let links = if let Object::Behind(.., links) = pointee.object { links } else { 0 };
+            let offset = if pointee.is_spread { 0 } else { pointee.offset };
+            found.extend((links < MOST_LINKS).then(|| {
+                Pointee::start_of(Object::Behind(Rc::new(pointee.object.clone()), offset, links + 1))
+            }));
         }
         found
     }
