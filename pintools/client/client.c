@@ -62,6 +62,18 @@ static void announce_program(struct thread *thread) {
     dr_free_module_data(program);
 }
 
+/* DynamoRIO exports this, and declares it in no header. */
+void dynamorio_set_envp(char **envp);
+
+/* DynamoRIO reads its environment from the program's first stack, even at exit. The program may write
+ * anything there, and a masked one does, so DynamoRIO gets a list of its own. */
+static void copy_environment(char **variables) {
+    size_t count = 0;
+    while (variables[count]) count++;
+    size_t bytes = (count + 1) * sizeof *variables;
+    dynamorio_set_envp(memcpy(dr_global_alloc(bytes), variables, bytes));
+}
+
 /* Reports what the first stack holds: the arguments, the environment, and the vDSO's address. */
 void announce_stack_once(struct thread *thread, reg_t stack_pointer) {
     if (stack_announced) return;
@@ -69,7 +81,8 @@ void announce_stack_once(struct thread *thread, reg_t stack_pointer) {
     char **strings = (char **)stack_pointer + 1;
     for (uint64 index = 0; *strings; strings++, index++)
         EMIT(thread, RECORD_ARGUMENT, NULL, 0, index, (uint64)*strings, text_length(*strings, SIZE_MAX));
-    for (strings++; *strings; strings++) {
+    copy_environment(++strings);
+    for (; *strings; strings++) {
         size_t name = 0;
         while (name < MAX_PATH_BYTES && (*strings)[name] && (*strings)[name] != '=') name++;
         if ((*strings)[name] != '=') continue;

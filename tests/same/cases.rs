@@ -79,6 +79,7 @@ cases! {
     old_kernel: "old-kernel.c",
     old_layout_library: "old-layout-library.c",
     optional_jit: "optional-jit.sh",
+    overwritten_environment: "overwritten-environment.c",
     own_calls: "own-calls.sh",
     own_limits: "own-limits.c",
     preloaded_copy: "preloaded-copy.sh",
