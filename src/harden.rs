@@ -13,6 +13,9 @@ use crate::output::OutputFile;
 use crate::training::TrainingArgs;
 use crate::{Verdict, say};
 
+/// What a manifest holds in place of a `--drive` command with a secret.
+pub const WITHHELD_DRIVE: &str = "--drive=";
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum DefenseName {
     /// Mask secret writes against ciphertext side channels
@@ -65,7 +68,7 @@ pub struct HardenArgs {
     /// Use this profile from `tacit analyze` instead of training
     #[arg(long, value_name = "FILE")]
     profile: Vec<PathBuf>,
-    /// Treat every store as secret, without training
+    /// Take every module to handle secrets, without training
     #[arg(long)]
     mask_all: bool,
     /// For non-transient: leave the stacks unmarked, which is far faster with the kernel module
@@ -74,6 +77,12 @@ pub struct HardenArgs {
     /// Also harden this library, which training did not load
     #[arg(long, value_name = "PATH")]
     library: Vec<PathBuf>,
+    /// This module handles secrets, whatever training saw
+    #[arg(long, value_name = "NAME")]
+    secret_module: Vec<OsString>,
+    /// Also print what masking did to each module
+    #[arg(short, long)]
+    verbose: bool,
     /// Write the closing summary as JSON
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
@@ -99,7 +108,7 @@ pub fn run(arguments: &HardenArgs, words: &[OsString]) -> Result<Verdict> {
     if let Some(file) = summary_file {
         file.finish(&(serde_json::to_string_pretty(&summary)? + "\n"))?;
     }
-    print_summary(&summary, &program);
+    print_summary(&summary, &program, arguments.verbose);
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
 }
 
@@ -116,6 +125,7 @@ impl HardenArgs {
         request.public_stack = self.public_stack;
         request.profiles = self.profile.clone();
         request.libraries = self.library.clone();
+        request.secret_modules = self.secret_module.clone();
         request.trainer = self.training.trainer(true)?;
         request.traces = self.traces.options();
         Ok(request)
@@ -147,6 +157,12 @@ fn invocation(words: &[OsString], request: &Request) -> Invocation {
     while let Some(word) = words.next() {
         match &*word {
             "-o" | "--output" | "--summary" => drop(words.next()),
+            drive if request.trainer.drives_with_secret() && drive.split('=').next() == Some("--drive") => {
+                if drive == "--drive" {
+                    words.next();
+                }
+                options.push(WITHHELD_DRIVE.into());
+            }
             option if is_withheld(option) => drop(words.next()),
             joined if joined.split_once('=').is_some_and(|(option, _)| is_withheld(option)) => {}
             joined if ["-o", "--output=", "--summary="].iter().any(|option| joined.starts_with(option)) => {}
@@ -182,18 +198,19 @@ fn print_masking(summary: &Summary) {
     say(&format!("Instructions without a template, which stop the program if reached: {traps}."));
 }
 
-fn print_summary(summary: &Summary, program: &Path) {
-    if summary.defenses.has(Defense::Mask) {
-        print_masking(summary);
-    }
-    summary.lines.iter().for_each(|line| say(line));
+/// The verdict comes first.
+fn print_summary(summary: &Summary, program: &Path, is_verbose: bool) {
     say(if summary.unprotected.is_empty() {
         "Nothing known is left unprotected."
     } else {
         "Left unprotected:"
     });
     summary.unprotected.iter().for_each(|line| say(&format!("  - {line}")));
+    summary.lines.iter().for_each(|line| say(line));
     summary.notes.iter().for_each(|line| say(&format!("Note: {line}")));
+    if is_verbose && summary.defenses.has(Defense::Mask) {
+        print_masking(summary);
+    }
     say(&format!("Next, run it with the original's arguments: {}", shell_word(program)));
 }
 

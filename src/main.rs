@@ -2,6 +2,7 @@
 
 mod analyze;
 mod branch_traces;
+mod check;
 mod compare;
 mod diff;
 mod generate;
@@ -36,6 +37,8 @@ struct Cli {
 enum Command {
     /// Protect a program and its libraries, into a folder
     Harden(harden::HardenArgs),
+    /// Say whether each secret is safe in a hardened folder, on this input
+    Check(check::CheckArgs),
     /// Run a program, follow its secrets, and write a profile
     Analyze(analyze::AnalyzeArgs),
     /// List the leaks in a profile, and gate on them
@@ -82,6 +85,7 @@ fn main() -> ExitCode {
         Command::Harden(arguments) => {
             harden::run(&arguments, &std::env::args_os().skip(2).collect::<Vec<_>>())
         }
+        Command::Check(arguments) => check::run(&arguments),
         Command::Analyze(arguments) => analyze::run(&arguments).map(|()| Verdict::Clean),
         Command::Report(arguments) => report::run(&arguments),
         Command::Trace(arguments) => trace::run(arguments).map(|()| Verdict::Clean),

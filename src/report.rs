@@ -60,7 +60,7 @@ enum FormatName {
     Html,
 }
 
-fn kinds(list: &str) -> Result<Vec<Kind>, &'static str> {
+pub fn kinds(list: &str) -> Result<Vec<Kind>, &'static str> {
     parse_kinds(list).ok_or("the kinds are branch, address, latency, collision and all")
 }
 

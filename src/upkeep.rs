@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use clap::Parser;
 use tacit_rewriter::Manifest;
 
-use crate::harden::HardenArgs;
+use crate::harden::{HardenArgs, WITHHELD_DRIVE};
 use crate::{Verdict, harden, say, usage_message};
 
 #[derive(clap::Args)]
@@ -24,6 +24,9 @@ pub struct RebuildArgs {
     /// A folder that `tacit harden` wrote
     #[arg(value_name = "DIR")]
     folder: PathBuf,
+    /// The command to drive a server with, in place of the recorded one
+    #[arg(long, value_name = "COMMAND")]
+    drive: Option<OsString>,
     /// The command to train with, in place of the recorded one
     #[arg(last = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -57,7 +60,19 @@ pub fn rebuild(arguments: &RebuildArgs) -> Result<Verdict> {
     let folder = std::path::absolute(&arguments.folder)?;
     let recorded = Manifest::load(&folder)?.invocation;
     let mut words: Vec<OsString> = vec!["-o".into(), folder.into()];
-    words.extend(recorded.options.iter().map(OsString::from).chain(["--".into()]));
+    let mut options = recorded.options.iter();
+    while let Some(option) = options.next() {
+        match (option.as_str(), &arguments.drive) {
+            (WITHHELD_DRIVE, None) => {
+                bail!("the --drive command held a secret, so it was not recorded; give it again with --drive")
+            }
+            ("--drive", Some(_)) => drop(options.next()),
+            (joined, Some(_)) if joined.starts_with("--drive=") => {}
+            _ => words.push(option.into()),
+        }
+    }
+    words.extend(arguments.drive.iter().flat_map(|drive| ["--drive".into(), drive.clone()]));
+    words.push("--".into());
     if !arguments.command.is_empty() {
         words.extend(arguments.command.iter().cloned());
     } else if recorded.command.is_empty()

@@ -39,7 +39,7 @@ fn assert_leak_closed(scratch: &Scratch, program: &str, primitive: &str) {
 fn a_signer_keeps_its_results_and_loses_its_leak() {
     let scratch = with_workload("sodium");
     let before = scratch.read("sodium");
-    let output = scratch.run("\"$TACIT\" harden --secret-file a.key --summary summary.json --strict -o out -- ./sodium eddsa a.key 3");
+    let output = scratch.run("\"$TACIT\" harden --secret-file a.key --summary summary.json --strict --verbose -o out -- ./sodium eddsa a.key 3");
     let said = text(&output.stderr);
     assert!(output.status.success(), "{said}");
     for part in ["libsodium.so", "without a template", "Nothing known is left unprotected", "out/sodium"] {

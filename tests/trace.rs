@@ -197,9 +197,9 @@ fn fast_leaves_a_repeat_in_every_256_writes() {
 }
 
 #[test]
-fn a_site_that_training_missed_remains() {
+fn a_site_in_a_module_that_training_saw_no_secret_in_remains() {
     let scratch = patterns();
-    scratch.succeed("\"$TACIT\" harden --secret-file b.key:31.. -o out -- ./patterns indexed b.key 1");
+    scratch.succeed("\"$TACIT\" harden --no-secret-random -o out -- ./patterns indexed b.key 1");
     scratch.succeed(
         "\"$TACIT\" trace --secret-file a.key -o original -- ./patterns bytewise a.key 1 \
          && \"$TACIT\" trace -o hardened -- out/patterns bytewise a.key 1",

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use tacit_pintools::{Block, Event, Observer, Origin, Run, Runs};
-use tacit_profile::{Module, Profile};
+use tacit_profile::{Conduct, Module, Profile, Record};
 
 use crate::Error;
 use crate::blocks::AnalysedBlock;
@@ -65,7 +65,7 @@ impl Analysis {
         !self.engine.blocks.all.is_empty()
     }
 
-    pub fn into_profile(mut self) -> Result<Profile, Error> {
+    pub fn into_record(mut self, mut conduct: Conduct) -> Result<Record, Error> {
         if let Some(failure) = self.failure {
             return Err(failure);
         }
@@ -93,7 +93,13 @@ impl Analysis {
         }
         for block in blocks.all.iter().filter(|block| block.runs > 0) {
             match block.placement.as_ref().map(|placement| (placement.module, placement.bias)) {
-                Some((Some(id), bias)) => block.add_to(&mut profile.modules[id], bias),
+                Some((Some(id), bias)) => {
+                    let module = &mut profile.modules[id];
+                    block.add_to(module, bias);
+                    let branches =
+                        block.wide_branches().map(|site| (module.path.clone(), site.wrapping_sub(bias)));
+                    conduct.wide_branches.extend(branches);
+                }
                 Some((None, _)) => {}
                 None => profile.ran_generated_code = true,
             }
@@ -103,7 +109,7 @@ impl Analysis {
             self.residents.add(process.layout, &mut process.memory);
         }
         self.residents.export(&mut profile);
-        Ok(profile)
+        Ok(Record::new(profile, conduct))
     }
 
     fn end_process(&mut self, id: u32) {

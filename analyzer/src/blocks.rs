@@ -139,6 +139,16 @@ impl AnalysedBlock {
         self.summary.sites.last().copied().unwrap_or(self.source.address)
     }
 
+    /// The addresses of its branches that depended on a secret, by the wide taint.
+    pub fn wide_branches(&self) -> impl Iterator<Item = u64> {
+        self.summary
+            .sites
+            .iter()
+            .zip(&self.counts)
+            .filter(|(_, counts)| counts.branched_on_wide)
+            .map(|(&site, _)| site)
+    }
+
     pub fn add_to(&self, module: &mut Module, bias: u64) {
         let block = tacit_profile::Block { bytes: self.source.code.len() as u32, runs: self.runs };
         module.blocks.entry(self.source.address.wrapping_sub(bias)).or_default().merge(block);

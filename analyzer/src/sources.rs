@@ -102,6 +102,18 @@ pub struct Source {
 
 pub struct Sources(Vec<Source>);
 
+impl Secrets {
+    /// What profiles call each of the secrets that the program must read.
+    pub fn names(&self) -> Result<Vec<String>, Error> {
+        Ok(Sources::new(self)?
+            .0
+            .into_iter()
+            .filter(|source| source.is_required)
+            .map(|source| source.name)
+            .collect())
+    }
+}
+
 impl Sources {
     pub fn new(secrets: &Secrets) -> Result<Self, Error> {
         let mut sources = Vec::new();

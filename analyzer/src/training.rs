@@ -151,9 +151,9 @@ impl Training<'_> {
             }
             _ => error.into(),
         })?;
-        let profile =
-            Profile { crashed_workers: watcher.workers.crashed(), ..watcher.analysis.into_profile()? };
-        Ok(Record::new(profile, witness.conduct))
+        let mut record = watcher.analysis.into_record(witness.conduct)?;
+        record.profile.crashed_workers = watcher.workers.crashed();
+        Ok(record)
     }
 
     fn stdout(&self) -> Stdio {

@@ -26,7 +26,7 @@ mod specimen;
 pub use defense::{Defense, Defenses};
 pub use error::{Error, Failure, Problem};
 pub use folder::{
-    Destination, Draft, Drift, Invocation, Job, Manifest, ModuleSummary, Output, Place, Summary,
+    Destination, Draft, Drift, Invocation, Job, Manifest, ModuleSummary, Output, Place, Summary, Supplement,
     check_can_harden,
 };
 pub use options::{Generator, Level, Options};

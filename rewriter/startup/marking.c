@@ -57,8 +57,10 @@ void mark(uintptr_t start, size_t bytes) {
     int saved = errno;
     uintptr_t first = start & -PAGE, length = (start + bytes - first + PAGE - 1) & -PAGE;
     mark_pages(first, length);
-    for (uint32_t shadow = 1; shadow <= settings.shadows; shadow++)
-        mark_pages(first + shadow * mask_distance(), length);
+    for (uint32_t shadow = 1; shadow <= settings.shadows; shadow++) {
+        uintptr_t masks = first + shadow * mask_distance();
+        mark_pages(masks & -PAGE, (masks % PAGE + length + PAGE - 1) & -PAGE);
+    }
     errno = saved;
 }
 

@@ -18,6 +18,8 @@ pub struct Conduct {
     pub modified_modules: BTreeSet<PathBuf>,
     /// The instructions that a signal handler had it skip, each as a module and an address.
     pub skipped_instructions: BTreeSet<(PathBuf, u64)>,
+    /// The branches that depended on a secret by the wide taint, each as a module and an address.
+    pub wide_branches: BTreeSet<(PathBuf, u64)>,
     /// Whether it read or wrote its own memory through the kernel.
     pub reached_own_memory: bool,
     /// Whether a run is missing from the above, as in a profile from a Tacit that did not record them.
@@ -59,6 +61,7 @@ impl Record {
         ours.calls.extend(theirs.calls);
         ours.modified_modules.extend(theirs.modified_modules);
         ours.skipped_instructions.extend(theirs.skipped_instructions);
+        ours.wide_branches.extend(theirs.wide_branches);
         ours.reached_own_memory |= theirs.reached_own_memory;
         ours.is_incomplete |= theirs.is_incomplete;
         Ok(())

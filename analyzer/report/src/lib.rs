@@ -19,6 +19,7 @@ pub use assemble::Options;
 pub use binary::Binary;
 pub use formats::Format;
 pub use model::Report;
+pub use parts::is_parser;
 pub use pattern::Pattern;
 pub use suppress::{BASELINE_HEADER, Suppressions, parse_kinds};
 pub use tacit_output::{counted, printable, printable_json};

@@ -33,6 +33,7 @@ fn has_any(words: &[String], wanted: &[&str]) -> bool {
     words.iter().any(|word| wanted.contains(&word.as_str()))
 }
 
+/// Whether a function's name says that it reads or writes an encoding, as of a key.
 pub fn is_parser(function: &str) -> bool {
     let words = words(function);
     has_any(&words, ENCODING_WORDS) || has_any(&words, READING_WORDS) && has_any(&words, KEY_WORDS)

@@ -269,6 +269,7 @@ impl Machine<'_> {
     #[inline(always)]
     pub(super) fn branch(&mut self, taint: Taint, site: u16) {
         self.counts[site as usize].secret_branches += u64::from(taint & NARROW != 0);
+        self.counts[site as usize].branched_on_wide |= taint & WIDE != 0;
         self.leak(Leak::new(Kind::Branch, site, taint));
     }
 

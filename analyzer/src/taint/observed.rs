@@ -11,6 +11,8 @@ pub struct SiteCounts {
     pub secret_loads: u64,
     pub secret_branches: u64,
     pub secret_addresses: u64,
+    /// Whether a branch depended on a secret, by the wide taint.
+    pub branched_on_wide: bool,
     pub stored_to_atomic: bool,
     /// Whether a store that was a finding replaced a secret.
     pub overwrote_secret: bool,

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 pub use diff::{Comparison, compare};
 pub use file::{Index, Trace, is_trace};
-pub use record::{Recording, is_hardened};
+pub use record::{Audit, Recording, Weakness, is_hardened};
 
 /// A block is compared with the contents that it had before each of this many writes.
 pub const WINDOW: usize = 16;

@@ -16,7 +16,7 @@ pub mod tls {
     pub const XORSHIFT: u32 = 0xc0;
     /// Ones while nothing else can access this thread's memory, then zeros.
     pub const SOLO: u32 = 0xe0;
-    /// The value of the `gs` base.
+    /// The distance from a byte to its mask.
     pub const MASK_OFFSET: u32 = 0xe8;
     /// The complement of `SOLO`, in 16 bytes: the bits of its old mask that a public store keeps.
     pub const COMPANY: u32 = 0xf0;
@@ -41,9 +41,12 @@ pub mod tls {
     /// No longer in use.
     #[deprecated = "the gate's frame lies just below `RUNTIME_STACK`"]
     pub const FRAME: u32 = 0x130;
-    /// A byte that is not zero while a short store may rewrite the word around it, as nothing else
-    /// can be writing that word. It is no scratch.
+    /// A byte that is not zero while no other thread or process shares any memory, so that a store may
+    /// change the masks of the bytes around it. It is no scratch.
     pub const WIDENS: u32 = 0x130;
+    /// Once `WIDENS` is zero, a byte: the number of the [`zone`](crate::zone) that holds all shared memory,
+    /// or `zone::ALL`. It is no scratch.
+    pub const SHARED_ZONE: u32 = 0x131;
     /// Ones while the `memcpy` in progress has a masked source, else zeros.
     pub const COPIES_SECRET: u32 = 0x138;
     /// A decoded operand, for instructions that have no register form or no register to spare.
@@ -64,6 +67,27 @@ pub mod tls {
     pub const PUBLIC_WORDS: [u32; 4] = [0, 0x10, 0x28, 0x30];
     /// Where glibc tells the kernel which robust mutex it is about to lock or unlock.
     pub const ROBUST_PENDING: u32 = 0x2f0;
+}
+
+/// Where masks lie, and how rewritten code reaches them.
+pub mod masks {
+    /// A mask lies this much further into its page than its byte does. A host that moves pages can compare any two
+    /// blocks at one page offset, and a block of zeros equals its mask.
+    pub const SHIFT: u64 = 2048;
+    /// Added to the displacement of each operand behind `gs`, and taken off its base. A processor may forward a
+    /// store to a load by base register and displacement alone, and would take a mask for its data.
+    pub const DISPLACEMENT: i64 = -128;
+    /// The prefixes of an `or` of zero into a byte, which asks whether that byte can be written. If it faults, the
+    /// runtime skips it and sets the overflow flag.
+    pub const PROBE: [u8; 2] = [0x3e; 2];
+}
+
+/// The address space, in parts that one shift tells apart. Mappings that other processes can reach go in one.
+pub mod zone {
+    /// An address's zone is its bits from this one on.
+    pub const BITS: u32 = 40;
+    /// No zone has this number. It says that any address may be shared, as with threads.
+    pub const ALL: u8 = 0x80;
 }
 
 /// What rewritten code asks of the gate, in the low byte of `tls::REQUEST`.
@@ -145,7 +169,8 @@ pub struct ModuleHeader {
     pub writable: Span,
     /// The pages from the first original code to the last. That code is now trampolines and traps.
     pub text: Span,
-    /// Masks under which `text` decodes to its original bytes, for the data kept in it.
+    /// Masks under which `text` decodes to its original bytes, for the data kept in it. They start
+    /// `masks::SHIFT` into a page, and the rest of their first and last pages is zero.
     pub text_masks: u64,
     /// For each byte of `text`, the 32-bit offset in `code` of its copy, or zero.
     pub jump_table: u64,

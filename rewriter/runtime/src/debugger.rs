@@ -25,6 +25,6 @@ pub fn note_libraries_changed() {
     // SAFETY: no rewritten code runs before the base is restored, and the hook only returns.
     unsafe {
         asm!("wrgsbase {none}", "call tacit_debugger_hook", "wrgsbase {masks}",
-             none = in(reg) 0u64, masks = in(reg) layout::mask_of(0));
+             none = in(reg) 0u64, masks = in(reg) layout::segment_base());
     }
 }

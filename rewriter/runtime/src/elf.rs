@@ -2,12 +2,13 @@
 
 use core::ops::Range;
 
+use tacit_abi::masks::SHIFT;
 use tacit_abi::{MAGIC, ModuleHeader, SignalTables};
 
 use crate::raw::{plain, poke};
 use crate::regions::{Kind, Regions};
-use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, nr, page_down, page_up};
-use crate::{layout, limits, modules};
+use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, nr, page_down, page_up};
+use crate::{layout, limits, modules, shadows};
 
 pub const PT_LOAD: u32 = 1;
 
@@ -79,13 +80,22 @@ impl RewrittenFile {
 
     /// Maps the masks of the original code, and makes the module known. Its writable segments come later,
     /// as one may lie between two of code.
-    pub fn activate(&self, base: u64) {
+    pub fn activate(&self, regions: &Regions, base: u64) {
         let ModuleHeader { text, text_masks, address, .. } = self.header;
-        let offset = self.header_offset + (text_masks - address);
-        let masks = layout::mask_of(base + text.start);
-        let flags = MAP_PRIVATE | MAP_FIXED;
-        if sys::failed(sys::call(nr::MMAP, [masks, text.len, sys::PROT_READ, flags, self.fd, offset])) {
+        let (offset, masks) =
+            (self.header_offset + (text_masks - address), layout::mask_of(base + text.start));
+        // If the module starts with code, the first page of its masks also serves whatever lies below it.
+        let skipped = if text.start <= page_down(self.header.start) { PAGE } else { 0 };
+        let (start, len) = (page_down(masks) + skipped, text.len + PAGE - skipped);
+        let arguments =
+            [start, len, sys::PROT_READ, MAP_PRIVATE | MAP_FIXED, self.fd, page_down(offset) + skipped];
+        if sys::failed(sys::call(nr::MMAP, arguments)) {
             limits::stop_at_shortage();
+        }
+        if skipped != 0 {
+            let mut first = [0u8; SHIFT as usize];
+            sys::insist("pread", nr::PREAD, [self.fd, sys::address_of_mut(&mut first), SHIFT, offset]);
+            shadows::write(regions, masks, &first);
         }
         layout::expect_reads(base + self.header.start, base + text.start);
         modules::add(base, &self.header);
@@ -96,7 +106,7 @@ impl RewrittenFile {
         let len = loadable(self.fd, self.file).next_back()?.pages(0).end;
         let base = sys::map_zeros(0, len, sys::PROT_NONE, MAP_PRIVATE)?;
         regions.add(&(base..base + len), Kind::segment(sys::PROT_NONE));
-        self.activate(base);
+        self.activate(regions, base);
         for segment in loadable(self.fd, self.file) {
             let (pages, protection) = (segment.pages(base), segment.protection());
             let file_end = base + segment.address + segment.file_len;
@@ -110,7 +120,7 @@ impl RewrittenFile {
                 // SAFETY: this is the loader's last page of data, which has just been mapped.
                 (file_end..page_up(file_end)).for_each(|at| unsafe { poke(at, 0u8) });
             }
-            regions.add_segment(&pages, protection);
+            regions.add_with_masks(&pages, Kind::segment(protection));
         }
         Some((base, base + self.file.entry))
     }

@@ -96,6 +96,7 @@ extern "C" fn serve(frame: &mut Frame) {
     let (asked, argument): (u32, u64) = (thread::get(tls::REQUEST), thread::get(tls::ARGUMENT));
     let in_caller =
         |offset: u64| modules::containing(frame.return_address).map_or(0, |module| module.base) + offset;
+    crate::signals::wipe_stale_frame();
     match asked & 0xff {
         request::SYSCALL => syscalls::serve(frame),
         request::CPUID => {

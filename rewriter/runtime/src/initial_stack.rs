@@ -6,6 +6,8 @@
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use tacit_abi::masks::SHIFT;
+
 use crate::modules::Module;
 use crate::raw::{peek, poke, string_at};
 use crate::regions::{Kind, Regions};
@@ -103,7 +105,8 @@ impl InitialStack {
         const FIRST_SIZE: Range<u64> = 1 << 17..1 << 30;
         let (old_top, vectors_end) = (self.top(), self.auxiliary_vector().end);
         let strings = page_down(self.strings().into_iter().min().unwrap_or(0));
-        let lowering = vectors_end.saturating_sub(strings).next_multiple_of(16);
+        // The half page below the strings has its masks in one page with theirs, which cannot be written.
+        let lowering = (vectors_end + SHIFT).saturating_sub(strings).next_multiple_of(16);
         let limit = limits::real(limits::RLIMIT_STACK)[0].clamp(FIRST_SIZE.start, FIRST_SIZE.end);
         let size = page_down(limit).max(page_up(old_top - self.0 + lowering));
         let top = if layout::covers(self.0, old_top - self.0) {

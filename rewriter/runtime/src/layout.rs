@@ -1,22 +1,21 @@
 //! Divides the address space between the program and its masks.
-//!
-//! A mask page is writable exactly when its data page is. A secret store writes its mask first, so
-//! a store that is going to fault does so before it has changed anything.
 
 use core::arch::asm;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use tacit_abi::masks::{DISPLACEMENT, SHIFT};
+
 use crate::limits;
 use crate::stop::stop;
-use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, PROT_WRITE, nr};
+use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, nr, page_down, page_up};
 
 const TIB: u64 = 1 << 40;
 pub const TOP: u64 = 128 * TIB;
 /// The kernel starts the heap of a position-independent program no lower than this.
 const LOWEST_BREAK: u64 = 0x5555_5555_4000;
 /// Keeps a byte and its mask apart in the caches and the store buffer. Zero is four times slower.
-const SKEW: u64 = 0x5a_5000;
+const SKEW: u64 = 0x5a_5000 + SHIFT;
 /// Leaves the lowest pages, which the kernel does not hand out, without masks.
 const MARGIN: u64 = 1 << 30;
 
@@ -28,6 +27,11 @@ static KEEPS_SECRECY: AtomicBool = AtomicBool::new(false);
 
 pub fn mask_of(address: u64) -> u64 {
     address.wrapping_add(OFFSET.load(Relaxed))
+}
+
+/// What `gs` must hold while rewritten code runs.
+pub fn segment_base() -> u64 {
+    mask_of(0).wrapping_add_signed(-DISPLACEMENT)
 }
 
 /// At level `base`, the byte whose set bits cancel the mask's.
@@ -74,23 +78,22 @@ pub fn reserve(image: u64, keeps_secrecy: bool) {
     };
     START.store(start, Relaxed);
     END.store(end, Relaxed);
-    NEXT_OWN.store(sys::page_down(start + (end - start) / 8 * 5), Relaxed);
+    NEXT_OWN.store(page_down(start + (end - start) / 8 * 5), Relaxed);
     OFFSET.store(offset, Relaxed);
     KEEPS_SECRECY.store(keeps_secrecy, Relaxed);
     for shadow in shadows_of(start) {
-        if sys::map_zeros(shadow, end - start, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE)
-            != Some(shadow)
-        {
+        let (first, len) = (page_down(shadow), page_up(shadow + (end - start)) - page_down(shadow));
+        if sys::map_zeros(first, len, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE) != Some(first) {
             limits::stop_if_inherited();
             stop_at_layout();
         }
-        advise(shadow, end - start);
+        advise(first, len);
     }
     if start == 0 {
         fill_holes_above(end);
     }
     // SAFETY: the processor and kernel were checked, and nothing uses `gs` yet.
-    unsafe { asm!("wrgsbase {}", in(reg) offset, options(nostack)) };
+    unsafe { asm!("wrgsbase {}", in(reg) segment_base(), options(nostack)) };
 }
 
 fn stop_at_layout() -> ! {
@@ -104,6 +107,13 @@ fn stop_at_layout() -> ! {
 pub fn map_own(len: u64) -> u64 {
     let hint = NEXT_OWN.fetch_add(len, Relaxed);
     sys::map_zeros(hint, len, sys::READ_WRITE, MAP_PRIVATE).unwrap_or_else(|| limits::stop_at_shortage())
+}
+
+/// The zone for shared mappings. It lies just below the runtime's own memory.
+pub fn shared_zone() -> Range<u64> {
+    let (start, end) = (START.load(Relaxed), END.load(Relaxed));
+    let number = ((start + (end - start) / 8 * 5) >> tacit_abi::zone::BITS) - 1;
+    number << tacit_abi::zone::BITS..(number + 1) << tacit_abi::zone::BITS
 }
 
 /// An address with masks, below which the kernel puts nothing unasked for a long way.
@@ -127,7 +137,7 @@ fn fill_holes_above(limit: u64) {
 }
 
 /// Both pieces of advice only save memory or disk, so a kernel may refuse them.
-fn advise(masks: u64, len: u64) {
+pub fn advise(masks: u64, len: u64) {
     const MADV_NOHUGEPAGE: u64 = 15;
     const MADV_DONTDUMP: u64 = 16;
     sys::call(nr::MADVISE, [masks, len, MADV_NOHUGEPAGE]);
@@ -139,35 +149,17 @@ fn advise(masks: u64, len: u64) {
 pub fn expect_reads(start: u64, end: u64) {
     const MADV_POPULATE_READ: u64 = 22;
     const MOST_BYTES: u64 = 2 << 20;
-    sys::call(nr::MADVISE, [mask_of(start), end.saturating_sub(start).min(MOST_BYTES), MADV_POPULATE_READ]);
+    let len = end.saturating_sub(start).min(MOST_BYTES);
+    sys::call(nr::MADVISE, [page_down(mask_of(start)), len, MADV_POPULATE_READ]);
 }
 
-/// Gives the masks of some pages the write permission in `protection`.
-pub fn protect(pages: &Range<u64>, protection: u64) {
-    for shadow in shadows_of(pages.start) {
-        let arguments = [shadow, pages.end - pages.start, PROT_READ | protection & PROT_WRITE];
-        if sys::failed(sys::call(nr::MPROTECT, arguments)) {
-            limits::stop_at_shortage();
-        }
+/// Replaces whole pages of masks by zeros. `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
+pub fn map_shadow(pages: &Range<u64>, protection: u64, sharing: u64) {
+    if pages.is_empty() {
+        return;
     }
-}
-
-/// Replaces the masks of some pages by zeros. `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
-pub fn renew(pages: &Range<u64>, protection: u64, sharing: u64) {
-    if !pages.is_empty() {
-        shadows_of(pages.start)
-            .for_each(|shadow| map_shadow(shadow, pages.end - pages.start, protection, sharing));
-    }
-}
-
-pub fn map_shadow(shadow: u64, len: u64, protection: u64, sharing: u64) {
-    if sys::map_zeros(shadow, len, PROT_READ | protection & PROT_WRITE, sharing | MAP_FIXED).is_none() {
+    if sys::map_zeros(pages.start, pages.end - pages.start, protection, sharing | MAP_FIXED).is_none() {
         limits::stop_at_shortage();
     }
-    advise(shadow, len);
-}
-
-/// Returns the masks of some pages to the state of unmapped memory.
-pub fn release(pages: &Range<u64>) {
-    renew(pages, PROT_READ, MAP_PRIVATE);
+    advise(pages.start, pages.end - pages.start);
 }

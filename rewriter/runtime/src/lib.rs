@@ -22,6 +22,7 @@ mod modules;
 mod probe;
 mod raw;
 mod regions;
+mod shadows;
 mod signals;
 mod start;
 mod stop;

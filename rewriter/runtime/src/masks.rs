@@ -5,7 +5,7 @@ use core::sync::atomic::{AtomicU64, Ordering};
 
 use crate::raw::{Plain, peek, poke};
 use crate::sys::{self, address_of, address_of_mut};
-use crate::{company, layout, probe, thread};
+use crate::{company, layout, probe, regions, shadows, thread};
 
 /// The program gave an address that it could not have used itself.
 pub struct Fault;
@@ -44,6 +44,21 @@ fn store(address: u64, size: u64, value: u64) {
             2 => poke(address, value as u16),
             _ => poke(address, value as u8),
         }
+    }
+}
+
+/// As `store`, for an address among the masks.
+fn store_shadow(address: u64, size: u64, value: u64) {
+    let is_done = shadows::has_closed_any()
+        && regions::with(|regions| {
+            let is_closed = shadows::is_closed(regions, address);
+            if is_closed {
+                shadows::write(regions, address, &value.to_le_bytes()[..size as usize]);
+            }
+            is_closed
+        });
+    if !is_done {
+        store(address, size, value);
     }
 }
 
@@ -149,7 +164,7 @@ pub fn clear(start: u64, len: u64) {
     // Untouched mask pages stay unallocated, and those of mapped files are read-only.
     for (at, size) in pieces(start, len) {
         if load(layout::mask_of(at), size) != 0 {
-            store(layout::mask_of(at), size, 0);
+            store_shadow(layout::mask_of(at), size, 0);
         }
     }
 }
@@ -167,12 +182,12 @@ pub fn unmask(start: u64, len: u64) {
     }
 }
 
-/// Gives fresh masks to a range and keeps its values. Its masks must be writable.
+/// Gives fresh masks to a range and keeps its values. It must be writable, and have masks.
 pub fn refresh(start: u64, len: u64) {
     for (at, size) in pieces(start, len) {
         let mask = thread::fresh_mask() as u64;
         let change = applied(at, size) ^ mask;
-        store(layout::mask_of(at), size, mask);
+        store_shadow(layout::mask_of(at), size, mask);
         if let Some(secrecy) = layout::secrecy_of(at) {
             store(secrecy, size, 0);
         }

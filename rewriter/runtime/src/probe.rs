@@ -42,11 +42,6 @@ pub fn writable_len(start: u64, len: u64) -> u64 {
     passing_len(start, len, |address| tacit_probe_write(address))
 }
 
-/// Whether the masks of shared memory reach as far as `address`.
-pub fn has_shared_masks(address: u64) -> bool {
-    tacit_probe_read(layout::mask_of(address))
-}
-
 /// Probes for the runtime's signal handler, which cannot take a fault itself. The kernel tries instead,
 /// and grows a stack as it would for the program.
 pub mod through_kernel {

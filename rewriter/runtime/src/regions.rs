@@ -1,12 +1,14 @@
 //! What the program has mapped, and which of it has masks.
 //!
-//! Where nothing is mapped, the masks are zero and read-only.
+//! Where nothing is mapped, the masks are zero. Memory whose masks are shared has no neighbours, as a page of
+//! masks cannot be half shared.
 
 use core::cell::UnsafeCell;
 use core::ops::Range;
 
-use crate::sys::{self, MAP_PRIVATE, MAP_SHARED, PROT_WRITE, nr};
-use crate::{company, layout, lock, modules};
+use crate::stop::stop;
+use crate::sys::{self, PROT_WRITE, nr};
+use crate::{company, layout, lock, modules, shadows};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Kind {
@@ -15,6 +17,8 @@ pub struct Kind {
     /// and environment, which the kernel shows in /proc. A module's constants need none either.
     pub has_masks: bool,
     pub is_shared: bool,
+    /// Its shared masks are also seen from a part that this process has unmapped, or from another process.
+    pub is_entangled: bool,
     /// It grows downwards.
     pub is_stack: bool,
     /// Rewritten code may read it without decoding, so it must never be written.
@@ -41,6 +45,20 @@ impl Kind {
 
     pub fn is_writable(self) -> bool {
         u64::from(self.protection) & PROT_WRITE != 0
+    }
+
+    pub fn shares_masks(self) -> bool {
+        self.has_masks && self.is_shared
+    }
+
+    /// Whether its masks must be writable.
+    pub fn changes_masks(self) -> bool {
+        self.has_masks && (self.is_writable() || self.is_shared)
+    }
+
+    /// Whether its masks must not be writable.
+    pub fn forbids_masks(self) -> bool {
+        !self.has_masks && self.is_writable()
     }
 }
 
@@ -116,6 +134,9 @@ impl Regions {
         if pages.is_empty() {
             return;
         }
+        if kind.is_some_and(|kind| kind.is_shared && (kind.has_masks || kind.is_writable())) {
+            company::note_shared(pages);
+        }
         // These overlap or touch the pages, and are replaced by at most three.
         let first = self.all().partition_point(|region| region.end < pages.start);
         let after = self.all().partition_point(|region| region.start <= pages.end);
@@ -163,24 +184,22 @@ impl Regions {
 
     /// Records a new mapping, and gives it zero masks.
     pub fn add(&mut self, pages: &Range<u64>, kind: Kind) {
-        let (replaces, protection) = (self.first_in(pages).is_some(), kind.protection.into());
-        match (kind.has_masks, kind.is_shared) {
-            (true, true) => layout::renew(pages, protection, MAP_SHARED),
-            (true, false) if replaces => layout::renew(pages, protection, MAP_PRIVATE),
-            (true, false) if kind.is_writable() => layout::protect(pages, protection),
-            (false, _) if replaces => layout::release(pages),
-            _ => {}
+        for neighbour in neighbours(pages) {
+            self.give_up_shared_masks(neighbour);
         }
-        self.record(pages, Some(kind));
+        if self.first_in(pages).is_some() {
+            shadows::wipe(self, pages);
+        }
+        if kind.shares_masks() {
+            shadows::share(pages);
+        }
+        self.add_with_masks(pages, kind);
     }
 
-    /// Records a segment of a module whose code has its masks already.
-    pub fn add_segment(&mut self, pages: &Range<u64>, protection: u64) {
-        let kind = Kind::segment(protection);
-        if kind.has_masks {
-            layout::renew(pages, protection, MAP_PRIVATE);
-        }
+    /// Records memory whose masks already hold what they should: a module's segment, or more of a stack.
+    pub fn add_with_masks(&mut self, pages: &Range<u64>, kind: Kind) {
         self.record(pages, Some(kind));
+        shadows::follow(self, pages, kind, false);
     }
 
     /// Records that nothing is mapped at `pages` any more.
@@ -189,21 +208,26 @@ impl Regions {
             modules::forget(pages);
         }
         if self.first_in(pages).is_some() {
-            layout::release(pages);
+            shadows::wipe(self, pages);
             self.record(pages, None);
+            for neighbour in neighbours(pages) {
+                self.entangle(&self.shared_around(neighbour));
+            }
         }
     }
 
     /// Records a new protection for the part `region` of a mapping, and gives it to the masks.
     pub fn protect(&mut self, region: Region, protection: u64) {
         let kind = Kind { protection: protection as u8, ..region.kind };
-        if kind.has_masks && kind.is_writable() != region.kind.is_writable() {
-            layout::protect(&region.pages(), protection);
-        }
-        if kind.is_shared && kind.is_writable() {
-            company::stop_widening();
-        }
         self.record(&region.pages(), Some(kind));
+        shadows::follow(self, &region.pages(), kind, region.kind.changes_masks());
+    }
+
+    /// Records that a stack has grown down to `address`, if one lies above it and it is not mapped.
+    pub fn grow_stack_to(&mut self, address: u64) {
+        if let Some(growth) = self.stack_above(address) {
+            self.add_with_masks(&growth.pages(), growth.kind);
+        }
     }
 
     /// The stack that `address` would belong to if that stack grew, with the pages that it would gain.
@@ -212,4 +236,48 @@ impl Regions {
             self.first_in(&(address..u64::MAX)).filter(|it| it.start > address && it.kind.is_stack)?;
         Some(Region { start: sys::page_down(address), end: above.start, kind: above.kind })
     }
+
+    /// All of the memory with shared masks that `address` lies in. It is empty if there is none.
+    fn shared_around(&self, address: u64) -> Range<u64> {
+        let holding = |address: u64| {
+            let found = self.all().get(self.all().partition_point(|region| region.end <= address));
+            found.filter(|region| region.start <= address && region.kind.shares_masks())
+        };
+        let lowest = core::iter::successors(holding(address), |it| holding(it.start.wrapping_sub(1))).last();
+        let highest = core::iter::successors(holding(address), |it| holding(it.end)).last();
+        lowest.zip(highest).map_or(0..0, |(lowest, highest)| lowest.start..highest.end)
+    }
+
+    /// Notes that the shared masks within `pages` can now be seen from elsewhere.
+    pub fn entangle(&mut self, pages: &Range<u64>) {
+        self.change_within(pages, |regions, region| {
+            if region.kind.shares_masks() {
+                regions.record(&region.pages(), Some(Kind { is_entangled: true, ..region.kind }));
+            }
+        });
+    }
+
+    /// Lets the memory at `address` move or have neighbours, if its masks are shared: it goes on without any.
+    pub fn give_up_shared_masks(&mut self, address: u64) {
+        let pages = self.shared_around(address);
+        if pages.is_empty() {
+            return;
+        }
+        let masks = layout::mask_of(pages.start)..layout::mask_of(pages.end);
+        if self.within(&pages).any(|region| region.kind.is_entangled) || !shadows::is_zero(masks) {
+            stop!(
+                "the program moves or grows shared memory that is in use at {:#x}, or maps other memory against it, which its masks cannot follow",
+                pages.start
+            );
+        }
+        shadows::wipe(self, &pages);
+        self.change_within(&pages, |regions, region| {
+            regions.record(&region.pages(), Some(Kind { has_masks: false, ..region.kind }));
+        });
+    }
+}
+
+/// The bytes on either side.
+fn neighbours(pages: &Range<u64>) -> [u64; 2] {
+    [pages.start.wrapping_sub(1), pages.end]
 }

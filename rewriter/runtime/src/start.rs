@@ -9,7 +9,7 @@ use crate::elf::{PT_LOAD, RewrittenFile, Segment};
 use crate::initial_stack::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_HWCAP2, AT_PHDR, AT_PHNUM, InitialStack};
 use crate::modules::Module;
 use crate::raw::{peek, poke, string_at};
-use crate::regions::{self, Regions};
+use crate::regions::{self, Kind, Regions};
 use crate::stop::stop;
 use crate::sys::{self, nr, symbol};
 use crate::thread::{Process, Thread};
@@ -24,8 +24,8 @@ global_asm!(
     "2:  cmp rsi, rdi; jae 3f",
     "    mov rax, [rsi + 16]; add rax, rbx; mov rcx, [rsi]; mov [rbx + rcx], rax",
     "    add rsi, 24; jmp 2b",
-    // `InitialStack::rearrange` may move the stack's vectors down by a page and a little.
-    "3:  mov rdi, rsp; sub rsp, 4096 + 64; call {start}",
+    // `InitialStack::rearrange` may move the stack's vectors down by a page and a half, and a little.
+    "3:  mov rdi, rsp; sub rsp, 4096 + 2048 + 64; call {start}",
     "    mov rsp, rax; mov r11, rdx; xor edx, edx; xor ebp, ebp; jmp r11",
     // The thread header until the C library sets up its own.
     ".data; .balign 64; .globl tacit_first_header; .hidden tacit_first_header",
@@ -85,10 +85,11 @@ extern "C" fn start(stack: InitialStack) -> Handover {
 /// Sets up the masks of the program, which the kernel has mapped.
 fn activate(program: &Module, header: &ProgramHeader, regions: &mut Regions) {
     let text = program.header.text;
-    let (from, to) = (program.base + program.header.text_masks, layout::mask_of(program.base + text.start));
+    let masks = [program.base + program.header.text_masks, layout::mask_of(program.base + text.start)];
+    let ([from, to], len) = (masks.map(sys::page_down), text.len + sys::PAGE);
     // The hole that the masks leave is filled, as the loader takes the program to have none.
-    if sys::failed(sys::call(nr::MREMAP, [from, text.len, text.len, sys::MREMAP_TO_FIXED, to]))
-        || sys::map_zeros(from, text.len, sys::PROT_READ, sys::MAP_PRIVATE | sys::MAP_FIXED).is_none()
+    if sys::failed(sys::call(nr::MREMAP, [from, len, len, sys::MREMAP_TO_FIXED, to]))
+        || sys::map_zeros(from, len, sys::PROT_READ, sys::MAP_PRIVATE | sys::MAP_FIXED).is_none()
     {
         stop!("cannot map the masks of the program's code; allow mremap");
     }
@@ -98,7 +99,7 @@ fn activate(program: &Module, header: &ProgramHeader, regions: &mut Regions) {
         let pages = segment.pages(program.base);
         // The program never writes what was added to it, so that needs no masks.
         if segment.kind == PT_LOAD && pages.start < symbol!("tacit_image") {
-            regions.add_segment(&pages, segment.protection());
+            regions.add_with_masks(&pages, Kind::segment(segment.protection()));
         }
     }
     layout::expect_reads(program.base + program.header.start, program.base + text.start);

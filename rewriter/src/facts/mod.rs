@@ -8,6 +8,7 @@ mod jump_tables;
 mod liveness;
 mod loops;
 mod partition;
+mod provenance;
 mod registers;
 mod stack_frames;
 #[cfg(test)]
@@ -19,6 +20,7 @@ pub use graph::{Block, BlockId, Exit, Function, Graph, Import};
 use groups::Groups;
 pub use liveness::Liveness;
 pub use loops::loops;
+pub use provenance::{Provenance, of_results};
 pub use registers::{Effects, Gpr, Registers, Vector};
 use rustc_hash::FxHashSet;
 pub use stack_frames::FrameUse;

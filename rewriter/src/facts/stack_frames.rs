@@ -86,13 +86,14 @@ impl FrameUse {
 
     pub fn contains(&self, store: &Instruction) -> bool {
         let base = store.memory_base();
-        store.mnemonic() == Mnemonic::Push
+        matches!(store.mnemonic(), Mnemonic::Push | Mnemonic::Pushfq)
             || (store.segment_prefix() == Register::None
                 && (base == Register::RSP || (self.has_frame_pointer && base == Register::RBP)))
     }
 
     /// Whether no other thread can be using the bytes that `store` writes. A push fills a new slot.
     pub fn is_private(&self, store: &Instruction) -> bool {
-        store.mnemonic() == Mnemonic::Push || (self.contains(store) && !self.escapes)
+        matches!(store.mnemonic(), Mnemonic::Push | Mnemonic::Pushfq)
+            || (self.contains(store) && !self.escapes)
     }
 }

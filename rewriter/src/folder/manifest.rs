@@ -154,6 +154,11 @@ impl Manifest {
         self.files.iter().any(|file| file.origin.source_sha256 == sha256)
     }
 
+    /// The hardened program's path within the folder, and the path of its original.
+    pub fn program(&self) -> Option<(&Path, &Path)> {
+        self.files.first().map(|entry| (entry.path.as_path(), entry.origin.source.as_path()))
+    }
+
     /// How many source files the folder depends on.
     pub fn file_count(&self) -> usize {
         self.files.len() + self.described.len()

@@ -16,7 +16,7 @@ pub use manifest::{Drift, Invocation, Manifest};
 pub use sources::check_can_harden;
 pub(crate) use sources::{Source, check_supported};
 pub use summary::{ModuleSummary, Place, Summary};
-use tacit_profile::Profile;
+use tacit_profile::{Conduct, Profile};
 
 use crate::defense::Defenses;
 use crate::options::Options;
@@ -37,4 +37,22 @@ pub struct Job {
     pub public_stack: bool,
     /// Recorded in the manifest, for `tacit rebuild`.
     pub invocation: Invocation,
+}
+
+/// What is known about a job beyond its own fields.
+#[non_exhaustive]
+pub struct Supplement {
+    /// What training saw the program ask of the kernel. One that would be stopped for it is refused.
+    pub conduct: Conduct,
+    /// The names or paths of modules that handle secrets, whatever training saw.
+    pub secret_modules: Vec<OsString>,
+    /// Whether training ran without the user naming any secret.
+    pub names_no_secret: bool,
+}
+
+impl Supplement {
+    /// Names no module.
+    pub fn new(conduct: Conduct) -> Self {
+        Self { conduct, secret_modules: Vec::new(), names_no_secret: false }
+    }
 }

@@ -41,8 +41,8 @@ impl Layout {
         let code = (start + runtime_len).aligned(64);
         let header = (code + code_len).aligned(PAGE);
         let text_len = image.text_pages().end - image.text_pages().start;
-        let text_masks = header + PAGE;
-        let jump_table = text_masks + text_len;
+        let text_masks = header + PAGE + tacit_abi::masks::SHIFT;
+        let jump_table = (text_masks + text_len).aligned(PAGE);
         let safe_points = jump_table + 4 * text_len;
         let unwind = (safe_points + code_len.div_ceil(8)).aligned(8);
         if unwind.get() > 15 << 27 {

@@ -15,7 +15,7 @@ fn masked<'a>(facts: &'a Facts) -> (Vec<u8>, AddressMap<'a>) {
     let knowledge = Knowledge {
         trained: &Trained::default(),
         saw_secrets: true,
-        may_start_threads: true,
+        is_for_secrets: false,
         copies_follow_source: false,
     };
     let lowered = lower(facts, &Plan::new(facts, knowledge, true, false), Options::default());

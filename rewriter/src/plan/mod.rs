@@ -1,8 +1,9 @@
 //! Decides what each access of a masked module does. A plan is data, and is made without emitting any code.
 //!
-//! Every load decodes and every store maintains its mask, so results never depend on training. Training
-//! decides only which stores draw a fresh mask, and which are public.
+//! Every load decodes and every store maintains its mask, so results never depend on the plan. It decides
+//! only which stores draw a fresh mask, and which are public.
 
+mod arrays;
 mod copies;
 mod forms;
 mod preludes;
@@ -35,6 +36,8 @@ pub enum Freshness {
     WhileAlone,
     /// In a routine such as `memcpy`: fresh if its source has masks, and otherwise public.
     AsSource,
+    /// A copy through a vector register: fresh if what `Action::load_distance` names has masks.
+    AsLoad,
     Always,
 }
 
@@ -48,7 +51,11 @@ pub struct Action {
     pub is_private: bool,
     /// Its function sets the direction flag.
     pub may_run_backwards: bool,
-    /// It is the first instruction of a routine whose stores are `AsSource`.
+    /// Its operand may lie at an address that is no multiple of four.
+    pub may_straddle: bool,
+    /// For a store that is `AsLoad`: how many instructions earlier the load is.
+    pub load_distance: u8,
+    /// It is the first instruction of a routine whose stores are `AsSource`, or a `rep movs` that is.
     pub starts_copy: bool,
     /// Its function handles no secret, so what it overwrites seldom has a mask.
     pub expects_no_mask: bool,
@@ -64,7 +71,8 @@ pub struct Knowledge<'a> {
     pub trained: &'a Trained,
     /// Whether training saw a secret in any module.
     pub saw_secrets: bool,
-    pub may_start_threads: bool,
+    /// Whether the module is known to handle secrets, whatever training saw.
+    pub is_for_secrets: bool,
     /// Whether `memcpy` may take a source without masks for public; see `copies`.
     pub copies_follow_source: bool,
 }
@@ -77,37 +85,77 @@ pub struct Plan {
     pub runs: Vec<u64>,
     /// Stores that draw fresh masks although training saw no secret there.
     pub presumed: usize,
+    /// Whether the module's stores were judged by where their values come from.
+    pub handles_secrets: bool,
     pub generators: Residency,
 }
 
 impl Plan {
-    /// With `mask_all`, every store is taken for a secret one.
+    /// With `mask_all`, the module handles secrets whatever is known of it.
     pub fn new(facts: &Facts, knowledge: Knowledge, mask_all: bool, is_program: bool) -> Self {
         let graph = &facts.graph;
         let runs = count_runs(graph, knowledge.trained);
         let plain =
             |instruction| Action { is_plain: never_has_mask(instruction, &facts.image), ..Action::default() };
         let mut actions: Vec<_> = graph.instructions.iter().map(plain).collect();
-        let presumed = stores::decide(&mut actions, facts, knowledge, &runs, mask_all);
+        let handles_secrets = stores::handles_secrets(facts, knowledge, mask_all);
+        stores::describe(&mut actions, facts);
+        if handles_secrets {
+            stores::follow_provenance(&mut actions, facts);
+        } else if knowledge.saw_secrets {
+            stores::presume_near_secrets(&mut actions, facts, knowledge.trained, &runs);
+        }
+        stores::follow_training(&mut actions, graph, knowledge.trained);
+        if knowledge.saw_secrets || mask_all {
+            copies::follow_sources(&mut actions, facts, knowledge.copies_follow_source);
+        }
         if facts.linkage.is_from_glibc() || is_program {
             stores::leave_mutexes_plain(&mut actions, facts);
         }
-        if knowledge.copies_follow_source && !mask_all {
-            stores::follow_sources(&mut actions, facts);
-        }
+        stores::rule_out_straddling(&mut actions, graph);
+        let is_presumed = |(action, instruction): &(&Action, &Instruction)| {
+            action.freshness != Freshness::Public
+                && !knowledge.trained.secret_stores.contains_key(&instruction.ip())
+        };
+        let presumed = actions.iter().zip(&graph.instructions).filter(is_presumed).count();
         stores::group_pushes(&mut actions, graph);
         for (address, prelude) in preludes::find(&facts.image, &facts.linkage, is_program) {
             if let Some(index) = graph.index_of(address) {
                 actions[index].prelude = Some(prelude);
             }
         }
-        Self { generators: Residency::plan(graph, &facts.liveness, &actions, &runs), actions, runs, presumed }
+        Self {
+            generators: Residency::plan(graph, &facts.liveness, &actions, &runs),
+            actions,
+            runs,
+            presumed,
+            handles_secrets,
+        }
+    }
+
+    /// How many stores draw no mask once another thread can look.
+    pub fn stores_while_alone(&self) -> usize {
+        self.actions.iter().filter(|action| action.freshness == Freshness::WhileAlone).count()
+    }
+
+    /// How many fresh stores may have to change the masks of bytes around them, which another thread forbids.
+    pub fn widening_stores(&self, graph: &Graph) -> usize {
+        let widens = |(action, store): &(&Action, &Instruction)| {
+            let may_be_narrow = store.memory_size().size() < 4
+                || (action.may_straddle
+                    && Form::of(store) != Form::Stack
+                    && store.memory_base() != Register::RIP);
+            !matches!(action.freshness, Freshness::Public | Freshness::WhileAlone)
+                && (Form::of(store) == Form::Selective || (may_be_narrow && !action.is_private))
+        };
+        self.actions.iter().zip(&graph.instructions).filter(widens).count()
     }
 
     /// How many stores may change a mask while another thread is reading it.
     pub fn racing_stores(&self) -> usize {
-        let changes_mask =
-            |action: &&Action| matches!(action.freshness, Freshness::Always | Freshness::AsSource);
+        let changes_mask = |action: &&Action| {
+            matches!(action.freshness, Freshness::Always | Freshness::AsSource | Freshness::AsLoad)
+        };
         self.actions.iter().filter(changes_mask).filter(|action| !action.is_private).count()
     }
 }

@@ -23,7 +23,7 @@ impl Residency {
         let draws = |&id: &BlockId| {
             actions[graph.blocks[id].instructions.clone()]
                 .iter()
-                .any(|action| action.freshness != Freshness::Public)
+                .any(|action| matches!(action.freshness, Freshness::WhileAlone | Freshness::Always))
         };
         let used = |blocks: &[BlockId]| {
             blocks.iter().fold(Registers::NONE, |used, &block| used | used_in(graph, liveness, block))

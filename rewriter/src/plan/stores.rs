@@ -1,17 +1,42 @@
 //! Decides which stores draw fresh masks.
+//!
+//! Secrecy follows the data: in a module that handles secrets, each store is judged by where its value comes
+//! from, whatever training ran. A mask that changes can tear a lock-free access, so a store that may be one
+//! is fresh only while nothing else can reach its memory.
 
-use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use tacit_abi::{RED_ZONE, tls};
+use tacit_profile::Module as Trained;
 
-use super::copies::CopyRoutines;
 use super::suspicion::suspects;
-use super::{Action, Form, Freshness, Knowledge, memory_operand};
-use crate::facts::{Facts, FrameUse, Gpr, Graph, Registers};
+use super::{Action, Form, Freshness, Knowledge, arrays, memory_operand};
+use crate::facts::{Facts, FrameUse, Gpr, Graph, Provenance, Registers, of_results};
 
-fn writes_memory(instruction: &Instruction) -> bool {
+/// How the names of libraries start that exist to handle secrets.
+const CRYPTO_LIBRARIES: [&str; 14] = [
+    "libcrypto.",
+    "libssl.",
+    "libsodium.",
+    "libwolfssl.",
+    "libmbedcrypto.",
+    "libmbedtls.",
+    "libbearssl.",
+    "libgcrypt.",
+    "libnettle.",
+    "libhogweed.",
+    "libgnutls.",
+    "libfreeblpriv3.",
+    "libsoftokn3.",
+    "libbotan-",
+];
+
+pub fn writes_memory(instruction: &Instruction) -> bool {
     match Form::of(instruction) {
         Form::Store | Form::Update => true,
-        Form::Stack => instruction.mnemonic() == Mnemonic::Push || memory_operand(instruction).is_some(),
+        Form::Stack => {
+            matches!(instruction.mnemonic(), Mnemonic::Push | Mnemonic::Pushfq)
+                || memory_operand(instruction).is_some()
+        }
         Form::String | Form::Selective => {
             matches!(instruction.op0_kind(), OpKind::MemoryESRDI | OpKind::Memory)
         }
@@ -35,44 +60,115 @@ fn saves_register(instruction: &Instruction, frame: &FrameUse, position: usize) 
     }
 }
 
-/// Gives each store its freshness. Returns how many are fresh although training saw no secret there.
-pub fn decide(
-    actions: &mut [Action],
-    facts: &Facts,
-    knowledge: Knowledge,
-    runs: &[u64],
-    mask_all: bool,
-) -> usize {
-    let (graph, trained) = (&facts.graph, knowledge.trained);
-    let suspects = suspects(&facts.image, graph, &facts.linkage, knowledge, runs);
-    let mut presumed = 0;
-    for ((function, is_suspect), frame) in graph.functions.iter().zip(suspects).zip(&facts.stack_frames) {
+/// The C library counts only under `mask_all`. It copies every program's secrets, and computes on none.
+pub fn handles_secrets(facts: &Facts, knowledge: Knowledge, mask_all: bool) -> bool {
+    let Knowledge { trained, saw_secrets, is_for_secrets, .. } = knowledge;
+    let name = facts.linkage.soname().unwrap_or_default();
+    let is_crypto = CRYPTO_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()));
+    let met_secret = !trained.secret_stores.is_empty() || !trained.secret_loads.is_empty();
+    // Nothing speaks for a library that training never ran.
+    let is_unknown = trained.blocks.is_empty() && saw_secrets;
+    mask_all || is_for_secrets || is_crypto || (!facts.linkage.is_c_library() && (met_secret || is_unknown))
+}
+
+/// Fills in what does not depend on secrets, and leaves every store public.
+pub fn describe(actions: &mut [Action], facts: &Facts) {
+    let graph = &facts.graph;
+    for (function, frame) in graph.functions.iter().zip(&facts.stack_frames) {
         let sets_direction =
             |instruction: &Instruction| matches!(instruction.mnemonic(), Mnemonic::Std | Mnemonic::Popfq);
         let may_run_backwards = graph.instructions_of(function).any(sets_direction);
-        let may_see_secrets = is_suspect || mask_all;
-        for (position, index) in graph.indices_of(function).enumerate() {
+        for index in graph.indices_of(function) {
             let instruction = &graph.instructions[index];
             let action = &mut actions[index];
             action.may_run_backwards = may_run_backwards;
-            action.expects_no_mask = !may_see_secrets;
+            action.expects_no_mask = true;
             action.is_private = frame.is_private(instruction);
-            if !may_see_secrets || !writes_memory(instruction) {
-                continue;
+            action.may_straddle = !frame.contains(instruction)
+                || instruction.memory_index() != Register::None
+                || instruction.memory_displacement64() % 4 != 0;
+        }
+    }
+}
+
+fn without_tearing(action: &Action) -> Freshness {
+    if action.is_private { Freshness::Always } else { Freshness::WhileAlone }
+}
+
+/// For a module that handles secrets.
+pub fn follow_provenance(actions: &mut [Action], facts: &Facts) {
+    let graph = &facts.graph;
+    let results = of_results(graph);
+    let fills_array = arrays::find(graph, &results);
+    // Its allocator and its locks race on words that any arithmetic may have made.
+    let may_change_shared_masks = !facts.linkage.is_from_glibc();
+    for (index, instruction) in graph.instructions.iter().enumerate() {
+        let action = &mut actions[index];
+        action.expects_no_mask = false;
+        if !writes_memory(instruction) {
+            continue;
+        }
+        let bytes = instruction.memory_size().size();
+        // Compilers make no atomic store from these.
+        let is_bulk = bytes >= 16 || instruction.is_string_instruction();
+        let is_no_variable = is_bulk || fills_array[index] || results[index] == Provenance::Mixed;
+        action.freshness = match results[index] {
+            // A byte or two over part of a secret would leave the rest of its mask as it was.
+            Provenance::Constant if bytes < 4 && Form::of(instruction) != Form::Stack && !is_bulk => {
+                without_tearing(action)
             }
-            let is_atomic = trained.atomic_stores.contains(&instruction.ip());
-            let without_tearing = if action.is_private { Freshness::Always } else { Freshness::WhileAlone };
-            if trained.secret_stores.contains_key(&instruction.ip()) {
-                action.freshness = if is_atomic { without_tearing } else { Freshness::Always };
-            } else if !is_atomic
-                && (mask_all || runs[index] == 0 || saves_register(instruction, frame, position))
-            {
-                action.freshness = without_tearing;
-                presumed += 1;
+            Provenance::Constant => Freshness::Public,
+            _ if is_no_variable && may_change_shared_masks => Freshness::Always,
+            _ => without_tearing(action),
+        };
+    }
+}
+
+/// For a module that does not handle secrets, in a program that has some. That may be the C library: its
+/// callers' registers may hold a secret anywhere, and another processor picks other variants of its routines.
+pub fn presume_near_secrets(actions: &mut [Action], facts: &Facts, trained: &Trained, runs: &[u64]) {
+    let graph = &facts.graph;
+    let suspects = suspects(&facts.image, graph, &facts.linkage, trained, runs);
+    for ((function, is_suspect), frame) in graph.functions.iter().zip(suspects).zip(&facts.stack_frames) {
+        for (position, index) in graph.indices_of(function).enumerate() {
+            let instruction = &graph.instructions[index];
+            let action = &mut actions[index];
+            action.expects_no_mask = !is_suspect;
+            let is_save =
+                (is_suspect || facts.linkage.is_c_library()) && saves_register(instruction, frame, position);
+            if is_save || (is_suspect && runs[index] == 0 && writes_memory(instruction)) {
+                action.freshness = without_tearing(action);
             }
         }
     }
-    presumed
+}
+
+/// What training saw overrules any guess: a secret is stored fresh, and an atomic word never tears.
+pub fn follow_training(actions: &mut [Action], graph: &Graph, trained: &Trained) {
+    let stores = |addresses: &mut dyn Iterator<Item = &u64>| -> Vec<usize> {
+        let indices = addresses.filter_map(|&address| graph.index_of(address));
+        indices.filter(|&index| writes_memory(&graph.instructions[index])).collect()
+    };
+    for index in stores(&mut trained.secret_stores.keys()) {
+        actions[index].freshness = Freshness::Always;
+    }
+    for index in stores(&mut trained.atomic_stores.iter()) {
+        if actions[index].freshness == Freshness::Always {
+            actions[index].freshness = without_tearing(&actions[index]);
+        }
+    }
+}
+
+/// Some stores fault unless they are aligned.
+pub fn rule_out_straddling(actions: &mut [Action], graph: &Graph) {
+    use Mnemonic::*;
+    for (action, instruction) in actions.iter_mut().zip(&graph.instructions) {
+        let must_be_aligned = matches!(
+            instruction.mnemonic(),
+            Movaps | Movapd | Movdqa | Movntdq | Movntps | Vmovaps | Vmovapd | Vmovdqa | Vmovntdq | Vmovntps
+        );
+        action.may_straddle &= !must_be_aligned;
+    }
 }
 
 /// The kernel reads and changes robust and priority-inheriting mutexes unasked, and knows no masks. So
@@ -99,27 +195,6 @@ pub fn leave_mutexes_plain(actions: &mut [Action], facts: &Facts) {
                 actions[index].is_private = is_initialiser;
             }
         }
-    }
-}
-
-/// Has `memcpy` and its kin follow their source. That applies to every variant if training saw any copy a
-/// secret, as another processor picks another.
-pub fn follow_sources(actions: &mut [Action], facts: &Facts) {
-    let graph = &facts.graph;
-    let copies = CopyRoutines::find(&facts.image, graph, facts.symbols());
-    let indices = || copies.blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
-    let firsts = || copies.entries.iter().map(|&entry| graph.blocks[entry].instructions.start);
-    // The look at the source is part of the first instruction's template, and a jump has none.
-    let can_look = firsts().all(|index| graph.instructions[index].flow_control() == FlowControl::Next);
-    if !can_look || indices().all(|index| actions[index].freshness == Freshness::Public) {
-        return;
-    }
-    for index in indices().filter(|&index| writes_memory(&graph.instructions[index])) {
-        let action = &mut actions[index];
-        action.freshness = if action.is_private { Freshness::Always } else { Freshness::AsSource };
-    }
-    for index in firsts() {
-        actions[index].starts_copy = true;
     }
 }
 

@@ -1,10 +1,10 @@
-//! Which functions may handle a secret on an input, or a processor, that training did not see.
+//! In a module that does not handle secrets itself: which functions may meet one on an input, or a processor,
+//! that training did not see.
 
-use iced_x86::CpuidFeature;
-
-use super::Knowledge;
-use crate::facts::{Function, Graph, addresses_taken};
 use tacit_elf::{Image, Linkage};
+use tacit_profile::Module as Trained;
+
+use crate::facts::{Function, Graph, addresses_taken};
 
 pub struct Suspicion<'a> {
     image: &'a Image<'a>,
@@ -19,28 +19,17 @@ pub fn suspects(
     image: &Image,
     graph: &Graph,
     linkage: &Linkage,
-    knowledge: Knowledge,
+    trained: &Trained,
     runs: &[u64],
 ) -> Vec<bool> {
     let mut search = Suspicion { image, graph, linkage, runs, suspect: vec![false; graph.functions.len()] };
-    let sites = knowledge.trained.secret_stores.keys().chain(knowledge.trained.secret_loads.keys());
+    let sites = trained.secret_stores.keys().chain(trained.secret_loads.keys());
     let touching: Vec<_> = sites.filter_map(|&address| graph.function_at(address)).collect();
     search.add(touching.clone());
     for variants in search.variant_groups() {
         if variants.iter().any(|variant| touching.contains(variant)) {
             search.add(variants);
         }
-    }
-    let is_untrained = knowledge.trained.blocks.is_empty() && knowledge.saw_secrets;
-    if (is_untrained || !touching.is_empty()) && !linkage.is_c_library() {
-        // With threads, a needless mask on an atomic word could be read half-changed.
-        let qualifies = |function: &Function| {
-            !search.has_run(function)
-                && (!knowledge.may_start_threads || search.is_processor_specific(function))
-        };
-        search.add(
-            (0..graph.functions.len()).filter(|&function| qualifies(&graph.functions[function])).collect(),
-        );
     }
     search.suspect
 }
@@ -88,17 +77,5 @@ impl Suspicion<'_> {
             taken.filter_map(|address| self.graph.function_at(address)).collect()
         };
         resolvers.map(variants).collect()
-    }
-
-    fn is_processor_specific(&self, function: &Function) -> bool {
-        use CpuidFeature::*;
-        let mut features =
-            self.graph.instructions_of(function).flat_map(|instruction| instruction.cpuid_features());
-        features.any(|feature| {
-            matches!(
-                feature,
-                SSSE3 | SSE4_1 | AVX | AVX2 | AES | VAES | PCLMULQDQ | VPCLMULQDQ | SHA | BMI2 | ADX | GFNI
-            )
-        })
     }
 }

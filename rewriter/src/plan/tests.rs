@@ -1,50 +1,102 @@
 use tacit_profile::Module as Trained;
 
-use super::Freshness::{Always, AsSource, Public, WhileAlone};
+use super::Freshness::{Always, AsLoad, AsSource, Public, WhileAlone};
 use super::{Freshness, Knowledge, Plan, Prelude};
 use crate::facts::{Facts, Vector};
 use crate::specimen::Specimen;
 
 fn knowing(trained: &Trained) -> Knowledge<'_> {
-    Knowledge { trained, saw_secrets: true, may_start_threads: false, copies_follow_source: false }
+    Knowledge { trained, saw_secrets: true, is_for_secrets: false, copies_follow_source: true }
 }
 
 fn freshness<const N: usize>(facts: &Facts, plan: &Plan, labels: [&str; N]) -> [Freshness; N] {
     labels.map(|label| plan.actions[facts.index(label)].freshness)
 }
 
-const SIGNER: &str = "
-    function sign
-    save: push rbx
-    secret: mov [rdi], rax
-    counter: mov [rsi], rcx
-    jz done
-    untrained: mov [rdx], rax
-    spill: mov [rsp - 8], rax
-    done: pop rbx; ret
-    end sign
-    function log; message: mov [rdi], rsi; ret; end log";
-
-#[test]
-fn a_store_is_fresh_if_training_saw_a_secret_there_or_never_ran_it() {
-    let specimen = Specimen::assemble(SIGNER);
+/// The freshness of the instruction at `store`, in a function that training never ran, of a module that handles secrets.
+fn untrained(body: &str) -> Freshness {
+    let specimen = Specimen::assemble(&format!("function main; {body}; ret; end main"));
     let facts = specimen.facts();
-    let trained = facts.training(&["sign", "done", "log"], &["secret"]);
-    let plan = Plan::new(&facts, knowing(&trained), false, true);
-    assert_eq!(freshness(&facts, &plan, ["secret", "counter", "message"]), [Always, Public, Public]);
-    assert_eq!(freshness(&facts, &plan, ["save", "spill", "untrained"]), [Always, Always, WhileAlone]);
-    assert_eq!((plan.presumed, plan.racing_stores()), (3, 1));
+    let trained = Trained::default();
+    let plan = Plan::new(&facts, Knowledge { is_for_secrets: true, ..knowing(&trained) }, false, true);
+    plan.actions[facts.index("store")].freshness
 }
 
 #[test]
-fn a_word_that_is_used_atomically_changes_its_mask_only_while_alone() {
-    let specimen = Specimen::assemble(SIGNER);
+fn constants_and_addresses_are_public() {
+    for value in ["xor eax, eax", "lea rax, [rip + main]", "mov eax, 1; again: add eax, 3; jnz again"] {
+        assert_eq!(untrained(&format!("{value}; store: mov [rdi], rax")), Public, "{value}");
+    }
+    assert_eq!(untrained("store: mov byte ptr [rdi], 0"), WhileAlone);
+}
+
+#[test]
+fn what_lock_free_code_stores_never_changes_a_shared_mask() {
+    let values = [
+        "mov rax, rsi",
+        "mov rax, [rdi]; add rax, 1",
+        "mov rax, [rdi]; inc rax; and rax, [rdi + 8]",
+        "mov rax, [rdi]; inc rax; xor edx, edx; div rsi; mov rax, rdx",
+        "mov eax, 1; shl rax, cl; or rax, [rdi]",
+        "imul rsi, rdx; lea rax, [rcx + 8 * rsi]",
+        "xor rsi, rdx; mov eax, 0; sete al",
+        "xor rax, rsi; call main",
+        "xor rax, rsi; mov al, [rdi]; inc eax",
+        "xor rax, rsi; mov [rsp - 8], rax; mov [rsp - 8], rdx; mov rax, [rsp - 8]",
+    ];
+    for value in values {
+        assert_eq!(untrained(&format!("{value}; store: mov [rdi], rax")), WhileAlone, "{value}");
+    }
+}
+
+#[test]
+fn what_cryptography_stores_is_fresh_with_any_company() {
+    let bodies = [
+        "mov rax, [rsi]; xor rax, [rdx]; store: mov [rdi], rax",
+        "mov rax, [rsi]; store: xor [rdi], rax",
+        "mov rax, rsi; mul rcx; add rax, 1; jz store; inc rax; store: mov [rdi], rax",
+        "rol esi, 7; mov [rsp - 8], esi; xor esi, esi; mov eax, [rsp - 8]; store: mov [rdi], eax",
+        "movzx eax, byte ptr [rsi]; shr eax, cl; and eax, 1; store: mov [rdi], al",
+        "add rax, rsi; add rdx, rsi; add rcx, rsi; mov [rdi], rax; store: mov [rdi + 8], rdx; mov [rdi + 16], rcx",
+        "again: mov rax, [rsi + 8 * rcx]; store: mov [rdi + 8 * rcx], rax; dec rcx; jnz again",
+        "store: movups [rdi], xmm0",
+        "store: push rbx; pop rbx",
+        "cmp rsi, rdi; store: pushfq; popfq",
+    ];
+    for body in bodies {
+        assert_eq!(untrained(body), Always, "{body}");
+    }
+}
+
+#[test]
+fn training_overrules_the_guess_either_way() {
+    let specimen = Specimen::assemble(
+        "function sign; secret: mov [rdi], rsi; xor rax, rdx; atomic: mov [rcx], rax; unseen: mov [r8], rax; ret; end sign",
+    );
     let facts = specimen.facts();
     let mut trained = facts.training(&["sign"], &["secret"]);
-    trained.atomic_stores = ["secret", "counter"].map(|label| facts.address(label)).into();
-    let plan = Plan::new(&facts, knowing(&trained), true, true);
-    assert_eq!(freshness(&facts, &plan, ["secret", "counter", "message"]), [WhileAlone, Public, WhileAlone]);
-    assert_eq!(plan.racing_stores(), 0);
+    trained.atomic_stores = [facts.address("atomic")].into();
+    let plan = Plan::new(&facts, knowing(&trained), false, true);
+    assert_eq!(freshness(&facts, &plan, ["secret", "atomic", "unseen"]), [Always, WhileAlone, Always]);
+    assert_eq!((plan.presumed, plan.racing_stores(), plan.stores_while_alone()), (2, 2, 1));
+}
+
+#[test]
+fn a_module_without_secrets_masks_only_its_copies_of_masked_bytes() {
+    let specimen = Specimen::assemble(
+        "function main
+         xor rax, rdx; mixed: mov [rdi], rax
+         movups xmm0, [rsi]; vector: movups [rdi], xmm0
+         movups xmm1, [rsi + 16]; add rsi, 32; moved_on: movups [rdi + 16], xmm1
+         string: rep movsq; ret
+         end main",
+    );
+    let facts = specimen.facts();
+    let plan = Plan::new(&facts, knowing(&facts.training(&["main"], &[])), false, true);
+    assert_eq!(
+        freshness(&facts, &plan, ["mixed", "vector", "moved_on", "string"]),
+        [Public, AsLoad, WhileAlone, AsSource]
+    );
 }
 
 #[test]
@@ -79,7 +131,7 @@ fn one_push_clears_the_slots_of_its_run() {
 }
 
 #[test]
-fn every_variant_of_memcpy_follows_its_source_once_one_has_copied_a_secret() {
+fn every_variant_of_memcpy_follows_its_source() {
     let specimen = Specimen::assemble(
         ".globl memcpy; function memcpy
          lea rax, [rip + narrow]; lea rdx, [rip + wide]; cmovz rax, rdx; ret
@@ -88,16 +140,13 @@ fn every_variant_of_memcpy_follows_its_source_once_one_has_copied_a_secret() {
          function wide; vmovups ymm0, [rsi]; wide_store: vmovups [rdi], ymm0; ret; end wide",
     );
     let facts = specimen.facts();
-    let plan = |stores| {
-        let trained = facts.training(&["narrow"], stores);
-        let knowledge =
-            Knowledge { copies_follow_source: true, may_start_threads: true, ..knowing(&trained) };
-        Plan::new(&facts, knowledge, false, true)
+    let trained = facts.training(&["narrow"], &["narrow_store"]);
+    let plan = |copies_follow_source| {
+        Plan::new(&facts, Knowledge { copies_follow_source, ..knowing(&trained) }, false, true)
     };
-    assert_eq!(freshness(&facts, &plan(&[]), ["narrow_store", "wide_store"]), [Public; 2]);
-    let secret = plan(&["narrow_store"]);
-    assert_eq!(freshness(&facts, &secret, ["narrow_store", "wide_store"]), [AsSource; 2]);
-    assert!(secret.actions[facts.index("wide")].starts_copy);
+    assert_eq!(freshness(&facts, &plan(true), ["narrow_store", "wide_store"]), [AsSource; 2]);
+    assert!(plan(true).actions[facts.index("wide")].starts_copy);
+    assert_eq!(freshness(&facts, &plan(false), ["narrow_store", "wide_store"]), [Always; 2]);
 }
 
 #[test]

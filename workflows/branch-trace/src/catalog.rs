@@ -10,6 +10,7 @@ use tacit_elf::origins::Origins;
 use tacit_elf::{Image, Symboliser};
 use tacit_hints::branch_trace::Place;
 use tacit_hints::{CodeDigest, DualPath};
+use tacit_profile::Conduct;
 use tacit_rewriter::{Draft, Output};
 
 use crate::Error;
@@ -36,12 +37,14 @@ pub struct Module {
     has_function: Vec<bool>,
     is_named: bool,
     trained: tacit_profile::Module,
+    /// The branches that the wide taint reached, in the original.
+    wide_branches: BTreeSet<u64>,
     /// For a masked module, whose code has moved.
     origins: Option<Origins>,
 }
 
 impl Module {
-    fn new(output: &Output, draft: &Draft, crypto: &[String]) -> Result<Self, Error> {
+    fn new(output: &Output, draft: &Draft, conduct: &Conduct, crypto: &[String]) -> Result<Self, Error> {
         let unreadable = |cause| Error::Read { path: output.source.clone(), cause };
         let bytes = match &output.bytes {
             Some(bytes) => Cow::from(bytes),
@@ -68,6 +71,12 @@ impl Module {
             has_function: entries_by_name.iter().map(|entries| !entries.is_empty()).collect(),
             is_named: crypto.iter().any(|wanted| names_file(wanted, output)),
             trained: trained.cloned().unwrap_or_default(),
+            wide_branches: conduct
+                .wide_branches
+                .iter()
+                .filter(|it| it.0 == output.source)
+                .map(|it| it.1)
+                .collect(),
             origins: Origins::read(&bytes),
             regions: Regions::of(&image),
             name,
@@ -79,7 +88,9 @@ impl Module {
     }
 
     pub fn is_secret_branch(&self, address: u64) -> bool {
-        self.original(address).is_some_and(|site| self.trained.secret_branches.contains_key(&site))
+        self.original(address).is_some_and(|site| {
+            self.trained.secret_branches.contains_key(&site) || self.wide_branches.contains(&site)
+        })
     }
 
     pub fn moves_secret(&self, address: u64) -> bool {
@@ -137,8 +148,13 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(draft: &Draft, crypto: &[String], has_secrets: bool) -> Result<Self, Error> {
-        let modules = draft.outputs.iter().map(|output| Module::new(output, draft, crypto));
+    pub fn new(
+        draft: &Draft,
+        conduct: &Conduct,
+        crypto: &[String],
+        has_secrets: bool,
+    ) -> Result<Self, Error> {
+        let modules = draft.outputs.iter().map(|output| Module::new(output, draft, conduct, crypto));
         let modules: Vec<_> = modules.collect::<Result<_, _>>()?;
         let exists = |&(index, wanted): &(usize, &String)| {
             draft.outputs.iter().any(|output| names_file(wanted, output))

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 use tacit_analyzer::Secrets;
 use tacit_hints::branch_trace::{BranchTraces, Hint, MOST_MODES};
+use tacit_profile::Conduct;
 use tacit_rewriter::Draft;
 
 use catalog::Catalog;
@@ -92,6 +93,11 @@ pub enum Error {
 
 /// Gives the draft's program its traces. No code may change afterwards.
 pub fn apply(draft: &mut Draft, request: &Request) -> Result<(), Error> {
+    apply_knowing(draft, request, &Conduct::unknown())
+}
+
+/// As `apply`, and gives no trace to a branch that the wide taint reached in training.
+pub fn apply_knowing(draft: &mut Draft, request: &Request, conduct: &Conduct) -> Result<(), Error> {
     let mut modes: Vec<String> = Vec::new();
     for input in &request.inputs {
         modes.extend((!modes.contains(&input.mode)).then(|| input.mode.clone()));
@@ -100,7 +106,7 @@ pub fn apply(draft: &mut Draft, request: &Request) -> Result<(), Error> {
         return Err(Error::TooManyModes);
     }
     let facts = Facts::new(&draft.job.profile, request.has_stored_profile);
-    let catalog = Catalog::new(draft, &request.crypto, facts.has_secrets)?;
+    let catalog = Catalog::new(draft, conduct, &request.crypto, facts.has_secrets)?;
     let stage = Stage::new(draft, request, &catalog)?;
     let evidence = request.inputs.iter().map(|input| Evidence::gather(&stage, input, request, &facts));
     let evidence: Vec<_> = evidence.collect::<Result<_, _>>()?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tacit_analyzer::ExecutableMemory;
 use tacit_branch_trace::{DEFAULT_MODE, Input, Stream};
-use tacit_profile::Record;
+use tacit_profile::{Conduct, Record};
 use tacit_rewriter::Draft;
 use tacit_train::interruptibly;
 
@@ -134,7 +134,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// Records the traces on the finished program.
-    pub fn apply(mut self, draft: &mut Draft) -> Result<(), Error> {
+    pub fn apply(mut self, draft: &mut Draft, conduct: &Conduct) -> Result<(), Error> {
         for input in &mut self.inputs {
             input.streams = self.streams.iter().map(Stream::contents).collect();
         }
@@ -151,7 +151,7 @@ impl<'a> Recorder<'a> {
                 allow_failure: trainer.allow_failure,
                 interrupted,
             };
-            Ok(tacit_branch_trace::apply(draft, &request)?)
+            Ok(tacit_branch_trace::apply_knowing(draft, &request, conduct)?)
         })
     }
 }

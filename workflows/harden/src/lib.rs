@@ -9,7 +9,7 @@ use branch_traces::Recorder;
 pub use branch_traces::{FurtherInput, TraceOptions};
 use tacit_analyzer::ExecutableMemory;
 use tacit_profile::Record;
-use tacit_rewriter::{Defense, Defenses, Destination, Invocation, Job, Options, Summary};
+use tacit_rewriter::{Defense, Defenses, Destination, Invocation, Job, Options, Summary, Supplement};
 use tacit_rewriter::{check_can_harden, harden_knowing};
 use tacit_train::{Trainer, resolve_program, uninterruptibly};
 
@@ -59,6 +59,8 @@ pub struct Request {
     pub profiles: Vec<PathBuf>,
     /// Libraries that training did not load.
     pub libraries: Vec<PathBuf>,
+    /// For masking: modules that handle secrets, whatever training sees.
+    pub secret_modules: Vec<OsString>,
     /// For training, and for recording branch traces.
     pub trainer: Trainer,
     /// For branch-trace.
@@ -84,6 +86,7 @@ impl Request {
             public_stack: false,
             profiles: Vec::new(),
             libraries: Vec::new(),
+            secret_modules: Vec::new(),
             trainer: Trainer::default(),
             traces: TraceOptions::default(),
         }
@@ -123,6 +126,9 @@ impl Request {
         }
         if self.public_stack && !self.defenses.has(Defense::NonTransient) {
             return refuse("--public-stack is given without its defence; add --defense non-transient");
+        }
+        if !self.secret_modules.is_empty() && !self.defenses.has(Defense::Mask) {
+            return refuse("--secret-module is given without its defence; add --defense mask");
         }
         if !self.trains() && !self.records_branches() && self.trainer.names_a_secret() {
             return refuse(
@@ -179,9 +185,12 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
         invocation,
         profile: record.profile,
     };
-    let mut draft = harden_knowing(&job, &record.conduct)?;
+    let mut supplement = Supplement::new(record.conduct);
+    supplement.secret_modules = request.secret_modules.clone();
+    supplement.names_no_secret = request.trains() && !request.trainer.names_a_secret();
+    let mut draft = harden_knowing(&job, &supplement)?;
     if let Some(recorder) = recorder {
-        recorder.apply(&mut draft)?;
+        recorder.apply(&mut draft, &supplement.conduct)?;
     }
     let summary = uninterruptibly(|| draft.install(&destination))?;
     Ok(Hardened { program: output.join(&job.name), summary })

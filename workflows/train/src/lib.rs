@@ -1,6 +1,7 @@
 //! Runs a program under the analysis: [`analyze`] for a profile, [`trace`] for a write trace, and a
 //! [`Trainer`] for the other workflows.
 
+mod exposure;
 mod interrupts;
 mod program;
 mod trainer;

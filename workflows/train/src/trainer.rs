@@ -1,17 +1,13 @@
 //! How to train: which secrets to follow, and how to drive and bound the run.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
-use std::{env, fs};
 
 use tacit_analyzer::{ExecutableMemory, Randomness, Secrets, Training, WriteWatch};
 use tacit_profile::Record;
 
+use crate::exposure::shows_secret;
 use crate::{Error, interruptibly, program_of};
-
-/// No argument of a program is longer than this.
-const LONGEST_ARGUMENT: u64 = 1 << 17;
 
 /// The settings of a training run, apart from its command.
 #[derive(Clone, Default)]
@@ -37,20 +33,18 @@ impl Trainer {
             || files.len() + descriptors.len() + variables.len() + arguments.len() + values.len() > 0
     }
 
-    /// Whether a named secret may appear in `command`, which then must not be written down.
-    pub fn puts_secret_in(&self, command: &[OsString]) -> bool {
-        let secrets = &self.secrets;
-        let variables =
-            secrets.variables.iter().filter_map(env::var_os).map(|value| value.as_bytes().to_vec());
-        let small_files = (secrets.files.iter())
-            .filter(|file| file.path.metadata().is_ok_and(|it| it.is_file() && it.len() < LONGEST_ARGUMENT));
-        let mut values = variables.chain(small_files.filter_map(|file| fs::read(&file.path).ok()));
-        let appears = |value: &[u8]| {
-            command.iter().any(|word| word.as_bytes().windows(value.len().max(1)).any(|part| part == value))
-        };
-        !secrets.arguments.is_empty()
-            || !secrets.values.is_empty()
-            || values.any(|value| appears(value.trim_ascii()))
+    /// Whether a secret may appear in `words`, which then must not be written down.
+    pub fn puts_secret_in(&self, words: &[OsString]) -> bool {
+        !self.secrets.arguments.is_empty()
+            || !self.secrets.values.is_empty()
+            || shows_secret(&self.secrets, words)
+    }
+
+    /// Whether a secret may appear in the command that drives the program.
+    pub fn drives_with_secret(&self) -> bool {
+        self.drive.as_ref().is_some_and(|drive| {
+            !self.secrets.values.is_empty() || shows_secret(&self.secrets, std::slice::from_ref(drive))
+        })
     }
 
     /// Runs `command`, which is the program and its arguments, under the analysis. Ctrl-C ends it in good order.
@@ -58,7 +52,8 @@ impl Trainer {
         self.run(command, None, memory)
     }
 
-    pub(crate) fn run(
+    /// As `train`, with a second observer that sees what the program writes.
+    pub fn run(
         &self,
         command: &[OsString],
         watch: Option<WriteWatch>,

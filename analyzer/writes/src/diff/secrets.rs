@@ -54,7 +54,9 @@ fn judge_sites(comparison: &mut Comparison, alignment: &Alignment, places: &Plac
     let sites = || alignment.pairs.iter().zip(&alignment.writes);
     let tests = sites().map(|(pairs, writes)| pairs.tests() + usize::from(writes.masked > 0)).sum();
     for (site, (pairs, writes)) in (0 as SiteId..).zip(sites()) {
-        let chance_of_differences = has_masks.then(|| pairs.chance_of_differences());
+        // Each write of a mask goes with one of data. The runtime also copies masked bytes as they are.
+        let with_masks = if places.get(site).in_runtime { u64::MAX } else { 2 * writes.changed_masks };
+        let chance_of_differences = has_masks.then(|| pairs.chance_of_differences(with_masks));
         let chance_of_repeats = writes.chance_of_masked_repeats();
         let (reason, count, writes, chance) = if pairs.differences() > 0
             && chance_of_differences.is_none_or(|it| is_beyond_chance(it, tests))

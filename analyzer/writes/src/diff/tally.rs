@@ -1,7 +1,7 @@
 //! What is counted for each site.
 
 use super::chance::{odds_of_repeat, probability};
-use crate::file::BlockWrite;
+use crate::file::{BlockWrite, Outcome};
 
 /// What level `enhanced` promises, and so the measure for repeats under a mask.
 const PROMISED_MASK_BYTES: u8 = 4;
@@ -13,11 +13,13 @@ pub struct Writes {
     pub total: u64,
     /// Blocks outside the masks that stayed or returned.
     pub data_repeats: u64,
-    /// Writes of a fresh mask or its data, less the slivers, and how many of them repeated.
+    /// Writes of a fresh mask or its data, less the slivers that were prepared, and how many of them repeated.
     pub masked: u64,
     pub masked_repeats: u64,
     /// Writes of zero masks.
     pub cleared: u64,
+    /// Writes that changed a block of masks. Only through those can chance touch the site.
+    pub changed_masks: u64,
 }
 
 impl Writes {
@@ -27,6 +29,8 @@ impl Writes {
         self.data_repeats += u64::from(write.repeats() && !write.is_mask);
         self.masked += u64::from(is_masked);
         self.masked_repeats += u64::from(is_masked && write.repeats());
+        self.changed_masks +=
+            u64::from(write.is_mask && (write.is_masked || write.outcome != Outcome::Stayed));
         self.cleared += u64::from(write.is_mask && !write.is_masked);
     }
 
@@ -77,9 +81,10 @@ impl Pairs {
     }
 
     /// The least probability, among the sizes of miss, that random masks made the differences.
-    pub fn chance_of_differences(&self) -> f64 {
+    /// At most `with_masks` of the writes had to do with a mask.
+    pub fn chance_of_differences(&self, with_masks: u64) -> f64 {
         let chance = |miss: usize| {
-            let trials = self.near_misses[miss].max(self.differences[miss]);
+            let trials = self.near_misses[miss].max(self.differences[miss]).min(with_masks);
             probability(self.differences[miss], trials as f64 * odds_of_repeat(miss as u8 + 1))
         };
         (0..MISSES).map(chance).fold(1.0, f64::min)

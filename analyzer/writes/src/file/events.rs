@@ -42,7 +42,7 @@ pub struct BlockWrite {
     pub is_mask: bool,
     /// This is a non-zero mask, or the data that goes under one.
     pub is_masked: bool,
-    /// Fewer than 4 bytes of a wider store fell in this block.
+    /// Fewer than 4 bytes of a wider store fell in this block, which the store had just given 32 fresh bits.
     pub is_sliver: bool,
 }
 

@@ -1,6 +1,8 @@
 //! Makes a trace of the run that an analysis performs.
 
+mod audit;
 mod history;
+mod pairing;
 mod recorder;
 mod sites;
 
@@ -11,6 +13,7 @@ use std::rc::Rc;
 use tacit_pintools::WriteWatch;
 use tacit_profile::Profile;
 
+pub use audit::{Audit, Weakness};
 pub use sites::is_hardened;
 
 use crate::Error;

@@ -1,17 +1,15 @@
 //! Turns the tracer's events into a trace's: steps between original instructions, and outcomes.
 
 use iced_x86::{Decoder, DecoderOptions};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tacit_pintools::{BLOCK_BYTES, Block, Captured, Event, Origin, Run, Syscall, Write, WriteObserver};
 
 use super::history::History;
+use super::pairing::{Pairing, is_bookkeeping, is_sliver};
 use super::sites::{Layout, Sites};
 use crate::file::{self, BlockWrite, Index, SiteId, Step, Writer};
 
 const RSP: Captured = Captured::General(4);
-const PAGE_BYTES: u64 = 4096;
-/// Level `enhanced` draws at least this many bytes of mask for a store.
-const WIDE_MASK_BYTES: usize = 4;
 const RANDOM_DEVICES: [u64; 2] = [libc::makedev(1, 8), libc::makedev(1, 9)];
 
 #[derive(Clone, Copy, Default)]
@@ -30,6 +28,9 @@ struct Code {
     blocks: Vec<KnownBlock>,
     stores: FxHashMap<u64, SiteId>,
     is_hardened: bool,
+    /// The instructions whose writes are left out. The return address of a call into the runtime shares a block
+    /// with flags that masks have set.
+    bookkeeping: FxHashSet<u64>,
 }
 
 #[derive(Default)]
@@ -43,8 +44,7 @@ struct Thread {
     number: usize,
     last_site: Option<SiteId>,
     is_in_runtime: bool,
-    /// The site, offset in its page, and size of a fresh mask whose data has not been written yet.
-    awaited_data: Option<(SiteId, u64, usize)>,
+    pairing: Pairing,
     children: u32,
 }
 
@@ -94,7 +94,7 @@ impl Recorder {
         self.threads.entry(origin.thread).or_insert_with(|| {
             self.thread_ids.push(origin.thread);
             let number = self.writer.add_thread();
-            Thread { number, last_site: None, is_in_runtime: false, awaited_data: None, children: 0 }
+            Thread { number, last_site: None, is_in_runtime: false, pairing: Pairing::default(), children: 0 }
         });
     }
 
@@ -112,7 +112,13 @@ impl Recorder {
     fn define(&mut self, origin: Origin, block: &Block) {
         let code = &mut self.processes.entry(origin.process).or_default().code;
         let decoder = Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE);
-        let (instructions, last) = decoder.into_iter().fold((0, 0), |(count, _), it| (count + 1, it.ip()));
+        let (mut instructions, mut last) = (0, 0);
+        for instruction in decoder {
+            (instructions, last) = (instructions + 1, instruction.ip());
+            if code.is_hardened && is_bookkeeping(&instruction, block) {
+                code.bookkeeping.insert(last);
+            }
+        }
         let [first, last] = [block.address, last].map(|address| self.sites.at(&code.layout, address));
         code.blocks.resize(code.blocks.len().max(block.id as usize + 1), KnownBlock::default());
         code.blocks[block.id as usize] = KnownBlock {
@@ -212,30 +218,20 @@ impl WriteObserver for Recorder {
         else {
             return;
         };
+        if code.bookkeeping.contains(&write.instruction) {
+            return;
+        }
         let site = *code
             .stores
             .entry(write.instruction)
             .or_insert_with(|| self.sites.at(&code.layout, write.instruction));
-        let skipped = write.address as usize % BLOCK_BYTES;
-        let written = skipped..skipped + write.bytes;
-
-        // A masked store writes its mask, then its data, at the same place in their pages.
-        let (is_mask, place) =
-            (code.is_hardened && write.uses_gs, (site, write.address % PAGE_BYTES, write.bytes));
-        let is_masked = if is_mask {
-            let is_fresh = write.after.as_flattened()[written.clone()].iter().any(|&byte| byte != 0);
-            thread.awaited_data = is_fresh.then_some(place);
-            is_fresh
-        } else {
-            thread.awaited_data.take_if(|awaited| *awaited == place).is_some()
-        };
-
+        let masking = thread.pairing.observe(site, &write, code.is_hardened);
         for (nth, (&before, &after)) in write.before.iter().zip(write.after).enumerate() {
             let block = write.address / BLOCK_BYTES as u64 + nth as u64;
             let [before, after] = [before, after].map(u128::from_le_bytes);
             let (outcome, miss) = history.write(block, before, after, code.is_hardened);
-            let bytes_here = written.end.min((nth + 1) * BLOCK_BYTES) - written.start.max(nth * BLOCK_BYTES);
-            let is_sliver = is_masked && bytes_here < WIDE_MASK_BYTES && write.bytes >= WIDE_MASK_BYTES;
+            let (is_mask, is_masked) = (masking.is_mask, masking.is_masked);
+            let is_sliver = masking.has_prepared_ends && is_sliver(&write, nth);
             let event = BlockWrite { site, block, outcome, miss, is_mask, is_masked, is_sliver };
             self.writer.push(thread.number, file::Event::Write(event));
             self.index.writes += 1;

@@ -94,11 +94,16 @@ impl Sites {
         layout.0.push(Placement { addresses, module, bias });
     }
 
-    pub fn at(&mut self, layout: &Layout, address: u64) -> SiteId {
-        let (module, address) = match layout.0.iter().find(|it| it.addresses.contains(&address)) {
+    /// The module that holds an address, and the address in that module's own file.
+    pub fn locate(&mut self, layout: &Layout, address: u64) -> (usize, u64) {
+        match layout.0.iter().find(|it| it.addresses.contains(&address)) {
             Some(placement) => (placement.module, address.wrapping_sub(placement.bias)),
             None => (self.module(Path::new("[no module]")), address),
-        };
+        }
+    }
+
+    pub fn at(&mut self, layout: &Layout, address: u64) -> SiteId {
+        let (module, address) = self.locate(layout, address);
         let file = &self.files[module];
         let original = file.origins.as_ref().map_or(Some(address), |origins| origins.original(address));
         let (offset, in_runtime) = (original.unwrap_or(address), original.is_none());

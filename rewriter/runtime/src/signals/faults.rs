@@ -3,13 +3,14 @@
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::access_decoder::Access;
 use super::context::{Context, ERROR, FAULT_ADDRESS, Info, RIP};
 use super::resumption::Watch;
-use super::{delivery, holding, plain_store};
+use super::{delivery, holding, plain_store, undo};
 use crate::probe::{self, through_kernel};
 use crate::stop::stop;
 use crate::sys::{self, SIGBUS, SIGSEGV, SIGTRAP, symbol};
-use crate::{layout, modules, regions, syscalls};
+use crate::{layout, modules, regions, shadows, syscalls};
 
 const SEGV_MAPERR: i32 = 1;
 const SEGV_ACCERR: i32 = 2;
@@ -31,17 +32,21 @@ pub fn stop_if_denied_execution() {
 }
 
 pub fn on_fault(info: &mut Info, context: &mut Context) {
-    let written = (info.signal() == SIGSEGV && context.registers[ERROR] & 2 != 0).then_some(info.address);
+    let (faulted_on, is_write) =
+        (info.address, info.signal() == SIGSEGV && context.registers[ERROR] & 2 != 0);
     let is_own = match info.signal() {
         SIGTRAP => follow_trap(context),
         _ if holding::is_in_runtime(context) => recover(info, context),
+        SIGSEGV | SIGBUS if undo::skip_probe(context) => true,
         SIGSEGV => handle_access(info, context),
         _ => false,
     };
     if is_own {
         return holding::advance(context);
     }
-    let watch = written.and_then(|raw| Watch::of_store(info.address, raw != info.address));
+    let is_on_data = matches!(info.signal(), SIGSEGV | SIGBUS) && layout::covers(faulted_on, 1);
+    let is_undone = is_on_data && undo::take_back_mask(context).is_some();
+    let watch = is_write.then(|| Watch::of_store(info.address, is_undone || !is_on_data)).flatten();
     if holding::is_holding() {
         // That signal came first. The instruction is run again when its handler returns.
         context.registers[RIP] -= u64::from(info.signal() == SIGTRAP);
@@ -100,15 +105,18 @@ fn handle_access(info: &mut Info, context: &mut Context) -> bool {
         return false;
     };
     regions::with(|regions| {
-        let growth = regions.stack_above(address).filter(|_| through_kernel::is_readable(address));
-        if let Some(growth) = growth {
-            regions.add(&growth.pages(), growth.kind);
+        if regions.stack_above(address).is_some() && through_kernel::is_readable(address) {
+            regions.grow_stack_to(address);
         }
         let outcome = match regions.kind_at(address) {
-            Some(kind) if kind.is_writable() && !kind.has_masks => plain_store::make_public(context, regions),
             // A stack has grown, or another thread has just made the page writable.
-            Some(kind) if kind.is_writable() => Ok(()),
-            _ => Err(address),
+            Some(kind) if kind.is_writable() && shadows::settle(regions, info.address) => Ok(()),
+            Some(kind) if kind.is_writable() => plain_store::make_public(context, regions),
+            // The mask's store may have begun in a page that it could write.
+            _ => Err(Access::decode(pc, context)
+                .map(|store| store.address)
+                .filter(|&start| (sys::page_down(address)..address).contains(&start))
+                .unwrap_or(address)),
         };
         let Err(address) = outcome else { return true };
         *info = match regions.kind_at(address) {

@@ -2,6 +2,7 @@
 //! the faults that it caused. For any other signal it does what the kernel would have done for the original,
 //! at a place where data and masks agree.
 
+mod access_decoder;
 mod actions;
 mod alternate_stack;
 mod blocking;
@@ -11,7 +12,7 @@ mod faults;
 mod holding;
 mod plain_store;
 mod resumption;
-mod store_decoder;
+mod undo;
 
 use core::cell::Cell;
 
@@ -48,6 +49,8 @@ pub struct State {
     alternate_stack: Cell<alternate_stack::Stack>,
     held: Cell<Option<holding::Held>>,
     parked: blocking::Parked,
+    /// The lowest address of the kernel's signal frames that are still on the runtime's stack.
+    stale_frame: Cell<Option<u64>>,
     shelf: resumption::Shelf,
 }
 
@@ -60,6 +63,7 @@ impl State {
             alternate_stack: Cell::new(alternate_stack::Stack::DISABLED),
             held: Cell::new(None),
             parked: blocking::Parked::default(),
+            stale_frame: Cell::new(None),
             shelf: resumption::Shelf::new(),
         }
     }
@@ -99,6 +103,17 @@ pub fn note_fork() {
     blocking::note_threads(false);
 }
 
+/// The kernel saves the registers without masks when it reports a signal, and needs them until it resumes
+/// the program. So they are wiped at the next request.
+pub fn wipe_stale_frame() {
+    if let Some(start) = state().stale_frame.take() {
+        for at in (start..thread::current().signal_stack().end).step_by(8) {
+            // SAFETY: no handler is running, so nothing uses the stack for signals.
+            unsafe { crate::raw::poke(at, 0u64) };
+        }
+    }
+}
+
 core::arch::global_asm!(
     ".globl tacit_sigreturn; .hidden tacit_sigreturn",
     "tacit_sigreturn: mov eax, 15; syscall",
@@ -107,6 +122,10 @@ core::arch::global_asm!(
 /// Runs with all signals blocked. The program goes on from `context`, as this leaves it.
 extern "C" fn on_signal(_: u32, info: &mut Info, context: &mut Context) {
     const TRAP_TRACE: i32 = 2;
+    let frame = sys::address_of(context);
+    if thread::current().signal_stack().contains(&frame) {
+        state().stale_frame.set(Some(state().stale_frame.get().map_or(frame, |earlier| earlier.min(frame))));
+    }
     if info.signal() == SIGTRAP && matches!(info.code, TRAP_TRACE | tacit_abi::TRACER_STEP) {
         holding::on_step(context);
     } else if FAULTS & bit(info.signal()) != 0 && info.code > 0 {

@@ -4,7 +4,7 @@ use super::Arguments;
 use super::mappings::{done_before_failure, pages};
 use crate::regions::{self, Kind, Region, Regions};
 use crate::sys::{self, PAGE, failed, nr};
-use crate::{layout, limits};
+use crate::{layout, shadows};
 
 const DONTNEED: u64 = 4;
 const FREE: u64 = 8;
@@ -60,18 +60,15 @@ fn follow(regions: &mut Regions, region: Region, advice: u64) {
     let kind = match advice {
         DONTFORK | DOFORK => Kind { is_left_out_of_fork: advice == DONTFORK, ..region.kind },
         WIPEONFORK | KEEPONFORK => Kind { is_wiped_on_fork: advice == WIPEONFORK, ..region.kind },
-        _ => return drop_masks(region, if advice == REMOVE { REMOVE } else { DONTNEED }),
+        _ => return drop_masks(regions, region, if advice == REMOVE { REMOVE } else { DONTNEED }),
     };
     regions.record(&region.pages(), Some(kind));
 }
 
-fn drop_masks(region: Region, advice: u64) {
-    if region.kind.has_masks {
-        for shadow in layout::shadows_of(region.start) {
-            if failed(sys::call(nr::MADVISE, [shadow, region.len(), advice])) {
-                limits::stop_at_shortage();
-            }
-        }
+fn drop_masks(regions: &Regions, region: Region, advice: u64) {
+    // Shared memory keeps its contents when its pages are only dropped.
+    if region.kind.has_masks && (advice == REMOVE || !region.kind.is_shared) {
+        shadows::discard(regions, &region.pages(), advice);
     }
 }
 
@@ -81,7 +78,7 @@ pub fn follow_fork(regions: &mut Regions) {
         if region.kind.is_left_out_of_fork {
             regions.remove(&region.pages());
         } else if region.kind.is_wiped_on_fork {
-            drop_masks(region, DONTNEED);
+            drop_masks(regions, region, DONTNEED);
         }
     });
 }

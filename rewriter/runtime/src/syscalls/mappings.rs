@@ -115,7 +115,7 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
     if protection & PROT_EXEC != 0 {
         arguments[2] = protection & !PROT_EXEC | PROT_READ;
     }
-    let kind = Kind {
+    let mut kind = Kind {
         has_masks: !is_file || (!is_shared && protection & PROT_WRITE != 0 && is_zero_device(fd)),
         is_shared,
         is_stack: flags & sys::MAP_GROWSDOWN != 0,
@@ -123,8 +123,6 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
     };
     if is_shared && kind.has_masks {
         company::expect();
-    } else if is_shared && kind.is_writable() {
-        company::stop_widening();
     }
     let replaced = if flags & MAP_FIXED != 0 { fixed } else { 0..0 };
     regions::with(|regions| {
@@ -132,6 +130,11 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
         if !limits::allow(regions, len, kind, &replaced) {
             return sys::ENOMEM;
         }
+        let is_anywhere = arguments[0] == 0 && !is_fixed && flags & MAP_32BIT == 0;
+        let room = (is_anywhere && (is_shared || kind.forbids_masks()))
+            .then(|| company::room_in_zone(regions, len, page_size(flags)))
+            .flatten();
+        arguments[0] = room.unwrap_or(arguments[0]);
         let start = sys::call(nr::MMAP, arguments);
         if start == sys::ENOMEM && len > LARGEST_CERTAIN && protection & PROT_WRITE == 0 {
             stop!(
@@ -143,6 +146,8 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
             return refused(start);
         }
         require_masks(start, len);
+        // Anywhere else, it could get neighbours at any time.
+        kind.has_masks &= !is_shared || room == Some(start);
         regions.add(&(start..start + len), kind);
         if !locking::lock_if_asked(&(start..start + len)) {
             unmap(regions, &(start..start + len));
@@ -161,7 +166,7 @@ fn map_module(arguments: Arguments, len: u64, file: &RewrittenFile) -> u64 {
         }
         require_masks(start, len);
         regions.add(&(start..start + len), Kind::segment(arguments[2]));
-        file.activate(start - file.header.start);
+        file.activate(regions, start - file.header.start);
         start
     })
 }
@@ -174,7 +179,7 @@ fn map_segment(arguments: Arguments, pages: &Range<u64>) -> u64 {
         if failed(start) {
             return refused(start);
         }
-        regions.add_segment(pages, protection);
+        regions.add_with_masks(pages, Kind::segment(protection));
         if flags & MAP_ANONYMOUS == 0 && protection & PROT_EXEC == 0 && !modules::is_addition(start) {
             layout::expect_reads(pages.start, pages.end);
         }
@@ -273,6 +278,7 @@ pub fn brk(wanted: u64) -> u64 {
 pub fn shmat(arguments: Arguments) -> u64 {
     const IPC_STAT: u64 = 2;
     const SHM_RDONLY: u64 = 0o1_0000;
+    const SHM_REMAP: u64 = 0o4_0000;
     const SHM_EXEC: u64 = 0o10_0000;
     let [segment, address, flags, ..] = arguments;
     if flags & SHM_EXEC != 0 {
@@ -290,12 +296,15 @@ pub fn shmat(arguments: Arguments) -> u64 {
     }
     let protection = if flags & SHM_RDONLY != 0 { PROT_READ } else { sys::READ_WRITE };
     let kind = Kind { has_masks: false, is_shared: true, ..Kind::private(protection) };
-    company::stop_widening();
     regions::with(|regions| {
         if !limits::allow(regions, len, kind, &(0..0)) {
             return sys::ENOMEM;
         }
-        let start = sys::call(nr::SHMAT, arguments);
+        let room =
+            (address == 0 && flags & SHM_REMAP == 0).then(|| company::room_in_zone(regions, len, PAGE));
+        let in_zone =
+            room.flatten().and_then(|room| sys::checked(sys::call(nr::SHMAT, [segment, room, flags])));
+        let start = in_zone.unwrap_or_else(|| sys::call(nr::SHMAT, arguments));
         if !failed(start) {
             require_masks(start, len);
             regions.add(&(start..start + len), Kind { attached_at: start / PAGE, ..kind });

@@ -145,7 +145,14 @@ impl Transfer<'_> {
     }
 
     /// The kernel has filled `len` bytes of the pieces in the program's `array`. `given` is the copy it had.
-    pub(super) fn scattered(&self, array: u64, given: u64, count: u64, mut len: u64) {
+    pub(super) fn scattered(
+        &self,
+        array: u64,
+        given: u64,
+        count: u64,
+        mut len: u64,
+        visit: &impl Fn(u64, u64),
+    ) {
         for index in 0..count.min(MOST_PIECES) {
             // Input may have overwritten the program's array, but where it went in place, the copy says where.
             let at = PIECE_BYTES * index;
@@ -153,19 +160,32 @@ impl Transfer<'_> {
             let copied = || unsafe { peek(given + at) };
             let piece = if self.is_vague { masks::read(array + at).ok() } else { Some(copied()) };
             let Some([start, room]): Option<[u64; 2]> = piece.filter(|_| len > 0) else { return };
-            self.arrived(start, room.min(len));
+            visit(start, room.min(len));
             len -= room.min(len);
         }
     }
 
     /// The kernel has filled one message with `len` bytes, or as many as `batch` says with their own lengths.
-    pub(super) fn received(&self, start: u64, given: u64, batch: Option<u64>, len: u64) {
+    pub(super) fn received(
+        &self,
+        start: u64,
+        given: u64,
+        batch: Option<u64>,
+        len: u64,
+        visit: &impl Fn(u64, u64),
+    ) {
         for (at, copy) in messages(start, messages_len(batch)).zip(messages(given, messages_len(batch))) {
             // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
             let len = if batch.is_some() { unsafe { peek::<u32>(copy + MESSAGE_BYTES) }.into() } else { len };
             // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
             let (own, kernels) = (masks::read::<Message>(at), unsafe { peek::<Message>(copy) });
-            self.scattered(own.map_or(0, |message| message.pieces), kernels.pieces, kernels.piece_count, len);
+            self.scattered(
+                own.map_or(0, |message| message.pieces),
+                kernels.pieces,
+                kernels.piece_count,
+                len,
+                visit,
+            );
         }
     }
 }

@@ -65,7 +65,7 @@ pub fn clone(arguments: Arguments, frame: &Frame) -> u64 {
         masks::unmask(child_id, 4);
     }
     if flags & (CLONE_VM | CLONE_VFORK) == CLONE_VM {
-        company::expect();
+        company::expect_thread();
     }
     if flags & CLONE_SETTLS != 0 {
         clear_header(header);
@@ -104,6 +104,7 @@ impl Child {
         }
         // No other thread may be half-way through a change that the child would inherit.
         regions::with(|regions| {
+            regions.entangle(&(0..u64::MAX));
             let result = sys::call(nr::CLONE, [flags, 0, parent_id, child_id, header]);
             if result == 0 {
                 thread::reseed();

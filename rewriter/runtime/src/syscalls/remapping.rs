@@ -2,13 +2,13 @@
 
 use super::Arguments;
 use super::mappings::{pages, refused, require_masks, stop_at_constants};
-use crate::raw::{peek, poke};
-use crate::regions::{self, Kind, Region, Regions};
+use crate::regions;
 use crate::stop::stop;
-use crate::sys::{self, MAP_PRIVATE, MREMAP_TO_FIXED, failed, nr, page_up};
-use crate::{layout, limits, probe};
+use crate::sys::{self, MREMAP_TO_FIXED, failed, nr, page_up};
+use crate::{company, layout, limits, shadows};
 
 pub fn mremap(mut arguments: Arguments) -> u64 {
+    const MREMAP_MAYMOVE: u64 = 1;
     const MREMAP_FIXED: u64 = 2;
     const MREMAP_DONTUNMAP: u64 = 4;
     let [start, old_len, new_len, flags, target, _] = arguments;
@@ -33,11 +33,23 @@ pub fn mremap(mut arguments: Arguments) -> u64 {
     regions::with(|regions| {
         stop_at_constants(regions, &old);
         stop_at_constants(regions, &replaced);
+        if new_len > old_len || flags & !MREMAP_MAYMOVE != 0 {
+            regions.change_within(&(start..start + kept.max(1)), |regions, part| {
+                regions.give_up_shared_masks(part.start)
+            });
+        }
         // What is added goes on from the last page that is kept.
         let kind = regions.kind_at(start + kept.saturating_sub(1));
         let growth = if leaves_old { new_len } else { new_len - kept };
         if kind.is_some_and(|kind| growth != 0 && !limits::allow(regions, growth, kind, &replaced)) {
             return sys::ENOMEM;
+        }
+        if flags == MREMAP_MAYMOVE
+            && growth != 0
+            && kind.is_some_and(|kind| kind.is_shared || kind.forbids_masks())
+            && let Some(room) = company::room_in_zone(regions, new_len, sys::PAGE)
+        {
+            (arguments[3], arguments[4]) = (MREMAP_TO_FIXED, room);
         }
         let new = sys::call(nr::MREMAP, arguments);
         if failed(new) {
@@ -48,12 +60,8 @@ pub fn mremap(mut arguments: Arguments) -> u64 {
         require_masks(new, new_len);
         if new == start {
             regions.remove(&(start + kept..old.end));
-            let added = Region { start: old.end, end: start + new_len, kind };
-            if kind.has_masks && kind.is_shared && added.start < added.end {
-                extend_shared_masks(added);
-                record_with_masks(regions, added);
-            } else if added.start < added.end {
-                regions.add(&added.pages(), kind);
+            if growth != 0 {
+                regions.add(&(old.end..start + new_len), kind);
             }
             return new;
         }
@@ -62,11 +70,10 @@ pub fn mremap(mut arguments: Arguments) -> u64 {
         regions.change_within(&(start..start + kept.max(1)), |regions, part| {
             let to = new + (part.start - start);
             let end = if part.end >= start + kept { new + new_len } else { to + part.len() };
-            let moved = Region { start: to, end, kind: part.kind };
+            regions.add(&(to..end), part.kind);
             if part.kind.has_masks {
-                move_masks(part, moved);
+                shadows::transfer(regions, &part.pages(), &(to..end), part.kind);
             }
-            record_with_masks(regions, moved);
             if leaves_old && !part.kind.is_shared {
                 regions.add(&part.pages(), part.kind);
             }
@@ -76,54 +83,4 @@ pub fn mremap(mut arguments: Arguments) -> u64 {
         }
         new
     })
-}
-
-/// Records a region whose masks are in place. Shared memory may be mapped beyond its end, where every access
-/// faults. Its masks end at the same place, and must not fault first.
-fn record_with_masks(regions: &mut Regions, region: Region) {
-    regions.record(&region.pages(), Some(region.kind));
-    if region.kind.is_shared && region.kind.has_masks {
-        let (mut backed, mut beyond) = (region.start, region.end);
-        while backed < beyond {
-            let middle = sys::page_down(backed.midpoint(beyond));
-            if probe::has_shared_masks(middle) { backed = middle + sys::PAGE } else { beyond = middle }
-        }
-        regions.add(&(beyond..region.end), Kind { has_masks: false, ..region.kind });
-    }
-}
-
-/// Shared memory that grows again shows what it held before, so its masks must too.
-fn extend_shared_masks(added: Region) {
-    for shadow in layout::shadows_of(added.start) {
-        if failed(sys::call(nr::MUNMAP, [shadow, added.len()]))
-            || failed(sys::call(nr::MREMAP, [shadow - sys::PAGE, sys::PAGE, sys::PAGE + added.len(), 0]))
-        {
-            limits::stop_at_shortage();
-        }
-    }
-}
-
-/// Shared masks are mapped a second time. Private ones leave a hole, which the caller must fill.
-fn move_masks(old: Region, new: Region) {
-    let taken = if old.kind.is_shared { 0 } else { old.len() };
-    for (from, to) in layout::shadows_of(old.start).zip(layout::shadows_of(new.start)) {
-        if !failed(sys::call(nr::MREMAP, [from, taken, new.len(), MREMAP_TO_FIXED, to])) {
-            continue;
-        }
-        if old.kind.is_shared {
-            limits::stop_at_shortage();
-        }
-        // The masks lie in several mappings, and the failed call may have removed the destination.
-        layout::map_shadow(to, new.len(), sys::READ_WRITE, MAP_PRIVATE);
-        for offset in (0..taken).step_by(8) {
-            // SAFETY: these are pages of masks, which are never borrowed.
-            if let word @ 1.. = unsafe { peek::<u64>(from + offset) } {
-                // SAFETY: these are pages of masks, which are never borrowed.
-                unsafe { poke(to + offset, word) };
-            }
-        }
-    }
-    if !old.kind.is_writable() {
-        layout::protect(&new.pages(), sys::PROT_READ);
-    }
 }

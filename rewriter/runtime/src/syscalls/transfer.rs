@@ -4,6 +4,8 @@
 //! cleared afterwards. That needs to know exactly which bytes it wrote. Where that is not known, it works
 //! on a decoded copy, whose changes are passed on.
 
+use core::ops::Range;
+
 use tacit_platform::calls::{Effect, Len};
 
 use super::buffers::{Buffers, Copied, outside_masks};
@@ -228,53 +230,77 @@ impl<'a> Transfer<'a> {
             for &effect in self.effects.iter().filter(|effect| self.arguments[effect.argument()] != 0) {
                 self.finish(effect, result);
             }
+            // Buffers may overlap, so none gets a mask until all have lost their old ones.
+            if self.masks_input() {
+                for &effect in self.effects.iter().filter(|effect| self.arguments[effect.argument()] != 0) {
+                    self.each_input(effect, result, |start, len| self.mask_input(start, len));
+                }
+            }
         }
         self.buffers.wipe();
         result
     }
 
+    /// How many bytes of a buffer the call's result counts.
+    fn filled(&self, len: Len, result: u64) -> u64 {
+        let size = if let Len::Count(_, size) = len { size.into() } else { 1 };
+        result.saturating_mul(size).min(measure(len, &self.arguments))
+    }
+
+    /// Calls `visit` with the start and length of each part of the program's memory where the kernel has put input.
+    fn each_input(&self, effect: Effect, result: u64, visit: impl Fn(u64, u64)) {
+        let index = effect.argument();
+        let (start, given) = (self.arguments[index], self.kernel[index]);
+        let visit = |start: u64, len: u64| {
+            if len != 0 && outside_masks(start) == start {
+                visit(start, len);
+            }
+        };
+        match effect {
+            Effect::Delivers(_, len) => visit(start, self.filled(len, result)),
+            Effect::Scatters(_) => self.scattered(start, given, self.arguments[index + 1], result, &visit),
+            Effect::Receives(_) => self.received(start, given, None, result, &visit),
+            Effect::ReceivesBatch(_) => self.received(start, given, Some(result), 0, &visit),
+            _ => {}
+        }
+    }
+
     fn finish(&self, effect: Effect, result: u64) {
         let index = effect.argument();
         let (start, given) = (self.arguments[index], self.kernel[index]);
-        let filled = |len: Len| {
-            let size = if let Len::Count(_, size) = len { size.into() } else { 1 };
-            result.saturating_mul(size).min(measure(len, &self.arguments))
-        };
+        if !self.is_vague {
+            self.each_input(effect, result, masks::clear);
+        }
         match effect {
-            Effect::Delivers(_, len) => self.arrived(start, filled(len)),
-            Effect::Scatters(_) => self.scattered(start, given, self.arguments[index + 1], result),
-            Effect::Receives(_) => self.received(start, given, None, result),
-            Effect::ReceivesBatch(_) => self.received(start, given, Some(result), 0),
             _ if self.is_vague || outside_masks(start) != start => {}
             Effect::Writes(_, len) if given != start => {
                 masks::encode_from(start, given, measure(len, &self.arguments))
             }
             Effect::Writes(_, len) => masks::clear(start, measure(len, &self.arguments)),
-            Effect::Fills(_, len) => masks::clear(start, filled(len)),
+            Effect::Fills(_, len) => masks::clear(start, self.filled(len, result)),
             Effect::ListsFolder(_) => clear_entries(start, result),
             _ => {}
         }
     }
 
-    /// The kernel says that it has put input here.
-    pub fn arrived(&self, start: u64, len: u64) {
-        if len == 0 || outside_masks(start) != start {
-            return;
-        }
-        if !self.is_vague {
-            masks::clear(start, len);
-        }
+    fn masks_input(&self) -> bool {
         let secret_calls = modules::program().1.secret_syscalls;
-        if secret_calls.get(self.number as usize / 64).is_some_and(|bits| bits >> (self.number % 64) & 1 != 0)
-        {
+        secret_calls.get(self.number as usize / 64).is_some_and(|bits| bits >> (self.number % 64) & 1 != 0)
+    }
+
+    fn mask_input(&self, start: u64, len: u64) {
+        let mut rest = start..start.saturating_add(len);
+        let next_part = |rest: &Range<u64>| {
             regions::with(|regions| {
-                if let Some(growth) = regions.stack_above(start).filter(|_| !self.is_vague) {
-                    regions.add(&growth.pages(), growth.kind);
+                if !self.is_vague {
+                    regions.grow_stack_to(start);
                 }
-                let range = start..start.saturating_add(len);
-                let maskable = regions.within(&range).filter(|it| it.kind.has_masks && it.kind.is_writable());
-                maskable.for_each(|region| masks::refresh(region.start, region.len()));
-            });
+                regions.within(rest).find(|it| it.kind.has_masks && it.kind.is_writable())
+            })
+        };
+        while let Some(part) = next_part(&rest) {
+            masks::refresh(part.start, part.len());
+            rest.start = part.end;
         }
     }
 }

@@ -77,8 +77,14 @@ impl Memory {
         MemoryOperand::new(self.base, self.index, self.scale, self.displacement, size, false, self.segment)
     }
 
+    /// Where this operand's mask is.
+    pub fn behind_gs(self) -> Self {
+        let displacement = self.displacement.wrapping_add(tacit_abi::masks::DISPLACEMENT);
+        Self { segment: Register::GS, displacement, ..self }
+    }
+
     pub fn mask(self) -> MemoryOperand {
-        Self { segment: Register::GS, ..self }.data()
+        self.behind_gs().data()
     }
 }
 

@@ -1,16 +1,16 @@
 //! Loads and stores of one register, of which every template is made.
 //!
-//! A secret store writes its mask first: see the runtime's `layout` and `plain_store`, which also
-//! rely on the shapes used here. A load reads its data first, so that any fault comes before it has a mask,
-//! which the fault's handler might change.
+//! A secret store writes its mask first: see the runtime's `plain_store` and `undo`, which rely on the shapes
+//! used here. A load reads its data first, so that any fault comes before it has a mask, which the fault's
+//! handler might change.
 
 use iced_x86::{Code, Register};
-use tacit_abi::tls;
+use tacit_abi::masks;
+use tacit_elf::PAGE;
 
 use super::{BySize, Freshness, Level, Masker, words};
 use crate::facts::{Gpr, Vector};
-use crate::lower::assembler::{Memory, Target, emit};
-use tacit_elf::PAGE;
+use crate::lower::assembler::{Label, Memory, Target, emit};
 
 pub fn vector_load(bytes: usize) -> Code {
     match bytes {
@@ -131,26 +131,55 @@ impl Masker<'_> {
     }
 
     pub(super) fn store_gpr(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
+        let plain = |masker: &mut Self| {
+            emit!(masker.asm, BySize::STORE.of(bytes), to.data(), value.register.sized(bytes))
+        };
+        let fresh = |masker: &mut Self| {
+            masker.briefly(|masker| match bytes {
+                1 | 2 => masker.with_flags_saved(|masker| masker.store_short(to, value, bytes)),
+                _ => {
+                    masker.prepare_slivers(to, bytes);
+                    masker.store_word(to, value, bytes);
+                }
+            });
+            masker.mark_masked(to, bytes);
+        };
+        let keeping = |masker: &mut Self| {
+            masker.briefly(|masker| match bytes < 4 || !masker.flags_matter {
+                true => masker.with_flags_saved(|masker| {
+                    let mask = masker.kept_mask_in_gpr(to, bytes);
+                    masker.store_consuming(to, value.register, mask, bytes);
+                }),
+                false => masker.store_word(to, value, bytes),
+            });
+            masker.mark_masked(to, bytes);
+        };
         self.briefly(|masker| {
             masker.pin(value.register);
-            match (masker.action.freshness, bytes) {
-                _ if masker.stores_plainly() => {
-                    emit!(masker.asm, BySize::STORE.of(bytes), to.data(), value.register.sized(bytes));
-                    masker.mark_public(to, bytes);
-                }
-                (Freshness::Public, _) if bytes < 4 || !masker.flags_matter => {
-                    masker.with_flags_saved(|masker| {
-                        let mask = masker.kept_mask_in_gpr(to, bytes);
-                        masker.store_consuming(to, value.register, mask, bytes);
-                    });
-                }
-                (_, 1 | 2) => masker.with_flags_saved(|masker| masker.store_short(to, value, bytes)),
-                _ => masker.store_word(to, value, bytes),
+            masker.store(to, bytes, fresh, keeping, plain);
+        });
+    }
+
+    /// Chooses among three ways to store: under a fresh mask, under the one that a public store gives, and with none.
+    fn store(
+        &mut self,
+        to: Memory,
+        bytes: usize,
+        fresh: impl FnOnce(&mut Self),
+        keeping: impl FnOnce(&mut Self),
+        plain: impl FnOnce(&mut Self),
+    ) {
+        let has_choice = self.action.freshness != Freshness::Public;
+        self.by_freshness(to, fresh, |masker| {
+            if masker.stores_plainly() {
+                plain(masker);
+                masker.mark_public(to, bytes);
+            } else if has_choice {
+                masker.if_masked(to, bytes, keeping, plain);
+            } else {
+                keeping(masker);
             }
         });
-        if !self.stores_plainly() {
-            self.mark_masked(to, bytes);
-        }
     }
 
     fn store_word(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
@@ -173,73 +202,114 @@ impl Masker<'_> {
             emit!(self.asm, BySize::LOAD.of(bytes), masked.sized(bytes), source);
         }
         emit!(self.asm, xor, masked.sized(bytes), mask.sized(bytes));
-        emit!(self.asm, store, to.mask(), mask.sized(bytes));
+        self.replace_mask(to, bytes, store, mask.sized(bytes));
         emit!(self.asm, store, to.data(), masked.sized(bytes));
     }
 
+    /// Stores a mask ahead of its data. The old one goes to a register that only the runtime reads, if the data's
+    /// store faults. A slot of the stack needs none, as it holds nothing until it has been written.
+    fn replace_mask(&mut self, of: Memory, bytes: usize, store: Code, mask: Register) {
+        if of.base != Register::RSP && !self.action.is_private {
+            let old = self.briefly(Self::vector).sized(bytes);
+            emit!(self.asm, low_load(bytes), old, of.mask());
+        }
+        emit!(self.asm, store, of.mask(), mask);
+    }
+
+    /// Goes to `otherwise` unless the first and the last of these bytes can be written. Changes the flags.
+    pub(super) fn require_writable(&mut self, place: Memory, bytes: usize, otherwise: Label) {
+        for byte in [place, place.plus(bytes - 1)] {
+            self.asm.bytes(&masks::PROBE);
+            emit!(self.asm, Code::Or_rm8_imm8, byte.data(), 0);
+            self.asm.branch(Code::Jo_rel32_64, Target::Label(otherwise));
+        }
+    }
+
     fn store_consuming(&mut self, to: Memory, value: Gpr, mask: Gpr, bytes: usize) {
-        emit!(self.asm, BySize::STORE.of(bytes), to.mask(), mask.sized(bytes));
+        self.replace_mask(to, bytes, BySize::STORE.of(bytes), mask.sized(bytes));
         emit!(self.asm, BySize::XOR.of(bytes.max(4)), mask.sized(bytes.max(4)), value.sized(bytes.max(4)));
         emit!(self.asm, BySize::STORE.of(bytes), to.data(), mask.sized(bytes));
         self.forget_mask_in(mask);
     }
 
-    /// A store of 4 to 32 bytes under `mask_for`. Changes no flag.
+    /// A store of 4 to 32 bytes. Changes no flag.
     pub(super) fn store_vector(&mut self, to: Memory, value: Value<Vector>, bytes: usize) {
+        let plain = |masker: &mut Self| {
+            emit!(masker.asm, vector_store(bytes), to.data(), value.register.sized(bytes))
+        };
+        let under_mask = |masker: &mut Self| {
+            masker.briefly(|masker| {
+                let mask = masker.mask_for(to, bytes);
+                let masked = if value.is_spare { value.register } else { masker.vector() };
+                masker.store_masked(to, value.register, masked, mask, bytes);
+            });
+            masker.mark_masked(to, bytes);
+        };
+        let fresh = |masker: &mut Self| {
+            masker.prepare_slivers(to, bytes);
+            under_mask(masker);
+        };
         self.briefly(|masker| {
             masker.pin(value.register);
-            let mask = masker.mask_for(to, bytes);
-            let masked = if value.is_spare { value.register } else { masker.vector() };
-            masker.store_masked(to, value.register, masked, mask, bytes);
+            masker.store(to, bytes, fresh, under_mask, plain);
         });
-        self.mark_masked(to, bytes);
     }
 
     fn store_masked(&mut self, to: Memory, value: Vector, masked: Vector, mask: Vector, bytes: usize) {
         emit!(self.asm, vector_xor(bytes), masked.sized(bytes), value.sized(bytes), mask.sized(bytes));
-        emit!(self.asm, vector_store(bytes), to.mask(), mask.sized(bytes));
+        self.replace_mask(to, bytes, vector_store(bytes), mask.sized(bytes));
         emit!(self.asm, vector_store(bytes), to.data(), masked.sized(bytes));
     }
 
     /// A secret store of one or two bytes. So few mask bits repeat often, so each byte re-masks
     /// the aligned word around it, unless another thread could be using that word.
-    fn store_short(&mut self, to: Memory, Value { register: value, is_spare }: Value<Gpr>, bytes: usize) {
+    fn store_short(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
         let mask = self.unshared_mask();
-        let narrow = |masker: &mut Self, copy: Gpr| {
-            emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, copy.dword(), mask.xmm());
-            if let Some(gate) = masker.gate() {
-                let kept = masker.kept_mask_in_gpr(to, bytes).dword();
-                emit!(masker.asm, Code::Xor_r32_rm32, copy.dword(), kept);
-                emit!(masker.asm, Code::And_r32_rm32, copy.dword(), gate.data());
-                emit!(masker.asm, Code::Xor_r32_rm32, copy.dword(), kept);
-            }
-            masker.store_consuming(to, value, copy, bytes);
-        };
         let other = self.gpr();
+        let narrow = |masker: &mut Self| {
+            emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, other.dword(), mask.xmm());
+            masker.store_consuming(to, value.register, other, bytes);
+        };
         if self.options.level != Level::Enhanced {
-            return narrow(self, other);
+            return narrow(self);
         }
         let word = self.gpr();
-        let change = if is_spare && bytes == 1 && !to.uses(value) { value } else { self.gpr() };
-        let (shared, done) = (self.asm.new_label(), self.asm.new_label());
-        if !self.action.is_private {
-            // No store widens once there is company, so that gate needs no test of its own.
-            let gate = self.gate().filter(|&gate| gate != Memory::thread(tls::SOLO));
-            for gate in gate.into_iter().chain([Memory::thread(tls::WIDENS)]) {
-                emit!(self.asm, Code::Cmp_rm8_imm8, gate.data(), 0);
-                self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
+        let change = if value.is_spare && bytes == 1 && !to.uses(value.register) {
+            value.register
+        } else {
+            self.gpr()
+        };
+        let widened =
+            |masker: &mut Self| masker.store_widened(to, value.register, bytes, mask, [word, change, other]);
+        self.unless_alone(to, narrow, |masker| {
+            if bytes == 1 || masker.action.is_private {
+                return widened(masker);
             }
-            if bytes == 2 {
-                // Across two pages, the second byte could fault once the first has been written.
-                emit!(self.asm, Code::Lea_r64_m, word.full(), to.plus(1).data());
-                emit!(self.asm, Code::Test_rm32_imm32, word.dword(), PAGE as i32 - 1);
-                self.asm.branch(Code::Je_rel32_64, Target::Label(shared));
-            }
-            self.out_of_line(shared, |masker| {
-                masker.isolated(|masker| narrow(masker, other));
-                masker.asm.jump(Target::Label(done));
+            // Across two pages, the second byte could fault once the first has been written.
+            emit!(masker.asm, Code::Lea_r64_m, word.full(), to.plus(1).data());
+            emit!(masker.asm, Code::Test_rm32_imm32, word.dword(), PAGE as i32 - 1);
+            let [writable, unwritable] = [(); 2].map(|()| masker.asm.new_label());
+            let across = |masker: &mut Self| {
+                masker.require_writable(to, bytes, unwritable);
+                masker.asm.jump(Target::Label(writable));
+                masker.asm.bind(unwritable);
+                narrow(masker);
+            };
+            masker.fork(Code::Je_rel32_64, across, |masker| {
+                masker.asm.bind(writable);
+                widened(masker);
             });
-        }
+        });
+    }
+
+    fn store_widened(
+        &mut self,
+        to: Memory,
+        value: Gpr,
+        bytes: usize,
+        mask: Vector,
+        [word, change, other]: [Gpr; 3],
+    ) {
         let (asm, at) = (&mut self.asm, Memory::at(word.full(), 0));
         for byte in 0..bytes {
             emit!(asm, Code::Lea_r64_m, word.full(), to.plus(byte).data());
@@ -269,6 +339,5 @@ impl Masker<'_> {
             emit!(asm, Code::Xor_rm32_r32, at.mask(), other.dword());
             emit!(asm, Code::Xor_rm32_r32, at.data(), change.dword());
         }
-        asm.bind(done);
     }
 }

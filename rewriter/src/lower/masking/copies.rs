@@ -1,15 +1,21 @@
-//! The start of `memcpy` and its kin, which looks at the source's masks. The plan's `copies` says why.
+//! The start of `memcpy` and its kin, or of a `rep movs`, which looks at the source's masks. The plan's `copies` says why.
 
-use iced_x86::{Code, Register};
+use iced_x86::{Code, Instruction, Register};
 use tacit_abi::tls;
 
 use super::Masker;
+use crate::facts::{Gpr, Registers};
 use crate::lower::assembler::{Memory, Target, emit};
 
 impl Masker<'_> {
     /// Sets `tls::COPIES_SECRET` from the masks of the words that hold the source.
-    pub(super) fn inspect_source(&mut self) {
+    pub(super) fn inspect_source(&mut self, first: &Instruction) {
+        let (count, element_bytes) = match first.is_string_instruction() {
+            true => (Register::RCX, first.memory_size().size() as u32),
+            false => (Register::RDX, 1),
+        };
         self.isolated(|masker| {
+            masker.pin(Registers::from(Gpr::RSI) | Gpr::of(count));
             masker.with_flags_saved(|masker| {
                 let (word, end) = (masker.gpr().full(), masker.gpr().full());
                 if masker.keeps_secrecy() {
@@ -19,13 +25,13 @@ impl Masker<'_> {
                 let (asm, verdict) = (&mut masker.asm, Memory::thread(tls::COPIES_SECRET).data());
                 let (public, done) = (asm.new_label(), asm.new_label());
                 // An empty copy may be given any pointer.
-                emit!(asm, Code::Test_rm64_r64, Register::RDX, Register::RDX);
+                emit!(asm, Code::Test_rm64_r64, count, count);
                 asm.branch(Code::Je_rel32_64, Target::Label(public));
                 emit!(
                     asm,
                     Code::Lea_r64_m,
                     end,
-                    Memory::at(Register::RSI, 0).indexed(Register::RDX, 1).data()
+                    Memory::at(Register::RSI, 0).indexed(count, element_bytes).data()
                 );
                 emit!(asm, Code::Lea_r64_m, word, Memory::at(Register::RSI, -8).data());
                 emit!(asm, Code::And_rm64_imm8, word, -8);

@@ -8,7 +8,7 @@ use crate::facts::{BlockId, Exit, Facts, Graph, falls_through};
 use crate::lower::assembler::{Assembler, Target};
 use crate::lower::{Entrances, Lower, Lowered, Original, Outcome};
 use crate::options::Options;
-use crate::plan::Plan;
+use crate::plan::{Freshness, Plan};
 
 /// The alignment of functions and of hot loops.
 const ALIGNMENT: usize = 16;
@@ -68,12 +68,15 @@ impl Lower for Masking<'_> {
 
     fn instruction(&mut self, Original { block: id, index, live_before, live_after }: Original) -> Outcome {
         let block = &self.graph.blocks[id];
+        let action = self.plan.actions[index];
         let step = Step {
             instruction: &self.graph.instructions[index],
             effects: &self.graph.effects[index..block.instructions.end],
             live_before,
             live_after,
-            action: self.plan.actions[index],
+            action,
+            source: (action.freshness == Freshness::AsLoad)
+                .then(|| &self.graph.instructions[index - usize::from(action.load_distance)]),
         };
         if let Some(prelude) = step.action.prelude {
             self.masker.prelude(prelude);

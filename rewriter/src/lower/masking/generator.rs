@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use iced_x86::{Code, Instruction, Mnemonic, Register};
-use tacit_abi::tls;
+use tacit_abi::{masks, tls};
 
 use super::access::{vector_load, vector_store, vector_xor};
 use super::{Freshness, Generator, Masker};
@@ -28,11 +28,15 @@ pub struct Draw {
 }
 
 impl Draw {
-    /// One mask may serve stores that provably do not overlap.
+    /// One mask may serve stores that provably do not overlap. They must also lie close, so that no block of their
+    /// data comes to the page offset of one of their masks.
     fn can_serve(&self, to: Memory, bytes: Range<i64>) -> bool {
         self.origin == Memory { displacement: 0, ..to }
             && self.stored.len() < MOST_SHARERS
-            && self.stored.iter().all(|other| other.end <= bytes.start || bytes.end <= other.start)
+            && self.stored.iter().all(|other| {
+                (other.end <= bytes.start || bytes.end <= other.start)
+                    && other.start.abs_diff(bytes.start) <= masks::SHIFT / 2
+            })
     }
 
     /// Whether later addresses can still be compared with those stored to.
@@ -153,16 +157,7 @@ impl Masker<'_> {
         });
     }
 
-    /// If this instruction's masks are fresh only at times, the word that is ones then.
-    pub(super) fn gate(&self) -> Option<Memory> {
-        match self.action.freshness {
-            Freshness::WhileAlone => Some(Memory::thread(tls::SOLO)),
-            Freshness::AsSource => Some(Memory::thread(tls::COPIES_SECRET)),
-            Freshness::Public | Freshness::Always => None,
-        }
-    }
-
-    /// A register with the mask that this instruction's store gives these bytes.
+    /// A register with the mask that a fresh or a public store gives these bytes.
     pub(super) fn mask_for(&mut self, to: Memory, bytes: usize) -> Vector {
         self.choose_mask(to, bytes, |masker| masker.applied_vector_mask(to, bytes))
     }
@@ -178,20 +173,7 @@ impl Masker<'_> {
             return self.fresh_mask(to, bytes);
         }
         let mask = present(self);
-        // That gate chooses the fresh mask whenever the thread is alone.
-        if self.action.freshness != Freshness::WhileAlone {
-            self.clear_if_alone(mask, bytes);
-        }
-        if let Some(gate) = self.gate() {
-            let (spread, select) = match bytes > 16 {
-                true => (Code::VEX_Vpbroadcastq_ymm_xmmm64, Code::VEX_Vpblendvb_ymm_ymm_ymmm256_ymm),
-                false => (Code::VEX_Vpbroadcastq_xmm_xmmm64, Code::VEX_Vpblendvb_xmm_xmm_xmmm128_xmm),
-            };
-            let fresh = self.fresh_mask(to, bytes).sized(bytes);
-            let is_fresh = self.briefly(Self::vector).sized(bytes);
-            emit!(self.asm, spread, is_fresh, gate.data());
-            emit!(self.asm, select, mask.sized(bytes), mask.sized(bytes), fresh, is_fresh);
-        }
+        self.clear_if_alone(mask, bytes);
         mask
     }
 

@@ -1,9 +1,10 @@
-//! Masking, after Cipherfix: every byte of memory is stored XORed with the byte at the same address behind `gs`.
+//! Masking, after Cipherfix: every byte of memory is stored XORed with its mask, which lies behind `gs`.
 //!
 //! `flow` is the `Lower`. It gives each instruction to a `Masker`, which emits that instruction's template.
 
 mod access;
 mod atomic;
+mod choices;
 mod control;
 mod copies;
 mod flow;
@@ -13,6 +14,7 @@ mod preludes;
 mod public;
 mod scratch;
 mod secrecy;
+mod slivers;
 mod stack;
 mod strings;
 mod templates;
@@ -42,6 +44,8 @@ pub struct Step<'a> {
     pub live_before: Registers,
     pub live_after: Registers,
     pub action: Action,
+    /// For a store that is `AsLoad`, that load.
+    pub source: Option<&'a Instruction>,
 }
 
 /// Emits the masked equivalent of one instruction after another.
@@ -57,6 +61,9 @@ pub struct Masker<'a> {
     /// Whether the flags matter at this point of the template.
     flags_matter: bool,
     action: Action,
+    source: Option<&'a Instruction>,
+    /// Whether the code being emitted runs only where nothing else can reach its operand.
+    is_alone_here: bool,
     /// Whether the template should give up speed to need fewer registers.
     is_frugal: bool,
     /// Whether a template has had any of the program's state out of place since this was last cleared.
@@ -74,6 +81,8 @@ impl<'a> Masker<'a> {
             ahead: &[],
             flags_matter: true,
             action: Action::default(),
+            source: None,
+            is_alone_here: false,
             is_frugal: false,
             has_borrowed: false,
         }
@@ -94,7 +103,7 @@ impl<'a> Masker<'a> {
                 }
                 self.begin(step);
                 if step.action.starts_copy {
-                    self.inspect_source();
+                    self.inspect_source(step.instruction);
                 }
                 self.template(step, form);
                 if !self.asm.failed {

@@ -1,7 +1,7 @@
 //! Turns an instruction's memory operand into an address that `gs` can be put in front of.
 
 use iced_x86::{Code, Instruction, OpKind, Register};
-use tacit_abi::tls;
+use tacit_abi::{masks, tls};
 
 use super::Masker;
 use crate::facts::{Gpr, Registers};
@@ -60,7 +60,7 @@ impl Masker<'_> {
         // Templates add small offsets, which must not overflow the displacement.
         let is_far = memory.base != Register::RIP
             && i32::try_from(memory.displacement.saturating_add(64)).is_err()
-            || memory.displacement < i32::MIN.into();
+            || memory.displacement < i64::from(i32::MIN) - masks::DISPLACEMENT;
         let in_thread = instruction.segment_prefix() == Register::FS;
         let is_complex = in_thread
             && (memory.index != Register::None || matches!(memory.base, Register::RIP | Register::RSP));

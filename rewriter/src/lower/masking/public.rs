@@ -13,7 +13,7 @@ use super::secrecy::vector_and_not;
 use super::stack::top;
 use super::{BySize, Freshness, Masker};
 use crate::facts::{Gpr, Vector};
-use crate::lower::assembler::{Heat, Memory, Target, emit};
+use crate::lower::assembler::{Heat, Memory, emit};
 
 impl Masker<'_> {
     /// Whether this instruction's stores are unmasked, whoever else is running.
@@ -33,18 +33,6 @@ impl Masker<'_> {
             && self.can_branch()
     }
 
-    /// After a test: runs `usual` if it found zero, and otherwise `rare`, out of line.
-    pub(super) fn unless_zero(&mut self, rare: impl FnOnce(&mut Self), usual: impl FnOnce(&mut Self)) {
-        let (masked, done) = (self.asm.new_label(), self.asm.new_label());
-        self.asm.branch(Code::Jne_rel32_64, Target::Label(masked));
-        self.isolated(usual);
-        self.asm.bind(done);
-        self.out_of_line(masked, |masker| {
-            masker.isolated(rare);
-            masker.asm.jump(Target::Label(done));
-        });
-    }
-
     pub(super) fn if_masked(
         &mut self,
         place: Memory,
@@ -60,7 +48,7 @@ impl Masker<'_> {
         } else {
             emit!(self.asm, BySize::COMPARE_CONSTANT.of(bytes), place.mask(), 0);
         }
-        self.unless_zero(rare, usual);
+        self.fork(Code::Jne_rel32_64, rare, usual);
     }
 
     /// Emits `plain`, which writes these bytes and changes no register, or where that may be wrong, `masked`,
@@ -69,7 +57,7 @@ impl Masker<'_> {
         &mut self,
         to: Memory,
         bytes: usize,
-        plain: impl FnOnce(&mut Self),
+        plain: impl Fn(&mut Self),
         masked: impl FnOnce(&mut Self),
     ) {
         let tests_first = self.tests_first(bytes);
@@ -86,8 +74,12 @@ impl Masker<'_> {
         if self.action.is_private {
             clearing(self);
         } else if self.can_branch() {
-            emit!(self.asm, Code::Cmp_rm8_imm8, Memory::thread(tls::COMPANY).data(), 0);
-            self.unless_zero(masked, clearing);
+            // The masks of a mapped file cannot be written, and the fault would leave the registers in memory.
+            let shared = |masker: &mut Self| match bytes {
+                1 | 2 | 4 | 8 | 16 | 32 => masker.if_masked(to, bytes, masked, &plain),
+                _ => masked(masker),
+            };
+            self.if_shared(to, shared, clearing);
         } else {
             masked(self);
         }
@@ -136,6 +128,6 @@ impl Masker<'_> {
         let all = self.briefly(Self::gpr).full();
         emit!(self.asm, Code::Mov_r64_rm64, all, lowest.mask());
         (1..count).for_each(|slot| emit!(self.asm, Code::Or_r64_rm64, all, lowest.plus(8 * slot).mask()));
-        self.unless_zero(clear, |_| {});
+        self.fork(Code::Jne_rel32_64, clear, |_| {});
     }
 }

@@ -29,7 +29,7 @@ pub struct Borrowed {
     parked: [Option<Vector>; 16],
     spilled: [Option<Spill>; 16],
     /// Each slot is written once under one mask.
-    slots_used: u32,
+    pub slots_used: u32,
     /// In use by the current template.
     pinned: Registers,
     /// The register that holds the generator's state.
@@ -59,8 +59,14 @@ impl<'a> Masker<'a> {
     /// Gives back what the instruction needs.
     pub(super) fn begin(&mut self, step: Step<'a>) {
         (self.live, self.ahead, self.action) = (step.live_before, step.effects, step.action);
+        self.source = step.source;
         self.flags_matter = step.live_before.intersects(Registers::FLAGS);
-        self.give_back(step.effects[0].touched(), step.live_before);
+        // The plan has checked that these are live, and still hold the source's address.
+        let addressing = step.source.into_iter().flat_map(|load| [load.memory_base(), load.memory_index()]);
+        let addressing =
+            addressing.filter(|it| it.is_gpr()).fold(Registers::NONE, |set, it| set | Gpr::of(it));
+        self.give_back(step.effects[0].touched() | addressing, step.live_before);
+        self.pin(addressing);
         self.has_borrowed |=
             !self.borrowed.parks_nothing() || self.borrowed.spilled.iter().any(Option::is_some);
     }

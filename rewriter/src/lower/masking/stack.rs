@@ -1,6 +1,7 @@
 //! Templates for instructions that push and pop.
 
 use iced_x86::{Code, Mnemonic, OpKind, Register};
+use tacit_abi::tls;
 
 use super::access::Value;
 use super::{Freshness, Masker, Step};
@@ -15,6 +16,10 @@ impl Masker<'_> {
     pub(super) fn stack(&mut self, step: Step) {
         let instruction = step.instruction;
         match (instruction.mnemonic(), instruction.op0_kind()) {
+            (Mnemonic::Pushfq, _) if self.action.freshness != Freshness::Public => {
+                let flags = self.flags_in_gpr();
+                self.push(Value::spare(flags));
+            }
             (Mnemonic::Pushfq, _) => {
                 self.asm.put(*instruction);
                 self.clear_mask(top(0), 8);
@@ -66,6 +71,37 @@ impl Masker<'_> {
                 self.push(Value::spare(value));
             }
         }
+    }
+
+    /// A register with what `pushfq` would push. The status flags, which may be secret, never reach memory.
+    fn flags_in_gpr(&mut self) -> Gpr {
+        /// The status flags that `lahf` gives, and the position of the one that it lacks.
+        const LOW_FLAGS: i32 = 0xd5;
+        const OVERFLOW_BIT: i32 = 11;
+        let [all, part] = [(); 2].map(|()| self.gpr_among(Registers::GENERAL - Gpr::RAX));
+        let saved = self.save_flags();
+        emit!(self.asm, Code::Sub_r32_rm32, all.dword(), all.dword());
+        self.read_flags(all);
+        let asm = &mut self.asm;
+        emit!(asm, Code::And_rm32_imm32, all.dword(), !LOW_FLAGS);
+        emit!(asm, Code::VEX_Rorx_r32_rm32_imm8, part.dword(), saved.dword(), 8);
+        emit!(asm, Code::And_rm32_imm32, part.dword(), LOW_FLAGS);
+        emit!(asm, Code::Or_r32_rm32, all.dword(), part.dword());
+        emit!(asm, Code::Movzx_r32_rm8, part.dword(), saved.sized(1));
+        emit!(asm, Code::Shl_rm32_imm8, part.dword(), OVERFLOW_BIT);
+        emit!(asm, Code::Or_r32_rm32, all.dword(), part.dword());
+        self.restore_flags(Some(saved));
+        all
+    }
+
+    /// Reads all the flags through the runtime's stack, as the program's own may have no room.
+    pub(super) fn read_flags(&mut self, to: Gpr) {
+        let (asm, to) = (&mut self.asm, to.full());
+        emit!(asm, Code::Mov_r64_rm64, to, Memory::thread(tls::RUNTIME_STACK).data());
+        emit!(asm, Code::Xchg_rm64_r64, to, Register::RSP);
+        emit!(asm, Code::Pushfq);
+        emit!(asm, Code::Xchg_rm64_r64, to, Register::RSP);
+        emit!(asm, Code::Mov_r64_rm64, to, Memory::at(to, 0).data());
     }
 
     fn push(&mut self, value: Value<Gpr>) {

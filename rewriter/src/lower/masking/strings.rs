@@ -1,9 +1,8 @@
 //! Templates for string instructions, as loops over the other templates' loads and stores.
 
 use iced_x86::{Code, Instruction, Mnemonic, Register};
-use tacit_abi::tls;
 
-use super::access::{Value, vector_store};
+use super::access::Value;
 use super::{BySize, Freshness, Masker, Step};
 use crate::facts::{Gpr, Registers};
 use crate::lower::assembler::{Label, Memory, Target, emit};
@@ -87,13 +86,8 @@ impl Masker<'_> {
         let stride = self.gpr_among(Registers::GENERAL - Gpr::RAX);
         self.briefly(|masker| {
             masker.with_flags_saved(|masker| {
-                // The program's own stack may have no room for the flags.
-                let (asm, own_stack) = (&mut masker.asm, Memory::thread(tls::RUNTIME_STACK).data());
-                emit!(asm, Code::Mov_r64_rm64, stride.full(), own_stack);
-                emit!(asm, Code::Xchg_rm64_r64, stride.full(), Register::RSP);
-                emit!(asm, Code::Pushfq);
-                emit!(asm, Code::Xchg_rm64_r64, stride.full(), Register::RSP);
-                emit!(asm, Code::Mov_r64_rm64, stride.full(), at(stride).data());
+                masker.read_flags(stride);
+                let asm = &mut masker.asm;
                 emit!(asm, Code::Bt_rm32_imm8, stride.dword(), DIRECTION_BIT);
                 emit!(asm, Code::Sbb_r64_rm64, stride.full(), stride.full());
                 emit!(asm, Code::Or_rm64_imm8, stride.full(), 1);
@@ -154,16 +148,11 @@ impl Masker<'_> {
             if operation == Operation::Move {
                 masker.load_vector(value, at(Gpr::RSI), BULK);
             }
-            if masker.stores_plainly() {
-                emit!(masker.asm, vector_store(BULK), at(Gpr::RDI).data(), value.xmm());
-                masker.mark_public(at(Gpr::RDI), BULK);
-            } else {
-                masker.store_vector(
-                    at(Gpr::RDI),
-                    Value { register: value, is_spare: operation == Operation::Move },
-                    BULK,
-                );
-            }
+            masker.store_vector(
+                at(Gpr::RDI),
+                Value { register: value, is_spare: operation == Operation::Move },
+                BULK,
+            );
         });
         for pointer in operation.pointers() {
             emit!(self.asm, Code::Add_rm64_imm8, pointer.full(), BULK as i32);

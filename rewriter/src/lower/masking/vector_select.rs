@@ -2,15 +2,15 @@
 
 use iced_x86::{Code, Instruction, OpKind, Register};
 
-use super::Masker;
-use super::access::{vector_load, vector_xor};
+use super::access::{Value, vector_load, vector_xor};
 use super::operands::with_memory;
 use super::secrecy::vector_and_not;
+use super::{Freshness, Masker};
 use crate::facts::Vector;
 use crate::lower::assembler::{Memory, emit};
 
 fn behind_gs(instruction: &Instruction, place: Memory) -> Instruction {
-    with_memory(instruction, Memory { segment: Register::GS, ..place })
+    with_memory(instruction, place.behind_gs())
 }
 
 /// The load that selects the same elements as `store`.
@@ -44,12 +44,56 @@ impl Masker<'_> {
             let mask = self.selected_masks(&again, place, bytes).sized(bytes);
             return emit!(self.asm, xor, value, value, mask);
         }
+        let selectively =
+            |masker: &mut Self| masker.briefly(|masker| masker.store_selectively(instruction, place, value));
+        // The blocks that a move leaves out would show what was selected. So it writes them too, if it may.
+        let whole = |masker: &mut Self| {
+            let unwritable = masker.asm.new_label();
+            let shared = |masker: &mut Self| {
+                masker.asm.bind(unwritable);
+                selectively(masker);
+            };
+            let alone = |masker: &mut Self| {
+                masker.require_writable(place, bytes, unwritable);
+                masker.store_blended(instruction, place, value);
+            };
+            masker.with_flags_saved(|masker| masker.if_shared(place, shared, alone));
+        };
+        self.by_freshness(place, whole, selectively);
+    }
+
+    /// Stores the selected elements, and the others' old values, under one fresh mask.
+    fn store_blended(&mut self, instruction: &Instruction, place: Memory, value: Register) {
+        let bytes = value.size();
+        let blend = match (instruction.memory_size().element_size(), bytes) {
+            (4, 16) => Code::VEX_Vblendvps_xmm_xmm_xmmm128_xmm,
+            (4, _) => Code::VEX_Vblendvps_ymm_ymm_ymmm256_ymm,
+            (_, 16) => Code::VEX_Vblendvpd_xmm_xmm_xmmm128_xmm,
+            _ => Code::VEX_Vblendvpd_ymm_ymm_ymmm256_ymm,
+        };
+        let all = self.vector();
+        self.load_vector(all, place, bytes);
+        emit!(self.asm, blend, all.sized(bytes), all.sized(bytes), value, instruction.op1_register());
+        self.store_vector(place, Value::spare(all), bytes);
+    }
+
+    fn store_selectively(&mut self, instruction: &Instruction, place: Memory, value: Register) {
+        let (bytes, xor) = (value.size(), vector_xor(value.size()));
         let present = |masker: &mut Self| masker.selected_masks(&matching_load(instruction), place, bytes);
         let mask = self.choose_mask(place, bytes, present).sized(bytes);
         let masked = self.vector().sized(bytes);
+        // The runtime cannot take back a selective store of masks, so a fault on the data must come first.
+        let is_fresh = self.action.freshness == Freshness::Always;
+        if is_fresh {
+            self.load_selected(matching_load(instruction), masked);
+            self.store_selected(*instruction, masked);
+            self.store_selected(behind_gs(instruction, place), mask);
+        }
         emit!(self.asm, xor, masked, value, mask);
-        self.store_selected(behind_gs(instruction, place), mask);
         self.store_selected(*instruction, masked);
+        if !is_fresh {
+            self.store_selected(behind_gs(instruction, place), mask);
+        }
         if self.keeps_secrecy() {
             let secrecy = self.secrecy_of(place);
             emit!(self.asm, xor, masked, masked, masked);

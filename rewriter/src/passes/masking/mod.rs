@@ -4,21 +4,22 @@ mod foresight;
 mod module;
 mod summary;
 
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 pub use module::rewrite_library;
 use module::{Input, Rewritten, Role, rewrite};
 use rayon::prelude::*;
-use tacit_profile::Conduct;
+use summary::Reach;
 
-use crate::error::{Failure, ModuleFailure, OfFile, Problem};
-use crate::folder::{Draft, ModuleSummary};
+use crate::error::{Error, Failure, ModuleFailure, OfFile, Problem};
+use crate::folder::{Draft, ModuleSummary, Source, Supplement};
 use crate::link::ProgramSettings;
 use crate::options::{Level, Options};
 use crate::plan::Knowledge;
 
-pub fn apply(draft: &mut Draft, conduct: &Conduct) -> Result<(), Failure> {
-    foresight::check(draft, conduct)?;
+pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> {
+    foresight::check(draft, &supplement.conduct)?;
     let (job, sources) = (draft.job, &draft.sources);
     if job.profile.ran_generated_code {
         let problem = Problem::unsupported(
@@ -26,10 +27,35 @@ pub fn apply(draft: &mut Draft, conduct: &Conduct) -> Result<(), Failure> {
         );
         return Err(problem.of(&job.profile.program).into());
     }
+    let is_called = |source: &Source, name: &OsString| {
+        let file_name = source.name.as_bytes();
+        let stem = file_name.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b".so"));
+        stem || source.answers_to(name.as_bytes()) || source.path.file_name() == Some(name)
+    };
+    if let Some(name) =
+        supplement.secret_modules.iter().find(|name| !sources.all.iter().any(|it| is_called(it, name)))
+    {
+        let name = name.display();
+        return Err(Error::Refused(format!(
+            "no module is called {name}; check --secret-module, or add it with --library"
+        ))
+        .into());
+    }
+    let saw_secrets = !job.profile.secret_syscalls.is_empty()
+        || !supplement.secret_modules.is_empty()
+        || job
+            .profile
+            .modules
+            .iter()
+            .any(|module| !module.secret_stores.is_empty() || !module.secret_loads.is_empty());
     let settings = ProgramSettings {
         loader: sources.loader().map_or(Vec::new(), |loader| loader.name.as_bytes().to_vec()),
         redirects: sources.redirects(),
-        secret_syscalls: job.profile.secret_syscalls.clone(),
+        // Another run may get its secret by another call, as from a socket.
+        secret_syscalls: match saw_secrets || job.options.mask_all {
+            true => tacit_platform::calls::rows().iter().map(|row| row.number as u32).collect(),
+            false => Default::default(),
+        },
         uses_glibc: sources.uses_glibc,
         masks_all: job.options.mask_all,
         keeps_secrecy: job.options.level == Level::Base,
@@ -37,12 +63,10 @@ pub fn apply(draft: &mut Draft, conduct: &Conduct) -> Result<(), Failure> {
     let may_start_threads = job.profile.threaded || sources.starts_threads;
     let untrained = Knowledge {
         trained: &tacit_profile::Module::default(),
-        saw_secrets: job.profile.modules.iter().any(|module| !module.secret_stores.is_empty()),
-        may_start_threads,
+        saw_secrets,
+        is_for_secrets: false,
         // A source without masks is public only if every secret gets masks on arrival.
-        copies_follow_source: may_start_threads
-            && job.profile.unmasked_sources.is_empty()
-            && !sources.classifies_secrets(),
+        copies_follow_source: job.profile.unmasked_sources.is_empty() && !sources.classifies_secrets(),
     };
     let rewritten = sources.all.par_iter().enumerate().map(|(index, source)| {
         let role = match index {
@@ -59,19 +83,32 @@ pub fn apply(draft: &mut Draft, conduct: &Conduct) -> Result<(), Failure> {
             has_all_imports: sources.has_all_imports(index),
         };
         let trained = job.profile.modules.iter().find(|module| module.path == source.path);
-        let knowledge = Knowledge { trained: trained.unwrap_or(untrained.trained), ..untrained };
+        let is_for_secrets = supplement.secret_modules.iter().any(|name| is_called(source, name));
+        let knowledge =
+            Knowledge { trained: trained.unwrap_or(untrained.trained), is_for_secrets, ..untrained };
         // Training never ran a library that Tacit adds, whose functions save their callers' registers.
         let options = Options { mask_all: job.options.mask_all || source.is_own(), ..job.options };
         rewrite_or_copy(&input, knowledge, options).map_err(|failure| failure.of(&source.path))
     });
     let rewritten: Vec<_> = rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
-    let racing_stores = rewritten.iter().map(|module| module.racing_stores).sum();
+    let reach = Reach {
+        racing_stores: rewritten.iter().map(|module| module.racing_stores).sum(),
+        stores_while_alone: rewritten.iter().map(|module| module.stores_while_alone).sum(),
+        widening_stores: rewritten.iter().map(|module| module.widening_stores).sum(),
+        secret_modules: rewritten
+            .iter()
+            .filter(|it| it.handles_secrets)
+            .map(|it| it.summary.name.clone())
+            .collect(),
+        may_start_threads,
+        has_named_secret: !supplement.names_no_secret || sources.classifies_secrets(),
+    };
     let mut modules = Vec::new();
     for (output, module) in draft.outputs.iter_mut().zip(rewritten) {
         output.bytes = Some(module.bytes);
         modules.push(module.summary);
     }
-    draft.summary.add_masking(modules, racing_stores, &job.profile, may_start_threads);
+    draft.summary.add_masking(modules, &reach, &job.profile);
     Ok(())
 }
 
@@ -84,7 +121,7 @@ fn rewrite_or_copy(
     match (rewrite(input, knowledge, options), input.role) {
         (Err(ModuleFailure::Problem(Problem::NoCode)), Role::Library) => {
             let summary = ModuleSummary { name: input.name.into(), ..Default::default() };
-            Ok(Rewritten { bytes: input.original.to_vec(), summary, racing_stores: 0 })
+            Ok(Rewritten { bytes: input.original.to_vec(), summary, ..Default::default() })
         }
         (result, _) => result,
     }

@@ -36,11 +36,17 @@ pub struct Input<'a> {
     pub has_all_imports: bool,
 }
 
+#[derive(Default)]
 pub struct Rewritten {
     pub bytes: Vec<u8>,
     pub summary: ModuleSummary,
     /// As `Plan::racing_stores`.
     pub racing_stores: usize,
+    /// As `Plan::stores_while_alone`.
+    pub stores_while_alone: usize,
+    /// As `Plan::widening_stores`.
+    pub widening_stores: usize,
+    pub handles_secrets: bool,
 }
 
 /// Masks a library on its own, without training.
@@ -58,7 +64,7 @@ pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem
     let knowledge = Knowledge {
         trained: &Trained::default(),
         saw_secrets: true,
-        may_start_threads: true,
+        is_for_secrets: false,
         copies_follow_source: true,
     };
     match rewrite(&input, knowledge, options) {
@@ -88,7 +94,14 @@ pub fn rewrite(input: &Input, knowledge: Knowledge, options: Options) -> Result<
     let mut summary =
         ModuleSummary::new(input.name, &facts.graph, &plan, knowledge.trained, stopping, function_at);
     summary.binds_lazily = !linked.binds_now && !is_loader;
-    Ok(Rewritten { bytes: linked.bytes, summary, racing_stores: plan.racing_stores() })
+    Ok(Rewritten {
+        bytes: linked.bytes,
+        summary,
+        racing_stores: plan.racing_stores(),
+        stores_while_alone: plan.stores_while_alone(),
+        widening_stores: plan.widening_stores(&facts.graph),
+        handles_secrets: plan.handles_secrets,
+    })
 }
 
 /// Fails if the copy would stop at an instruction that training ran.

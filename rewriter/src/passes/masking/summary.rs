@@ -71,14 +71,20 @@ impl ModuleSummary {
     }
 }
 
+/// How far masking reaches in the whole program.
+pub(super) struct Reach {
+    pub racing_stores: usize,
+    pub stores_while_alone: usize,
+    pub widening_stores: usize,
+    /// The names of the modules that are taken to handle secrets.
+    pub secret_modules: Vec<String>,
+    pub may_start_threads: bool,
+    pub has_named_secret: bool,
+}
+
 impl Summary {
-    pub(super) fn add_masking(
-        &mut self,
-        modules: Vec<ModuleSummary>,
-        racing_stores: usize,
-        profile: &Profile,
-        may_start_threads: bool,
-    ) {
+    pub(super) fn add_masking(&mut self, modules: Vec<ModuleSummary>, reach: &Reach, profile: &Profile) {
+        let Reach { racing_stores, stores_while_alone, widening_stores, may_start_threads, .. } = *reach;
         let options = self.options;
         let total = |count: fn(&ModuleSummary) -> usize| modules.iter().map(count).sum::<usize>();
         let mut unprotected: Vec<String> = [
@@ -88,16 +94,20 @@ impl Summary {
             describe(&modules, "Accesses at a secret address, which masking does not hide", |module| {
                 &module.secret_addresses
             }),
-            describe(&modules, "Atomic, x87 or MMX instructions that leave a secret unmasked", |module| {
-                &module.unmasked_accesses
-            }),
+            describe(
+                &modules,
+                "Atomic, x87 or MMX instructions that leave a secret without a fresh mask",
+                |module| &module.unmasked_accesses,
+            ),
         ]
         .into_iter()
         .flatten()
         .collect();
         if !options.mask_all && total(|module| module.secret_stores) == 0 {
+            unprotected.push("Training saw no secret stored; name one, as with --secret-file.".into());
+        } else if !options.mask_all && !reach.has_named_secret {
             unprotected.push(
-                "Training saw no secret stored, so no store is masked; name one, as with --secret-file."
+                "No secret was named, so only random numbers were followed; name one, as with --secret-file."
                     .into(),
             );
         }
@@ -133,15 +143,31 @@ impl Summary {
             format!("{} binds lazily, which saves vector registers unmasked; set LD_BIND_NOW=1 if it has all its symbols.", module.name)
         }));
 
-        if !options.mask_all {
-            self.note("Code that training ran on public data alone stays unmasked, whatever another input sends through it.");
+        if options.level != Level::Enhanced && short == 0 && widening_stores > 0 {
+            unprotected.push(format!(
+                "Stores that may give a block under 32 fresh bits below level enhanced: {widening_stores}."
+            ));
         }
-        if may_start_threads {
-            self.note(if options.mask_all {
-                "Once a second thread starts, only stores to a stack frame whose address is never taken draw fresh masks."
-            } else {
-                "With threads, paths that training missed, such as another processor's, are only partly masked."
-            });
+        let with_threads = [
+            ("Stores that may be atomic ones, and draw no fresh mask", stores_while_alone),
+            (
+                "Short, unaligned or selective stores, which may give a block under 32 fresh bits",
+                widening_stores,
+            ),
+        ];
+        for (what, count) in with_threads.into_iter().filter(|&(_, count)| count > 0 && may_start_threads) {
+            // Training has not shown that the program does without threads.
+            let list = if profile.threaded || options.mask_all { &mut unprotected } else { &mut self.notes };
+            list.push(format!(
+                "{what} once a second thread starts: {count}. `tacit check` says whether a secret meets one."
+            ));
+        }
+        if options.mask_all {
+            self.note("A secret in an argument, a variable or a mapped file has no mask there.");
+        } else if !reach.secret_modules.is_empty() {
+            let names = reach.secret_modules.join(", ");
+            self.lines.insert(0, format!("Secrets are masked on every path through {names}."));
+            self.note("Other modules keep a secret masked as they copy it, but not as they compute on it; name those that may with --secret-module.");
         }
         if may_start_threads && racing_stores > 0 {
             self.notes.push(format!(

@@ -17,8 +17,9 @@ pub use verdicts::Verdict;
 /// half the time. So a program with secret branches gets as many secrets as this work allows.
 const MOST_OTHER_SECRETS: u64 = 8;
 const INSTRUCTIONS_FOR_OTHER_SECRETS: u64 = 40_000_000;
-/// Overruling taint takes more than one witness.
-const LEAST_SECRETS_FOR_SIZES: u64 = 2;
+/// The complement alone keeps whatever depends on bits being equal, so a random secret is always tried too.
+/// Overruling taint also takes more than one witness.
+const LEAST_OTHER_SECRETS: u64 = 2;
 
 /// The runs of one input.
 #[derive(Default)]
@@ -102,10 +103,9 @@ impl Evidence {
         facts: &Facts,
         real: &Run,
     ) -> Result<(), Error> {
-        let least = if self.sizes_are_public { LEAST_SECRETS_FOR_SIZES } else { 1 };
-        let affordable =
-            (INSTRUCTIONS_FOR_OTHER_SECRETS / real.instructions).clamp(least, MOST_OTHER_SECRETS);
-        let wanted = if facts.has_secret_branches { affordable } else { 1 };
+        let affordable = (INSTRUCTIONS_FOR_OTHER_SECRETS / real.instructions)
+            .clamp(LEAST_OTHER_SECRETS, MOST_OTHER_SECRETS);
+        let wanted = if facts.has_secret_branches { affordable } else { LEAST_OTHER_SECRETS };
         let mut failure = None;
         let mut attempt = |round, keeps_classes, prefers_given| -> Result<bool, Error> {
             let change = Change::Secrets { variation: Variation { round, keeps_classes }, prefers_given };

@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use iced_x86::{Encoder, InstructionInfoFactory, Register};
+use iced_x86::{Encoder, InstructionInfoFactory};
 use tacit_elf::NewAddress;
 use tacit_profile::Module as Trained;
 
@@ -204,8 +204,8 @@ fn check_function(facts: &Facts, source: &str, machine: &Machine, rng: &mut StdR
     let knowledge = Knowledge {
         trained: &trained,
         saw_secrets: true,
-        may_start_threads: rng.random(),
-        copies_follow_source: false,
+        is_for_secrets: rng.random(),
+        copies_follow_source: rng.random(),
     };
     let options = Options {
         level: *[Level::Fast, Level::Base, Level::Enhanced].choose(rng).unwrap(),

@@ -4,7 +4,7 @@ use std::arch::asm;
 
 use iced_x86::{Code, Register};
 use rand::Rng;
-use tacit_abi::tls;
+use tacit_abi::{tls, zone};
 
 use crate::facts::{Gpr, Vector};
 use crate::lower::assembler::{Assembler, Memory, emit};
@@ -71,7 +71,7 @@ impl Machine {
         let thread_pointer;
         // SAFETY: maps fresh memory, reads the thread pointer, and sets `gs`, which this thread does not use.
         let code = unsafe {
-            asm!("mov {}, fs:[0]", "wrgsbase {}", out(reg) thread_pointer, in(reg) ARENA);
+            asm!("mov {}, fs:[0]", "wrgsbase {}", out(reg) thread_pointer, in(reg) ARENA as i64 - tacit_abi::masks::DISPLACEMENT);
             libc::mmap(std::ptr::null_mut(), CODE + size_of::<State>(), protection, flags, -1, 0)
         };
         assert_ne!(code, libc::MAP_FAILED);
@@ -93,6 +93,7 @@ impl Machine {
         self.set(tls::SOLO, if is_alone { !0u64 } else { 0 });
         self.set(tls::COMPANY, if is_alone { 0 } else { !0u128 });
         self.set(tls::WIDENS, is_alone);
+        self.set(tls::SHARED_ZONE, if rng.random() { zone::ALL } else { (self.arena() >> zone::BITS) as u8 });
         self.set(tls::COPIES_SECRET, if copies_secret { !0u64 } else { 0 });
         // The end of the room for code.
         self.set(tls::RUNTIME_STACK, self.arena());

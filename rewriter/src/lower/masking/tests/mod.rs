@@ -8,7 +8,7 @@ mod instructions;
 mod machine;
 
 use capstone::prelude::*;
-use iced_x86::{Decoder, DecoderOptions};
+use iced_x86::{Decoder, DecoderOptions, Register};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -53,6 +53,7 @@ impl Setting {
                 is_private,
                 may_run_backwards,
                 expects_no_mask: rng.random(),
+                may_straddle: true,
                 ..Action::default()
             }
         };
@@ -89,6 +90,7 @@ fn masked(case: &Case, count: usize, setting: &Setting, machine: &Machine) -> As
             live_before: live[index],
             live_after: live[index + 1],
             action,
+            source: None,
         });
         assert_eq!(outcome, Outcome::Done, "no template for {instruction} with {setting:?}");
     }
@@ -162,7 +164,7 @@ fn fate_of_masks(
         _ if form == Form::PlainStore => false,
         Freshness::Public => false,
         Freshness::WhileAlone => setting.is_alone,
-        Freshness::AsSource => setting.copies_secret,
+        Freshness::AsSource | Freshness::AsLoad => setting.copies_secret,
         Freshness::Always => true,
     };
     let is_unshared = setting.is_alone || action.is_private;
@@ -170,6 +172,14 @@ fn fate_of_masks(
         false => Some((start..start + bytes, if is_unshared { Fate::Cleared } else { Fate::Kept })),
         _ if bytes < 4 && setting.options.level == Level::Enhanced && is_unshared => {
             Some((start & !3..(start & !3) + 4, Fate::Fresh))
+        }
+        _ if setting.options.level == Level::Enhanced
+            && is_unshared
+            && (Registers::GENERAL - setting.live_at_end).0.count_ones() > 7
+            && form != Form::Stack
+            && last.memory_base() != Register::RSP =>
+        {
+            Some((start & !3..(start + bytes).next_multiple_of(4), Fate::Fresh))
         }
         // One or two bytes can repeat by chance.
         _ => (bytes >= 4).then_some((start..start + bytes, Fate::Fresh)),

@@ -1,0 +1,127 @@
+//! Stores that choose, as they run, whether to draw a mask. Each choice is a branch between two whole stores.
+
+use iced_x86::Code;
+use tacit_abi::{tls, zone};
+
+use super::operands::written;
+use super::{Freshness, Masker};
+use crate::lower::assembler::{Heat, Memory, Target, emit};
+
+impl Masker<'_> {
+    /// Runs `rare` if the conditional jump `condition` would be taken, and otherwise `usual`.
+    pub(super) fn fork(
+        &mut self,
+        condition: Code,
+        rare: impl FnOnce(&mut Self),
+        usual: impl FnOnce(&mut Self),
+    ) {
+        let (other, done) = (self.asm.new_label(), self.asm.new_label());
+        self.asm.branch(condition, Target::Label(other));
+        // Only one of the two runs, so they may spill to the same slots.
+        let slots_before = self.borrowed.slots_used;
+        self.isolated(usual);
+        let slots_of_usual = std::mem::replace(&mut self.borrowed.slots_used, slots_before);
+        if self.asm.heat == Heat::Cold {
+            self.asm.jump(Target::Label(done));
+            self.asm.bind(other);
+            self.isolated(rare);
+            self.asm.bind(done);
+        } else {
+            self.asm.bind(done);
+            self.out_of_line(other, |masker| {
+                masker.isolated(rare);
+                masker.asm.jump(Target::Label(done));
+            });
+        }
+        self.borrowed.slots_used = self.borrowed.slots_used.max(slots_of_usual);
+    }
+
+    /// Runs `shared` if another thread or process may reach `place`, and otherwise `alone`. Changes the flags.
+    pub(super) fn if_shared(
+        &mut self,
+        place: Memory,
+        shared: impl FnOnce(&mut Self),
+        alone: impl FnOnce(&mut Self),
+    ) {
+        let outside_zone = self.asm.new_label();
+        let number = self.briefly(Self::gpr);
+        emit!(self.asm, Code::Cmp_rm8_imm8, Memory::thread(tls::WIDENS).data(), 0);
+        let rare = |masker: &mut Self| {
+            emit!(masker.asm, Code::Lea_r64_m, number.full(), place.data());
+            emit!(masker.asm, Code::Shr_rm64_imm8, number.full(), zone::BITS);
+            emit!(masker.asm, Code::Xor_r8_rm8, number.sized(1), Memory::thread(tls::SHARED_ZONE).data());
+            // Zero means that zone, and a negative number that there are threads.
+            masker.asm.branch(Code::Jg_rel32_64, Target::Label(outside_zone));
+            shared(masker);
+        };
+        self.fork(Code::Je_rel32_64, rare, |masker| {
+            masker.asm.bind(outside_zone);
+            let before = std::mem::replace(&mut masker.is_alone_here, true);
+            alone(masker);
+            masker.is_alone_here = before;
+        });
+    }
+
+    /// As `if_shared`, without a test where the answer is known.
+    pub(super) fn unless_alone(
+        &mut self,
+        place: Memory,
+        shared: impl FnOnce(&mut Self),
+        alone: impl FnOnce(&mut Self),
+    ) {
+        if self.action.is_private || self.is_alone_here {
+            alone(self)
+        } else {
+            self.if_shared(place, shared, alone)
+        }
+    }
+
+    /// Emits the store to `place` that this instruction's freshness asks for. If that takes a choice, `fresh` and
+    /// `public` are both emitted, may change the flags, and see the freshness as `Always` and `Public`.
+    pub(super) fn by_freshness(
+        &mut self,
+        place: Memory,
+        fresh: impl FnOnce(&mut Self),
+        public: impl FnOnce(&mut Self),
+    ) {
+        let planned = self.action.freshness;
+        let fresh = |masker: &mut Self| masker.with_freshness(Freshness::Always, fresh);
+        let public = |masker: &mut Self| masker.with_freshness(Freshness::Public, public);
+        match planned {
+            Freshness::Public => public(self),
+            Freshness::Always => fresh(self),
+            Freshness::WhileAlone => {
+                self.seeded_generator();
+                self.with_flags_saved(|masker| masker.if_shared(place, public, fresh));
+            }
+            Freshness::AsSource => self.with_flags_saved(|masker| {
+                emit!(masker.asm, Code::Cmp_rm8_imm8, Memory::thread(tls::COPIES_SECRET).data(), 0);
+                masker.fork(Code::Jne_rel32_64, fresh, public);
+            }),
+            Freshness::AsLoad => self.with_flags_saved(|masker| {
+                let load = masker.source.expect("the plan names the load");
+                masker.if_applied_mask(written(load), load.memory_size().size(), fresh, public);
+            }),
+        }
+    }
+
+    fn with_freshness(&mut self, freshness: Freshness, work: impl FnOnce(&mut Self)) {
+        let planned = std::mem::replace(&mut self.action.freshness, freshness);
+        work(self);
+        self.action.freshness = planned;
+    }
+
+    /// Branches on whether a mask applies to any of these 16 or 32 bytes.
+    fn if_applied_mask(
+        &mut self,
+        place: Memory,
+        bytes: usize,
+        masked: impl FnOnce(&mut Self),
+        plain: impl FnOnce(&mut Self),
+    ) {
+        let mask = self.briefly(|masker| masker.applied_vector_mask(place, bytes)).sized(bytes);
+        let test = if bytes > 16 { Code::VEX_Vptest_ymm_ymmm256 } else { Code::VEX_Vptest_xmm_xmmm128 };
+        emit!(self.asm, test, mask, mask);
+        self.fork(Code::Jne_rel32_64, masked, plain);
+    }
+}

@@ -1,0 +1,173 @@
+//! `tacit check`, and that masking does not depend on what training ran.
+
+mod support;
+
+use serde_json::Value;
+use support::{KEY_B, Scratch, assert_holds_no_secret, list, text};
+
+/// Each mode after the key's path handles the key in another way. Training runs only the first.
+const PROGRAM: &str = r#"
+    #include <fcntl.h>
+    #include <pthread.h>
+    #include <stdint.h>
+    #include <stdio.h>
+    #include <stdlib.h>
+    #include <string.h>
+    #include <sys/mman.h>
+    #include <unistd.h>
+    #define APART __attribute__((noipa))
+    uint8_t key[32], other[32], copy[200];
+    volatile uint64_t word, words[8];
+    volatile uint8_t byte;
+    struct __attribute__((packed, aligned(16))) { char head[15]; uint64_t value; } record;
+    APART void mix(void) { for (int i = 0; i < 256; i++) word = key[i / 8] >> i % 8 & 1; }
+    APART void bytewise(void) { for (int i = 0; i < 256; i++) byte = key[i / 8] >> i % 8 & 1; }
+    APART void straddle(void *to) { uint64_t value = key[0] ^ key[1]; memcpy(to, &value, 8); }
+    APART void planted(void) { __atomic_exchange_n(&word, key[3], __ATOMIC_SEQ_CST); }
+    APART void branch(void) { if (key[0] & 1) word = 3; }
+    static void *idle(void *nothing) { return nothing; }
+    int main(int argc, char **argv) {
+        pthread_t thread;
+        if (read(open(argv[1], O_RDONLY), key, 32) != 32) return 1;
+        for (char *mode = argv[2]; *mode; mode++) switch (*mode) {
+            case '1': word = key[0] * key[1]; break;
+            case 'm': mix(); break;
+            case 'b': bytewise(); break;
+            case 's': straddle(&record.value); break;
+            case 'c': for (int len = 1; len <= 32; len += argc) memcpy(copy + len, key, len); break;
+            case 'p': planted(); break;
+            case 'j': branch(); break;
+            case 'o': read(open(argv[3], O_RDONLY), other, 32), words[0] = other[0] ^ other[1]; break;
+            case 'w': printf("%02x\n", key[5] ^ key[6]); break;
+            case 'e': puts(realpath("/proc/self/exe", 0)); break;
+            case 'T': pthread_create(&thread, 0, idle, 0), pthread_join(thread, 0); break;
+            case 'S': mmap(0, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0); break;
+        }
+    }"#;
+
+fn hardened() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("program.c", PROGRAM);
+    scratch.succeed("cc -O2 -g -w -pthread program.c -o program");
+    scratch.succeed("\"$TACIT\" harden --secret-file a.key -o out -- ./program a.key 1");
+    scratch
+}
+
+fn check(scratch: &Scratch, options: &str, arguments: &str) -> Value {
+    let output = scratch.run(&format!("\"$TACIT\" check out {options} -o result.json -- {arguments}"));
+    assert!(matches!(output.status.code(), Some(0 | 1)), "{}", text(&output.stderr));
+    let result = scratch.json("result.json");
+    assert_eq!(result["passed"], output.status.success());
+    result
+}
+
+fn open_sites(result: &Value) -> Vec<(&str, &str)> {
+    let sites = list(&result["secrets"]).iter().flat_map(|secret| list(&secret["open"]));
+    sites.map(|site| (site["function"].as_str().unwrap(), site["weakness"].as_str().unwrap())).collect()
+}
+
+#[test]
+fn paths_that_training_never_ran_are_masked() {
+    let scratch = hardened();
+    for modes in ["mbsc", "Smbsc", "Tm"] {
+        let result = check(&scratch, "--secret-file b.key", &format!("b.key {modes}"));
+        assert!(result["passed"] == true && result["results"] == "same", "{modes}: {result:#}");
+        assert!(result["secrets"][0]["writes"].as_u64().unwrap() >= 256, "{modes}: {result:#}");
+    }
+    // Training that sees no secret leaves the same stores plain.
+    scratch.succeed("\"$TACIT\" harden --no-secret-random -o out -- ./program a.key 1");
+    let result = check(&scratch, "--secret-file b.key", "b.key mbs");
+    for function in ["mix", "bytewise", "straddle"] {
+        assert!(open_sites(&result).contains(&(function, "no-mask")), "{result:#}");
+    }
+    scratch
+        .succeed("\"$TACIT\" harden --no-secret-random --secret-module program -o out -- ./program a.key 1");
+    assert_eq!(check(&scratch, "--secret-file b.key", "b.key mbsc")["passed"], true);
+}
+
+#[test]
+fn each_secret_has_its_verdict_and_a_plain_store_is_named() {
+    let scratch = hardened();
+    let result = check(&scratch, "--secret-file b.key --secret-file a.key", "b.key mpo a.key");
+    let verdicts: Vec<_> = list(&result["secrets"]).iter().map(|secret| &secret["verdict"]).collect();
+    assert_eq!(verdicts, ["open", "safe"], "{result:#}");
+    assert!(matches!(open_sites(&result)[..], [("planted", _)]), "{result:#}");
+    assert_holds_no_secret("result.json", &scratch.read("result.json"), KEY_B);
+    for format in ["text", "html"] {
+        let said = text(
+            &scratch
+                .run(&format!("\"$TACIT\" check out --secret-file b.key --format {format} -- b.key p"))
+                .stdout,
+        );
+        assert!(said.contains("FAILS") && said.contains("in planted"), "{said}");
+    }
+}
+
+#[test]
+fn what_threads_forbid_is_found() {
+    let scratch = hardened();
+    let result = check(&scratch, "--secret-file b.key", "b.key Tbs");
+    assert_eq!(open_sites(&result), [("bytewise", "short-mask"), ("straddle", "sliver")]);
+}
+
+#[test]
+fn timing_leaks_and_output_are_set_apart() {
+    let scratch = hardened();
+    let result = check(&scratch, "--secret-file b.key", "b.key jw");
+    assert!(result["passed"] == true && result["timing"][0]["function"] == "branch", "{result:#}");
+    assert!(list(&result["secrets"][0]["open"]).iter().all(|site| site["part"] == "output"), "{result:#}");
+    assert_eq!(check(&scratch, "--secret-file b.key --fail-on branch", "b.key j")["passed"], false);
+}
+
+#[test]
+fn nothing_passes_unchecked() {
+    let scratch = hardened();
+    assert_eq!(check(&scratch, "", "b.key m")["passed"], false);
+    assert_eq!(check(&scratch, "--secret-file b.key", "b.key me")["results"], "different");
+    scratch
+        .succeed("\"$TACIT\" harden --defense dual-path --secret-file a.key -o hinted -- ./program a.key j");
+    scratch.refuse("\"$TACIT\" check hinted --secret-file b.key -- b.key m", "not masked");
+    scratch.refuse("\"$TACIT\" check out --secret-file a.key -- b.key m", "never read");
+    scratch.refuse("\"$TACIT\" check out --secret-file b.key -o b.key -- b.key m", "input");
+    scratch.refuse("\"$TACIT\" harden --secret-module libnone -o other -- ./program a.key 1", "libnone");
+}
+
+#[test]
+fn strict_fails_on_threads_and_without_a_named_secret() {
+    let scratch = hardened();
+    let strict = |options| scratch.run(&format!("\"$TACIT\" harden --strict -o out {options}")).status.code();
+    assert_eq!(strict("--secret-file a.key -- ./program a.key 1"), Some(0));
+    for options in
+        ["--secret-file a.key -- ./program a.key T1", "--mask-all -- ./program", "-- ./program a.key 1"]
+    {
+        assert_eq!(strict(options), Some(1), "{options}");
+    }
+}
+
+#[test]
+fn a_manifest_holds_no_secret_from_any_word() {
+    let scratch = hardened();
+    for word in ["$(od -An -tx1 a.key | tr -d ' \\n')", "pass:hunter2"] {
+        scratch.succeed(&format!(
+            "\"$TACIT\" harden --secret-file a.key -o out -- ./program a.key 1 {word}; ! grep -r {word} out"
+        ));
+        scratch.refuse("\"$TACIT\" rebuild out", "held a secret");
+    }
+    scratch.write("server.c", "#include <stdlib.h>\n#include <unistd.h>\nvolatile char copy; int main(void) { copy = *getenv(\"TOKEN\"); pause(); }");
+    let with_token = |script: &str| format!("export TOKEN=throwaway-0123456789; {script}");
+    scratch.succeed(&with_token("cc server.c -o server; \"$TACIT\" harden --secret-env TOKEN --drive \"true $TOKEN\" -o out -- ./server && ! grep -r $TOKEN out"));
+    scratch.refuse(&with_token("\"$TACIT\" rebuild out"), "--drive");
+    scratch.succeed(&with_token("\"$TACIT\" rebuild out --drive true"));
+}
+
+#[test]
+fn openssl_trained_on_one_algorithm_is_safe_on_another() {
+    let scratch = Scratch::new();
+    scratch.succeed(
+        "openssl genpkey -algorithm ed25519 -out a.pem
+         openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out b.pem
+         \"$TACIT\" harden --secret-file a.pem -o out -- openssl pkeyutl -sign -rawin -inkey a.pem -in a.key",
+    );
+    let result = check(&scratch, "--secret-file b.pem", "pkeyutl -sign -inkey b.pem -in a.key");
+    assert!(result["passed"] == true && result["results"] == "same-status", "{result:#}");
+}

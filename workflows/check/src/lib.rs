@@ -1,0 +1,107 @@
+//! Says whether each secret is safe in a masked folder, on one input.
+//!
+//! The hardened program itself runs under taint analysis, while an audit watches what each write does to the
+//! masks. A secret is open where an instruction both wrote it and lacked fresh bits. The original runs too:
+//! for its result, and for the timing leaks that masking leaves.
+
+mod naming;
+mod outcome;
+pub mod render;
+mod results;
+mod verdicts;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+pub use outcome::{OpenSite, Outcome, Part, Results, SecretVerdict, Site, TimingLeak, Verdict};
+use tacit_analyzer::{Error as RunError, ExecutableMemory, Failure};
+use tacit_branch_trace::Stream;
+use tacit_rewriter::{Defense, Manifest};
+use tacit_train::Trainer;
+use tacit_writes::Audit;
+use verdicts::{judge, timing_leaks};
+
+/// Each message is one line: the cause, then the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The original cannot be analysed.
+    #[error(transparent)]
+    Training(#[from] tacit_train::Error),
+    /// A secret cannot be used.
+    #[error(transparent)]
+    Secret(#[from] RunError),
+    /// The folder is not one that `harden` wrote.
+    #[error(transparent)]
+    Folder(#[from] tacit_rewriter::Error),
+    /// A file or a descriptor failed.
+    #[error("cannot {0}: {1}")]
+    Io(String, std::io::Error),
+    /// The request does not fit the folder.
+    #[error("{0}")]
+    Request(String),
+}
+
+/// The folder's program and its original.
+fn programs(folder: &Path, manifest: &Manifest) -> Result<[PathBuf; 2], Error> {
+    let (name, original) =
+        manifest.program().filter(|_| manifest.defenses.has(Defense::Mask)).ok_or_else(|| {
+            Error::Request(format!(
+                "{} is not masked, so it has no masks to check; use `tacit compare`",
+                folder.display()
+            ))
+        })?;
+    // A program may act on the name that it is started by, so the original is too, if it has a link of that name.
+    let namesakes = [original.with_file_name(name), Path::new("/usr/bin").join(name)];
+    let link = namesakes.into_iter().find(|link| link.canonicalize().is_ok_and(|target| target == original));
+    Ok([folder.join(name), link.unwrap_or_else(|| original.to_owned())])
+}
+
+/// Runs both programs with `arguments`, and follows the secrets that `trainer` names.
+pub fn check(folder: &Path, arguments: &[OsString], trainer: &Trainer) -> Result<Outcome, Error> {
+    if !trainer.secrets.values.is_empty() {
+        return Err(Error::Request(
+            "masked memory never shows a --secret-value; name the file or stream that it comes from".into(),
+        ));
+    }
+    let manifest = Manifest::load(folder)?;
+    let [hardened, original] =
+        programs(folder, &manifest)?.map(|program| [&[program.into()], arguments].concat());
+    let names = trainer.secrets.names()?;
+    let unrepeatable = |cause| Error::Io("keep the program's input for its later runs".into(), cause);
+    let descriptors: BTreeSet<_> = trainer.secrets.descriptors.iter().copied().chain([0]).collect();
+    let streams = descriptors.into_iter().filter_map(|fd| Stream::keep(fd, true).transpose());
+    let streams: Vec<_> = streams.collect::<Result<_, _>>().map_err(unrepeatable)?;
+    let rewind = || streams.iter().try_for_each(Stream::rewind).map_err(unrepeatable);
+
+    let before = trainer.train(&original, ExecutableMemory::Denied)?.profile;
+    let mut results = match trainer.drive {
+        Some(_) => Results::Driven,
+        None => results::compare(&original, &hardened, trainer.timeout, rewind)?,
+    };
+    rewind()?;
+    let audit = Audit::default();
+    let mut unchecked = before.gaps();
+    let after = match trainer.run(&hardened, Some(audit.watch()), ExecutableMemory::Allowed) {
+        Ok(record) => Some(record.profile),
+        Err(tacit_train::Error::Run(Failure::Run(cause))) if is_programs_fault(&cause) => {
+            results = Results::Different;
+            unchecked.push(format!("The hardened program failed where the original did not: {cause}."));
+            None
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let notes = manifest.verify(folder)?.iter().map(|drift| format!("{drift}.")).collect();
+    let secrets = judge(names, &before, after.as_ref(), &audit)?;
+    if secrets.is_empty() {
+        unchecked.push("No secret was named or seen; name one, as with --secret-file.".into());
+    }
+    let program = hardened[0].to_string_lossy().into();
+    Ok(Outcome { version: 1, program, results, secrets, timing: timing_leaks(&before)?, unchecked, notes })
+}
+
+fn is_programs_fault(error: &RunError) -> bool {
+    use RunError::*;
+    matches!(error, Crashed(_) | Failed(_) | DriverFailed(_) | EndedBeforeDriver | NeverRead(_))
+}
