@@ -68,13 +68,13 @@ test-released: build
 	scripts/check-released $(TACIT) target/released
 
 # Each target below prints one part of docs/figures.md. TABLES chooses within it, as in `make bench TABLES=variants`.
-BENCH_PARTS := masking analysis branch-traces dual-path non-transient secure-memory sim-accuracy sim-speed
+BENCH_PARTS := masking protection analysis branch-traces dual-path non-transient secure-memory sim-accuracy sim-speed
 .PHONY: bench-leaks $(BENCH_PARTS:%=bench-%)
 
 bench: bench-masking
 
 $(BENCH_PARTS:%=bench-%): bench-%: test-packages
-	@$(INSTALL) time valgrind llvm
+	@$(INSTALL) time valgrind llvm curl haproxy
 	cargo build --release --locked -p tacit -p tacit-bench
 	@target/release/tacit-bench --tacit $(TACIT) --plots docs $* $(TABLES)
 

@@ -32,6 +32,11 @@ int main(int argc, char **argv) {
     if (!strcmp(name, "library")) puts(dlopen("libm.so.6", RTLD_NOW) ? "loaded" : dlerror());
     if (!strcmp(name, "constants")) mprotect((void *)((size_t)&constant & ~(size_t)4095), 1, PROT_READ | PROT_WRITE);
     if (!strcmp(name, "low-mapping")) mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+    if (!strcmp(name, "shared-neighbour")) {
+        char *shared = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        if (!fork()) _exit(0);
+        mmap(shared, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    }
     if (!strcmp(name, "own-memory")) fopen("/proc/self/mem", "r");
     /* Into the middle of an instruction, whose last byte is a return. */
     if (!strcmp(name, "hidden")) {

@@ -122,6 +122,17 @@ fn no_trace_depends_on_the_secret_wherever_it_comes_from() {
 }
 
 #[test]
+fn a_branch_on_a_value_from_a_writable_table_gets_no_trace() {
+    let scratch = with_sample("recoded");
+    let from = |key: &str| {
+        scratch.succeed(&format!("cp {key} key && {HARDEN} --secret-file key -- ./recoded key"));
+        scratch.read("out/recoded")
+    };
+    assert!(from("a.key") == from("b.key"), "the hardened program depends on the key");
+    assert!(hints_in(&listing(&scratch, "out/recoded"), "walk").contains(&"secret".into()));
+}
+
+#[test]
 fn without_a_second_secret_nothing_is_traced_and_that_is_said() {
     let scratch = with_sample("leaky");
     for (name, fill) in [("one", 3u8), ("two", 200)] {

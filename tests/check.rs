@@ -8,6 +8,7 @@ use support::{KEY_B, Scratch, assert_holds_no_secret, list, text};
 /// Each mode after the key's path handles the key in another way. Training runs only the first.
 const PROGRAM: &str = r#"
     #include <fcntl.h>
+    #include <immintrin.h>
     #include <pthread.h>
     #include <stdint.h>
     #include <stdio.h>
@@ -23,6 +24,16 @@ const PROGRAM: &str = r#"
     APART void mix(void) { for (int i = 0; i < 256; i++) word = key[i / 8] >> i % 8 & 1; }
     APART void bytewise(void) { for (int i = 0; i < 256; i++) byte = key[i / 8] >> i % 8 & 1; }
     APART void straddle(void *to) { uint64_t value = key[0] ^ key[1]; memcpy(to, &value, 8); }
+    __attribute__((target("avx2"))) APART void choose(void *to, long bit) {
+        _mm256_maskstore_epi64(to, _mm256_set1_epi64x(-bit), _mm256_loadu_si256((void *)key));
+    }
+    APART void unpack(volatile uint8_t *to, uint32_t value) {
+        to[0] = value, to[1] = value >> 8, to[2] = value >> 16, to[3] = value >> 24;
+    }
+    uint8_t *last_page(void) {
+        uint8_t *pages = mmap(0, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        return pages + 4096;
+    }
     APART void planted(void) { __atomic_exchange_n(&word, key[3], __ATOMIC_SEQ_CST); }
     APART void branch(void) { if (key[0] & 1) word = 3; }
     static void *idle(void *nothing) { return nothing; }
@@ -35,6 +46,10 @@ const PROGRAM: &str = r#"
             case 'b': bytewise(); break;
             case 's': straddle(&record.value); break;
             case 'c': for (int len = 1; len <= 32; len += argc) memcpy(copy + len, key, len); break;
+            case 'v': for (int i = 0; i < 32; i++) choose(copy, key[i] & 1); break;
+            case 'x': straddle(last_page() - 1); break;
+            case 'u': unpack((void *)words, key[0] * 0x01020304 ^ key[1]); break;
+            case 'g': { uint8_t *end = last_page(); munmap(end, 4096), choose(end, 0), choose(end - 8, 0); } break;
             case 'p': planted(); break;
             case 'j': branch(); break;
             case 'o': read(open(argv[3], O_RDONLY), other, 32), words[0] = other[0] ^ other[1]; break;
@@ -69,7 +84,7 @@ fn open_sites(result: &Value) -> Vec<(&str, &str)> {
 #[test]
 fn paths_that_training_never_ran_are_masked() {
     let scratch = hardened();
-    for modes in ["mbsc", "Smbsc", "Tm"] {
+    for modes in ["mbscvxu", "Smbscvx", "Tmu"] {
         let result = check(&scratch, "--secret-file b.key", &format!("b.key {modes}"));
         assert!(result["passed"] == true && result["results"] == "same", "{modes}: {result:#}");
         assert!(result["secrets"][0]["writes"].as_u64().unwrap() >= 256, "{modes}: {result:#}");
@@ -108,6 +123,11 @@ fn what_threads_forbid_is_found() {
     let scratch = hardened();
     let result = check(&scratch, "--secret-file b.key", "b.key Tbs");
     assert_eq!(open_sites(&result), [("bytewise", "short-mask"), ("straddle", "sliver")]);
+}
+
+#[test]
+fn a_masked_move_that_selects_nothing_does_not_fault() {
+    assert_eq!(hardened().succeed("out/program b.key gw"), format!("{:02x}\n", KEY_B[5] ^ KEY_B[6]));
 }
 
 #[test]
@@ -158,6 +178,20 @@ fn a_manifest_holds_no_secret_from_any_word() {
     scratch.succeed(&with_token("cc server.c -o server; \"$TACIT\" harden --secret-env TOKEN --drive \"true $TOKEN\" -o out -- ./server && ! grep -r $TOKEN out"));
     scratch.refuse(&with_token("\"$TACIT\" rebuild out"), "--drive");
     scratch.succeed(&with_token("\"$TACIT\" rebuild out --drive true"));
+}
+
+#[test]
+fn libsodium_with_a_second_thread_keeps_its_frames_fresh() {
+    let scratch = Scratch::new();
+    scratch.succeed(
+        "cc -O2 -pthread \"$SAMPLES/workloads/sodium.c\" \"$SAMPLES/workloads/second-thread.c\" -o sodium -lsodium &&
+         \"$TACIT\" harden --secret-file a.key -o out -- ./sodium sha512 a.key 1",
+    );
+    let result = check(&scratch, "--secret-file b.key", "eddsa b.key 1");
+    // What is left goes byte by byte into the caller's buffers, whose neighbours may be another thread's.
+    let open = list(&result["secrets"][0]["open"]);
+    assert!(open.iter().map(|site| site["writes"].as_u64().unwrap()).sum::<u64>() < 32, "{result:#}");
+    assert!(result["secrets"][0]["writes"].as_u64().unwrap() > 10_000, "{result:#}");
 }
 
 #[test]

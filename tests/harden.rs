@@ -143,6 +143,7 @@ fn what_cannot_be_masked_stops_the_program_by_name() {
         ("hidden", "was not rewritten"),
         ("step-over", "steps over"),
         ("low-mapping", "no room for masks"),
+        ("shared-neighbour", "shared memory"),
         ("own-memory", "its own memory"),
     ];
     for (case, cause) in cases {

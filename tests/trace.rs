@@ -197,6 +197,26 @@ fn fast_leaves_a_repeat_in_every_256_writes() {
 }
 
 #[test]
+fn a_site_without_masks_is_never_excused_as_chance() {
+    let scratch = patterns();
+    harden(&scratch, "fast", "./patterns exchanging");
+    trace_both(&scratch, "fast", "fast/patterns exchanging");
+    let (leaks, result) = diff(&scratch, "a.fast b.fast");
+    assert!(leaks && counts_in(&result["sites"], "exchange").iter().any(|&count| count > 32), "{result}");
+}
+
+#[test]
+fn a_sliver_leaks_unless_its_block_gets_fresh_bits() {
+    let scratch = patterns();
+    for (level, should_leak) in [("fast", true), ("enhanced", false)] {
+        harden(&scratch, level, "./patterns straddling");
+        trace_both(&scratch, level, &format!("{level}/patterns straddling"));
+        let (_, result) = diff(&scratch, &format!("a.{level} b.{level}"));
+        assert_eq!(!counts_in(&result["sites"], "store_across").is_empty(), should_leak, "{result}");
+    }
+}
+
+#[test]
 fn a_site_in_a_module_that_training_saw_no_secret_in_remains() {
     let scratch = patterns();
     scratch.succeed("\"$TACIT\" harden --no-secret-random -o out -- ./patterns indexed b.key 1");

@@ -17,6 +17,8 @@ use runner::Runner;
 enum Part {
     /// Words: workloads, overheads, variants [default: the first two]
     Masking,
+    /// Words: openssl, sodium, wolfssl, nginx, haproxy
+    Protection,
     Analysis,
     /// Words: bearssl, mixed
     BranchTraces,
@@ -48,6 +50,7 @@ fn main() -> Result<()> {
     println!("On {}:", measure::processor("model name").unwrap_or_else(|| "an unknown processor".into()));
     match part {
         Part::Masking => tables::masking::print(&runner),
+        Part::Protection => tables::protection::print(&runner),
         Part::Analysis => tables::analysis::print(&runner),
         Part::BranchTraces => tables::branch_traces::print(&runner),
         Part::DualPath => tables::dual_path::print(&runner),

@@ -48,3 +48,17 @@ pub fn loop_nanoseconds(errors: impl AsRef<[u8]>) -> Result<f64> {
     let errors = String::from_utf8_lossy(errors.as_ref());
     Ok(errors.trim().strip_prefix("loop_ns ").with_context(|| format!("no time in {errors:?}"))?.parse()?)
 }
+
+/// For two workers that share a session cache, with the key in `server.crt.key`.
+pub fn nginx_configuration(port: u16) -> String {
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path temporary;"));
+    format!(
+        "daemon off; worker_processes 2; pid nginx.pid; error_log errors warn; events {{}}
+         http {{ access_log off; {}
+           server {{ listen 127.0.0.1:{port} ssl; ssl_certificate server.crt; ssl_certificate_key server.crt.key;
+             ssl_protocols TLSv1.2 TLSv1.3; ssl_session_cache shared:sessions:10m; ssl_session_tickets off;
+             return 200 'served $request_uri'; }} }}",
+        temporary.concat()
+    )
+}

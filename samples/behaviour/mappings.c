@@ -5,6 +5,8 @@
 // harden: --level base --mask-all
 // harden: --mask-all
 #include "common.h"
+#include <setjmp.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -65,11 +67,55 @@ static void shared_with_child(const char *what, uint8_t *start) {
     show(what, start, 2 * PAGE);
 }
 
+static sigjmp_buf recovery;
+
+static void recover(int signal) { siglongjmp(recovery, signal); }
+
+/* Secret stores of each width, that start `before` bytes ahead of `boundary`. Those that fault must change nothing. */
+static NOINLINE void store_across(uint8_t *boundary, int before) {
+    typedef uint64_t word __attribute__((aligned(1), may_alias));
+    typedef long long pair __attribute__((vector_size(16), aligned(1), may_alias));
+    uint8_t *volatile to = boundary - before;
+    volatile uint64_t secret = (((uint64_t *)key)[0] * ((uint64_t *)key)[1]) ^ ((uint64_t *)key)[2];
+    if (!sigsetjmp(recovery, 1)) *(volatile uint8_t *)to = secret;
+    if (!sigsetjmp(recovery, 1)) *(volatile word *)to = secret;
+    if (!sigsetjmp(recovery, 1)) *(volatile pair *)to = (pair){secret, secret * 3};
+}
+
+/* A page that cannot be written, between two that can. All three hold secrets, and their masks share pages. */
+static void guarded_page(const char *what, int flags) {
+    uint8_t *start = map(4 * PAGE, flags, -1);
+    for (int i = 0; i < 4; i++) derive(start + i * PAGE, PAGE, i);
+    signal(SIGSEGV, recover);
+    CHECK(!mprotect(start + PAGE, PAGE, PROT_READ));
+    for (int before = -4; before <= 12; before += 4)
+        store_across(start + PAGE, before), store_across(start + 2 * PAGE, before);
+    signal(SIGSEGV, SIG_DFL);
+    show(what, start, 4 * PAGE);
+    CHECK(!madvise(start + 2 * PAGE, PAGE, flags == MAP_SHARED ? MADV_REMOVE : MADV_DONTNEED));
+    if (!fork()) munmap(start + PAGE, PAGE), derive(start, PAGE, 9), _exit(0);
+    wait(NULL);
+    show(what, start, 4 * PAGE);
+}
+
+/* A mapped file between two private pages, which can then have no writable masks at their ends. */
+static void file_among_private_pages(int fd) {
+    uint8_t *start = map(3 * PAGE, MAP_PRIVATE, -1);
+    scribble(start), scribble(start + 2 * PAGE);
+    CHECK(mmap(start + PAGE, PAGE, WRITABLE, MAP_SHARED | MAP_FIXED, fd, 0) == start + PAGE);
+    derive(start + PAGE - 40, 80, 1), derive(start + 2 * PAGE - 40, 80, 2);
+    store_across(start + PAGE, 4), store_across(start + 2 * PAGE, 4);
+    CHECK(pread(fd, start + 2 * PAGE + 100, 50, 0) == 50);
+    show("around a file", start, 3 * PAGE);
+}
+
 int main(int argc, char **argv) {
     static uint8_t plain[2 * PAGE];
     long rounds = start(argc, argv);
     scribble(plain);
+    store_across(plain + PAGE, 4);
     if (rounds == 1) return 0;
+    guarded_page("guarded", MAP_PRIVATE), guarded_page("guarded and shared", MAP_SHARED);
     private_memory();
     shared_with_child("anonymous", map(2 * PAGE, MAP_SHARED, -1));
 
@@ -81,6 +127,8 @@ int main(int argc, char **argv) {
     CHECK(pread(fd, plain, sizeof plain, 0) == sizeof plain);
     show("as the file holds it", plain, sizeof plain);
     show("as a private mapping shows it", map(2 * PAGE, MAP_PRIVATE, fd), 2 * PAGE);
+
+    file_among_private_pages(fd);
 
     int segment = shmget(IPC_PRIVATE, 2 * PAGE, 0600);
     uint8_t *first = shmat(segment, NULL, 0), *second = shmat(segment, NULL, SHM_RDONLY);

@@ -113,6 +113,23 @@ static void forking(void) {
     CHECK(wait(&status) > 0 && status == 0);
 }
 
+/* An atomic instruction keeps its mask, beside stores that draw short ones. */
+NAMED static void exchange(uint64_t *word, uint64_t value) { __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
+
+static void exchanging(void) {
+    static _Alignas(16) uint64_t word;
+    for (int index = 0; index < 256; index++) exchange(&word, key_bit(index));
+    bytewise();
+}
+
+/* One byte of the word lies in a block of its own, and holds a bit of the key. */
+NAMED static void store_across(void *to, uint64_t value) { memcpy(to, &value, sizeof value); }
+
+static void straddling(void) {
+    static _Alignas(16) uint8_t blocks[32];
+    for (int index = 0; index < 4096; index++) store_across(blocks + 15, key_bit(index % 256));
+}
+
 static void *guarded;
 
 static void allow_writing(int signal) {
@@ -135,6 +152,7 @@ int main(int argc, char **argv) {
     static const struct primitive table[] = {
         {"bytewise", NULL, bytewise, 0}, {"counted", NULL, counted, 0},     {"forms", NULL, forms, 0},
         {"indexed", NULL, indexed, 0},   {"branching", NULL, branching, 0}, {"threaded", NULL, threaded, 0},
-        {"forking", NULL, forking, 0},   {"faulting", NULL, faulting, 0},   {0}};
+        {"forking", NULL, forking, 0},   {"faulting", NULL, faulting, 0},   {"exchanging", NULL, exchanging, 0},
+        {"straddling", NULL, straddling, 0}, {0}};
     return drive(argc, argv, table);
 }

@@ -47,6 +47,9 @@ pub mod tls {
     /// Once `WIDENS` is zero, a byte: the number of the [`zone`](crate::zone) that holds all shared memory,
     /// or `zone::ALL`. It is no scratch.
     pub const SHARED_ZONE: u32 = 0x131;
+    /// The low 32 bits of the stack pointer when other code last called a crypto library, kept only once `WIDENS` is
+    /// zero. The frames below it are that library's own. It is no scratch.
+    pub const LIBRARY_STACK: u32 = 0x134;
     /// Ones while the `memcpy` in progress has a masked source, else zeros.
     pub const COPIES_SECRET: u32 = 0x138;
     /// A decoded operand, for instructions that have no register form or no register to spare.
@@ -80,6 +83,8 @@ pub mod masks {
     /// The prefixes of an `or` of zero into a byte, which asks whether that byte can be written. If it faults, the
     /// runtime skips it and sets the overflow flag.
     pub const PROBE: [u8; 2] = [0x3e; 2];
+    /// The prefix of a vector store that fills blocks with fresh bytes, for tools that audit the writes.
+    pub const SALT: [u8; 1] = [0x36];
 }
 
 /// The address space, in parts that one shift tells apart. Mappings that other processes can reach go in one.

@@ -5,7 +5,7 @@
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashSet;
-use tacit_elf::{Image, Symbol};
+use tacit_elf::Symbol;
 
 use super::stores::writes_memory;
 use super::{Action, Freshness, is_vector_move};
@@ -13,13 +13,14 @@ use crate::facts::{BlockId, Facts, Gpr, Graph, Registers, Vector, addresses_take
 
 /// How far back to look for the load of a vector that is stored.
 const FURTHEST_LOAD: usize = 32;
+const FILLING: [&str; 3] = ["memset", "__memset_chk", "bzero"];
 /// All take the source and the length as their second and third arguments.
-const NAMES: [&str; 6] = ["memcpy", "memmove", "mempcpy", "__memcpy_chk", "__memmove_chk", "__mempcpy_chk"];
+const COPYING: [&str; 6] = ["memcpy", "memmove", "mempcpy", "__memcpy_chk", "__memmove_chk", "__mempcpy_chk"];
 
 /// Unless `is_masked_on_arrival`, a secret may lie in memory without masks. Copies are then fresh whatever their source.
 pub fn follow_sources(actions: &mut [Action], facts: &Facts, is_masked_on_arrival: bool) {
     let graph = &facts.graph;
-    let routines = CopyRoutines::find(&facts.image, graph, facts.symbols());
+    let routines = Routines::find(facts, &COPYING);
     let firsts = || routines.entries.iter().map(|&entry| graph.blocks[entry].instructions.start);
     // The look at the source is part of the first instruction's template, and a jump has none.
     let can_look =
@@ -27,6 +28,7 @@ pub fn follow_sources(actions: &mut [Action], facts: &Facts, is_masked_on_arriva
     let indices = routines.blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
     for index in indices.filter(|&index| writes_memory(&graph.instructions[index])) {
         let action = &mut actions[index];
+        action.drops_mask = true;
         action.freshness = match action.freshness {
             _ if action.is_private => Freshness::Always,
             _ if can_look && is_masked_on_arrival => Freshness::AsSource,
@@ -37,6 +39,13 @@ pub fn follow_sources(actions: &mut [Action], facts: &Facts, is_masked_on_arriva
     firsts().for_each(|index| actions[index].starts_copy = can_look && is_masked_on_arrival);
     for block in (0..graph.blocks.len()).filter(|block| !routines.blocks.contains(block)) {
         follow_loads(actions, facts, block, is_masked_on_arrival);
+    }
+}
+
+/// `memset` wipes secrets, in any program that has some.
+pub fn drop_masks_in_fills(actions: &mut [Action], facts: &Facts) {
+    for block in reachable(&facts.graph, Routines::find(facts, &FILLING).entries.into_iter()) {
+        facts.graph.blocks[block].instructions.clone().for_each(|index| actions[index].drops_mask = true);
     }
 }
 
@@ -67,6 +76,7 @@ fn follow_loads(actions: &mut [Action], facts: &Facts, block: BlockId, is_masked
         } else if is_public && (is_string_copy || load.is_some()) {
             action.freshness = if action.is_private { Freshness::Always } else { Freshness::WhileAlone };
         }
+        action.drops_mask |= matches!(action.freshness, Freshness::AsSource | Freshness::AsLoad);
     }
 }
 
@@ -107,18 +117,19 @@ fn keeps_address(graph: &Graph, load: usize, store: usize, live: Registers) -> b
         && is_kept(instruction.memory_index())
 }
 
-struct CopyRoutines {
+struct Routines {
     entries: FxHashSet<BlockId>,
     /// The blocks that can be reached only through `entries`.
     blocks: FxHashSet<BlockId>,
 }
 
-impl CopyRoutines {
+impl Routines {
     /// Finds the variants among which the C library's resolvers choose.
-    fn find<'a>(image: &Image, graph: &Graph, symbols: impl Iterator<Item = Symbol<'a>>) -> Self {
+    fn find(facts: &Facts, names: &[&str]) -> Self {
+        let Facts { image, graph, .. } = facts;
         let block_at = |address: u64| graph.index_of(address).map(|index| graph.block_containing(index));
-        let resolvers = symbols
-            .filter(|symbol| symbol.is_resolver && NAMES.iter().any(|name| name.as_bytes() == symbol.name));
+        let is_named = |symbol: &Symbol| names.iter().any(|name| name.as_bytes() == symbol.name);
+        let resolvers = facts.symbols().filter(|symbol| symbol.is_resolver && is_named(symbol));
         let instructions = reachable(graph, resolvers.filter_map(|symbol| block_at(symbol.address)))
             .into_iter()
             .flat_map(|block| &graph.instructions[graph.blocks[block].instructions.clone()]);

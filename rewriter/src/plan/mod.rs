@@ -3,11 +3,13 @@
 //! Every load decodes and every store maintains its mask, so results never depend on the plan. It decides
 //! only which stores draw a fresh mask, and which are public.
 
+mod arithmetic;
 mod arrays;
 mod copies;
 mod forms;
 mod preludes;
 mod residency;
+mod roles;
 mod stores;
 mod suspicion;
 #[cfg(test)]
@@ -18,6 +20,7 @@ pub use forms::{Class, Form, has_bit_offset, memory_operand, register_class};
 use iced_x86::{Instruction, Register};
 pub use preludes::Prelude;
 pub use residency::Residency;
+use roles::Role;
 use tacit_abi::tls;
 use tacit_elf::Image;
 use tacit_profile::Module as Trained;
@@ -49,10 +52,16 @@ pub struct Action {
     pub freshness: Freshness,
     /// No other thread can be using what it writes, as in a stack frame whose address is never taken.
     pub is_private: bool,
+    /// It cannot be an atomic store, so even with company a public value goes in without a mask. Under the old one,
+    /// the block would show whether it equals the secret that was there.
+    pub drops_mask: bool,
     /// Its function sets the direction flag.
     pub may_run_backwards: bool,
     /// Its operand may lie at an address that is no multiple of four.
     pub may_straddle: bool,
+    /// For a store of one or two bytes: bit `n` is set if, at an address of `n` modulo four, its block goes on to
+    /// write the rest of the aligned words that it touches, or has just done so. No other thread can be using those.
+    pub owned_words: u8,
     /// For a store that is `AsLoad`: how many instructions earlier the load is.
     pub load_distance: u8,
     /// It is the first instruction of a routine whose stores are `AsSource`, or a `rep movs` that is.
@@ -87,6 +96,8 @@ pub struct Plan {
     pub presumed: usize,
     /// Whether the module's stores were judged by where their values come from.
     pub handles_secrets: bool,
+    /// Whether no other thread uses any stack frame of this module.
+    pub keeps_frames_to_itself: bool,
     pub generators: Residency,
 }
 
@@ -98,21 +109,24 @@ impl Plan {
         let plain =
             |instruction| Action { is_plain: never_has_mask(instruction, &facts.image), ..Action::default() };
         let mut actions: Vec<_> = graph.instructions.iter().map(plain).collect();
-        let handles_secrets = stores::handles_secrets(facts, knowledge, mask_all);
-        stores::describe(&mut actions, facts);
+        let role = Role::of(&facts.linkage, knowledge, mask_all);
+        let handles_secrets = role != Role::Bystander;
+        stores::describe(&mut actions, facts, role);
         if handles_secrets {
-            stores::follow_provenance(&mut actions, facts);
+            stores::follow_provenance(&mut actions, facts, role);
         } else if knowledge.saw_secrets {
             stores::presume_near_secrets(&mut actions, facts, knowledge.trained, &runs);
         }
         stores::follow_training(&mut actions, graph, knowledge.trained);
         if knowledge.saw_secrets || mask_all {
             copies::follow_sources(&mut actions, facts, knowledge.copies_follow_source);
+            copies::drop_masks_in_fills(&mut actions, facts);
         }
         if facts.linkage.is_from_glibc() || is_program {
             stores::leave_mutexes_plain(&mut actions, facts);
         }
         stores::rule_out_straddling(&mut actions, graph);
+        arrays::note_owned_words(&mut actions, graph);
         let is_presumed = |(action, instruction): &(&Action, &Instruction)| {
             action.freshness != Freshness::Public
                 && !knowledge.trained.secret_stores.contains_key(&instruction.ip())
@@ -130,6 +144,7 @@ impl Plan {
             runs,
             presumed,
             handles_secrets,
+            keeps_frames_to_itself: role == Role::Crypto,
         }
     }
 
@@ -146,7 +161,8 @@ impl Plan {
                     && Form::of(store) != Form::Stack
                     && store.memory_base() != Register::RIP);
             !matches!(action.freshness, Freshness::Public | Freshness::WhileAlone)
-                && (Form::of(store) == Form::Selective || (may_be_narrow && !action.is_private))
+                && (Form::of(store) == Form::Selective
+                    || (may_be_narrow && !action.is_private && action.owned_words != 0b1111))
         };
         self.actions.iter().zip(&graph.instructions).filter(widens).count()
     }

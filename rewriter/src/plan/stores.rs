@@ -4,31 +4,16 @@
 //! from, whatever training ran. A mask that changes can tear a lock-free access, so a store that may be one
 //! is fresh only while nothing else can reach its memory.
 
+use std::ops::Range;
+
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use tacit_abi::{RED_ZONE, tls};
 use tacit_profile::Module as Trained;
 
+use super::arithmetic::{self, Involvement};
 use super::suspicion::suspects;
-use super::{Action, Form, Freshness, Knowledge, arrays, memory_operand};
-use crate::facts::{Facts, FrameUse, Gpr, Graph, Provenance, Registers, of_results};
-
-/// How the names of libraries start that exist to handle secrets.
-const CRYPTO_LIBRARIES: [&str; 14] = [
-    "libcrypto.",
-    "libssl.",
-    "libsodium.",
-    "libwolfssl.",
-    "libmbedcrypto.",
-    "libmbedtls.",
-    "libbearssl.",
-    "libgcrypt.",
-    "libnettle.",
-    "libhogweed.",
-    "libgnutls.",
-    "libfreeblpriv3.",
-    "libsoftokn3.",
-    "libbotan-",
-];
+use super::{Action, Form, Freshness, Role, arrays, memory_operand};
+use crate::facts::{Facts, FrameUse, Gpr, Graph, Provenance, Registers, Vector, of_results};
 
 pub fn writes_memory(instruction: &Instruction) -> bool {
     match Form::of(instruction) {
@@ -60,19 +45,8 @@ fn saves_register(instruction: &Instruction, frame: &FrameUse, position: usize) 
     }
 }
 
-/// The C library counts only under `mask_all`. It copies every program's secrets, and computes on none.
-pub fn handles_secrets(facts: &Facts, knowledge: Knowledge, mask_all: bool) -> bool {
-    let Knowledge { trained, saw_secrets, is_for_secrets, .. } = knowledge;
-    let name = facts.linkage.soname().unwrap_or_default();
-    let is_crypto = CRYPTO_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()));
-    let met_secret = !trained.secret_stores.is_empty() || !trained.secret_loads.is_empty();
-    // Nothing speaks for a library that training never ran.
-    let is_unknown = trained.blocks.is_empty() && saw_secrets;
-    mask_all || is_for_secrets || is_crypto || (!facts.linkage.is_c_library() && (met_secret || is_unknown))
-}
-
 /// Fills in what does not depend on secrets, and leaves every store public.
-pub fn describe(actions: &mut [Action], facts: &Facts) {
+pub fn describe(actions: &mut [Action], facts: &Facts, role: Role) {
     let graph = &facts.graph;
     for (function, frame) in graph.functions.iter().zip(&facts.stack_frames) {
         let sets_direction =
@@ -83,7 +57,8 @@ pub fn describe(actions: &mut [Action], facts: &Facts) {
             let action = &mut actions[index];
             action.may_run_backwards = may_run_backwards;
             action.expects_no_mask = true;
-            action.is_private = frame.is_private(instruction);
+            action.is_private =
+                frame.is_private(instruction) || (role == Role::Crypto && frame.contains(instruction));
             action.may_straddle = !frame.contains(instruction)
                 || instruction.memory_index() != Register::None
                 || instruction.memory_displacement64() % 4 != 0;
@@ -96,32 +71,57 @@ fn without_tearing(action: &Action) -> Freshness {
 }
 
 /// For a module that handles secrets.
-pub fn follow_provenance(actions: &mut [Action], facts: &Facts) {
+pub fn follow_provenance(actions: &mut [Action], facts: &Facts, role: Role) {
     let graph = &facts.graph;
     let results = of_results(graph);
     let fills_array = arrays::find(graph, &results);
-    // Its allocator and its locks race on words that any arithmetic may have made.
-    let may_change_shared_masks = !facts.linkage.is_from_glibc();
-    for (index, instruction) in graph.instructions.iter().enumerate() {
-        let action = &mut actions[index];
-        action.expects_no_mask = false;
-        if !writes_memory(instruction) {
-            continue;
-        }
-        let bytes = instruction.memory_size().size();
-        // Compilers make no atomic store from these.
-        let is_bulk = bytes >= 16 || instruction.is_string_instruction();
-        let is_no_variable = is_bulk || fills_array[index] || results[index] == Provenance::Mixed;
-        action.freshness = match results[index] {
-            // A byte or two over part of a secret would leave the rest of its mask as it was.
-            Provenance::Constant if bytes < 4 && Form::of(instruction) != Form::Stack && !is_bulk => {
-                without_tearing(action)
+    let involvements = (role == Role::Crypto).then(|| arithmetic::find(facts, &results));
+    for block in &graph.blocks {
+        let involvement = involvements.as_ref().map(|all| all[block.function]);
+        for index in block.instructions.clone() {
+            let (instruction, action) = (&graph.instructions[index], &mut actions[index]);
+            action.expects_no_mask = false;
+            if !writes_memory(instruction) {
+                continue;
             }
-            Provenance::Constant => Freshness::Public,
-            _ if is_no_variable && may_change_shared_masks => Freshness::Always,
-            _ => without_tearing(action),
-        };
+            let (bytes, result) = (instruction.memory_size().size(), results[index]);
+            let is_arithmetic = involvement.is_some_and(|it| it.rules_out_race(instruction, result));
+            // Compilers make no atomic store from these. But they pair the pointers of a list's links, which
+            // code peeks at without its lock.
+            let is_bulk = instruction.is_string_instruction()
+                || (bytes >= 16 && !stores_pair_of_words(graph, block.instructions.start..index));
+            let is_no_variable =
+                is_bulk || is_arithmetic || fills_array[index] || result == Provenance::Mixed;
+            // Lock-free code stores constants more than anything else, so those need more evidence.
+            let is_wipe = is_bulk || (is_arithmetic && involvement == Some(Involvement::Mixes));
+            action.drops_mask = is_wipe && role >= Role::Handler;
+            action.freshness = match result {
+                // A byte or two over part of a secret would leave the rest of its mask as it was.
+                Provenance::Constant if bytes < 4 && Form::of(instruction) != Form::Stack && !is_bulk => {
+                    without_tearing(action)
+                }
+                Provenance::Constant => Freshness::Public,
+                _ if is_no_variable && role >= Role::Handler => Freshness::Always,
+                _ => without_tearing(action),
+            };
+        }
     }
+}
+
+/// Whether the instruction that follows `before` stores a vector that those have put together from two words.
+fn stores_pair_of_words(graph: &Graph, before: Range<usize>) -> bool {
+    use Mnemonic::*;
+    let value = graph.instructions[before.end].op1_register();
+    let writer = before
+        .rev()
+        .find(|&index| value.is_xmm() && graph.effects[index].writes.intersects(Vector::of(value)));
+    writer.is_some_and(|index| {
+        let pairing = graph.instructions[index].mnemonic();
+        matches!(
+            pairing,
+            Punpcklqdq | Vpunpcklqdq | Pinsrq | Vpinsrq | Movhps | Vmovhps | Movlhps | Movddup | Vmovddup
+        )
+    })
 }
 
 /// For a module that does not handle secrets, in a program that has some. That may be the C library: its
@@ -193,6 +193,7 @@ pub fn leave_mutexes_plain(actions: &mut [Action], facts: &Facts) {
             if !facts.stack_frames[id].contains(&graph.instructions[index]) {
                 actions[index].freshness = Freshness::Public;
                 actions[index].is_private = is_initialiser;
+                actions[index].drops_mask = false;
             }
         }
     }

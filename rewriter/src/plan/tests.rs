@@ -173,3 +173,47 @@ fn a_library_checks_for_the_runtime_before_it_first_runs() {
     };
     assert_eq!([prelude(false), prelude(true)], [Some(Prelude::RequireRuntime), None]);
 }
+
+#[test]
+fn bytes_side_by_side_own_their_words_at_some_alignments() {
+    let stores: String = (0..8).map(|at| format!("byte{at}: mov [rdi + {at}], al; ")).collect();
+    let specimen = Specimen::assemble(&format!(
+        "function main; xor eax, esi; {stores} inc rdi; moved: mov [rdi + 8], al; ret; end main"
+    ));
+    let facts = specimen.facts();
+    let plan = Plan::new(&facts, knowing(&Trained::default()), true, true);
+    let owned =
+        ["byte0", "byte1", "byte3", "byte7", "moved"].map(|it| plan.actions[facts.index(it)].owned_words);
+    assert_eq!(owned, [0b0001, 0b0011, 0b1111, 0b1000, 0]);
+}
+
+#[test]
+fn a_wipe_drops_its_masks_and_a_pair_of_pointers_keeps_them() {
+    let specimen = Specimen::assemble(
+        "function main; pxor xmm0, xmm0; wipe: movups [rdi], xmm0; flag: mov dword ptr [rsi], 1
+         movq xmm1, rdx; punpcklqdq xmm1, xmm1; links: movups [rdx], xmm1; ret; end main",
+    );
+    let facts = specimen.facts();
+    let plan = Plan::new(&facts, knowing(&Trained::default()), true, true);
+    assert_eq!(
+        ["wipe", "flag", "links"].map(|it| plan.actions[facts.index(it)].drops_mask),
+        [true, false, false]
+    );
+    assert_eq!(freshness(&facts, &plan, ["wipe", "flag", "links"]), [Public, Public, WhileAlone]);
+}
+
+#[test]
+fn a_crypto_function_is_judged_by_its_arithmetic_and_its_locks() {
+    use super::arithmetic::Involvement::{Apart, Helps, Mixes, Synchronises};
+    let specimen = Specimen::assemble(
+        "function round; xor rax, rdx; call length; ret; end round
+         function length; mov [rdi], esi; ret; end length
+         function count; lock inc dword ptr [rdi]; ret; end count
+         function publish; xor rax, rdx; call count; ret; end publish
+         function setter; mov [rdi], rsi; ret; end setter",
+    );
+    let facts = specimen.facts();
+    let found = super::arithmetic::find(&facts, &crate::facts::of_results(&facts.graph));
+    let of = |name| found[facts.graph.function_at(facts.address(name)).unwrap()];
+    assert_eq!(["round", "length", "publish", "setter"].map(of), [Mixes, Helps, Synchronises, Apart]);
+}

@@ -92,7 +92,13 @@ pub fn check(folder: &Path, arguments: &[OsString], trainer: &Trainer) -> Result
         }
         Err(error) => return Err(error.into()),
     };
-    let notes = manifest.verify(folder)?.iter().map(|drift| format!("{drift}.")).collect();
+    let mut notes: Vec<_> = manifest.verify(folder)?.iter().map(|drift| format!("{drift}.")).collect();
+    if before.threaded {
+        notes.push(
+            "With threads, a public word that may be an atomic one keeps the mask that it finds, which shows whether it equals a secret that it overwrites. `tacit diff` finds those writes."
+                .into(),
+        );
+    }
     let secrets = judge(names, &before, after.as_ref(), &audit)?;
     if secrets.is_empty() {
         unchecked.push("No secret was named or seen; name one, as with --secret-file.".into());

@@ -20,7 +20,7 @@ pub struct Outcome {
     pub timing: Vec<TimingLeak>,
     /// What could not be checked. Any of it fails the check.
     pub unchecked: Vec<String>,
-    /// How the folder differs from its manifest.
+    /// How the folder differs from its manifest, and what lies outside this check.
     pub notes: Vec<String>,
 }
 

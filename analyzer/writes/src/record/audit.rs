@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use iced_x86::{Decoder, DecoderOptions, Register};
+use iced_x86::{Decoder, DecoderOptions, EncodingKind, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
-use tacit_abi::tls;
-use tacit_pintools::{Event, Origin, Run, Write, WriteObserver, WriteWatch};
+use tacit_abi::{masks, tls};
+use tacit_pintools::{BLOCK_BYTES, Event, Origin, Run, Write, WriteObserver, WriteWatch};
 
 use super::pairing::{Pairing, WIDE_MASK_BYTES, is_bookkeeping, is_sliver};
 use super::sites::{Layout, Sites};
@@ -57,6 +57,10 @@ struct Process {
     stores: FxHashMap<u64, Store>,
     /// The instructions that spill a register, which has a mask of its own, or write nothing of the program's.
     ignored: FxHashSet<u64>,
+    /// The instructions that fill blocks with fresh bytes.
+    salting: FxHashSet<u64>,
+    /// The blocks that one of those has changed, and that nothing has written since.
+    salted: FxHashSet<u64>,
 }
 
 #[derive(Default)]
@@ -110,6 +114,11 @@ impl WriteObserver for Auditor {
                     if is_spill || is_bookkeeping(&instruction, &block) {
                         process.ignored.insert(instruction.ip());
                     }
+                    if instruction.encoding() == EncodingKind::VEX
+                        && block.code[(instruction.ip() - block.address) as usize..].starts_with(&masks::SALT)
+                    {
+                        process.salting.insert(instruction.ip());
+                    }
                 }
             }
             _ => {}
@@ -119,7 +128,8 @@ impl WriteObserver for Auditor {
     fn run(&mut self, _: Origin, _: Run<'_>) {}
 
     fn write(&mut self, origin: Origin, write: Write<'_>) {
-        let Process { layout, stores, ignored } = self.processes.entry(origin.process).or_default();
+        let Process { layout, stores, ignored, salting, salted } =
+            self.processes.entry(origin.process).or_default();
         let store = *stores.entry(write.instruction).or_insert_with(|| Store {
             place: self.sites.locate(layout, write.instruction),
             site: self.sites.at(layout, write.instruction),
@@ -127,8 +137,16 @@ impl WriteObserver for Auditor {
         if ignored.contains(&write.instruction) {
             return;
         }
+        let first_block = write.address / BLOCK_BYTES as u64;
+        let mut is_salted = write.after.len() == 1 && write.bytes + WIDE_MASK_BYTES <= BLOCK_BYTES;
+        for (block, (before, after)) in (first_block..).zip(write.before.iter().zip(write.after)) {
+            is_salted &= salted.remove(&block);
+            if salting.contains(&write.instruction) && before != after {
+                salted.insert(block);
+            }
+        }
         let masking = self.threads.entry(origin.thread).or_default().observe(store.site, &write, true);
-        if masking.is_mask {
+        if masking.is_mask || is_salted {
             return;
         }
         let weakness = if !masking.is_masked {

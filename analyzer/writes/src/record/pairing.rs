@@ -2,6 +2,7 @@
 //! place in their half pages.
 
 use iced_x86::{Instruction, Register};
+use rustc_hash::FxHashSet;
 use tacit_abi::{masks, tls};
 use tacit_pintools::{BLOCK_BYTES, Block, Write};
 
@@ -18,6 +19,8 @@ pub struct Masking {
     pub is_masked: bool,
     /// That mask is not the one that was there.
     pub is_fresh: bool,
+    /// That mask was drawn for it, and not kept. One of a byte or two may be the old one by chance.
+    pub is_drawn: bool,
     /// Its store has just given the words at both of its ends fresh masks.
     pub has_prepared_ends: bool,
 }
@@ -29,6 +32,8 @@ pub struct Pairing {
     awaited_data: Option<((SiteId, u64, usize), Masking)>,
     /// The site and the offset in its half page of the last two aligned words that got fresh masks.
     fresh_words: [Option<(SiteId, u64)>; 2],
+    /// The instructions that have changed a mask of one or two bytes.
+    drawing: FxHashSet<u64>,
 }
 
 /// Whether this instruction of a hardened program's `block` writes nothing of the program's: it calls the runtime,
@@ -63,11 +68,16 @@ impl Pairing {
         let [before, after] =
             [write.before, write.after].map(|blocks| &blocks.as_flattened()[start..start + write.bytes]);
         let is_masked = after.iter().any(|&byte| byte != 0);
-        let word_of = |offset: u64| Some((site, offset & !(WIDE_MASK_BYTES as u64 - 1)));
+        let word_of = |offset: u64| Some((site, (offset % masks::SHIFT) & !(WIDE_MASK_BYTES as u64 - 1)));
+        let is_fresh = is_masked && before != after;
+        if is_fresh && write.bytes < WIDE_MASK_BYTES {
+            self.drawing.insert(write.instruction);
+        }
         let masking = Masking {
             is_mask: false,
             is_masked,
-            is_fresh: is_masked && before != after,
+            is_fresh,
+            is_drawn: is_fresh || (is_masked && self.drawing.contains(&write.instruction)),
             has_prepared_ends: self.fresh_words == [word_of(offset), word_of(offset + write.bytes as u64)],
         };
         let is_fresh_word =

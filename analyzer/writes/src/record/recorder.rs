@@ -230,7 +230,7 @@ impl WriteObserver for Recorder {
             let block = write.address / BLOCK_BYTES as u64 + nth as u64;
             let [before, after] = [before, after].map(u128::from_le_bytes);
             let (outcome, miss) = history.write(block, before, after, code.is_hardened);
-            let (is_mask, is_masked) = (masking.is_mask, masking.is_masked);
+            let (is_mask, is_masked) = (masking.is_mask, masking.is_drawn);
             let is_sliver = masking.has_prepared_ends && is_sliver(&write, nth);
             let event = BlockWrite { site, block, outcome, miss, is_mask, is_masked, is_sliver };
             self.writer.push(thread.number, file::Event::Write(event));

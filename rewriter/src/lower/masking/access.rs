@@ -273,33 +273,49 @@ impl Masker<'_> {
         if self.options.level != Level::Enhanced {
             return narrow(self);
         }
-        let word = self.gpr();
-        let change = if value.is_spare && bytes == 1 && !to.uses(value.register) {
-            value.register
-        } else {
-            self.gpr()
+        let take_registers = |masker: &mut Self| {
+            let is_spare = value.is_spare && bytes == 1 && !to.uses(value.register);
+            [masker.gpr(), if is_spare { value.register } else { masker.gpr() }]
         };
-        let widened =
-            |masker: &mut Self| masker.store_widened(to, value.register, bytes, mask, [word, change, other]);
-        self.unless_alone(to, narrow, |masker| {
+        // Borrowed before the paths part, these stay so for the next store, and each path can have them for nothing.
+        let [word, _] = self.briefly(take_registers);
+        let widened = |masker: &mut Self| {
+            let [word, change] = take_registers(masker);
+            masker.store_widened(to, value.register, bytes, mask, [word, change, other]);
+        };
+        let [may_widen, may_not] = [(); 2].map(|()| self.asm.new_label());
+        let owned_words = self.action.owned_words;
+        let with_company = |masker: &mut Self| {
+            if owned_words != 0 {
+                emit!(masker.asm, Code::Lea_r32_m, word.dword(), to.data());
+                // The test takes its position modulo 32.
+                emit!(masker.asm, Code::Mov_r32_imm32, other.dword(), u32::from(owned_words) * 0x1111_1111);
+                emit!(masker.asm, Code::Bt_rm32_r32, other.dword(), word.dword());
+                masker.asm.branch(Code::Jb_rel32_64, Target::Label(may_widen));
+            }
+            narrow(masker);
+        };
+        let alone = |masker: &mut Self| {
+            masker.asm.bind(may_widen);
             if bytes == 1 || masker.action.is_private {
                 return widened(masker);
             }
             // Across two pages, the second byte could fault once the first has been written.
             emit!(masker.asm, Code::Lea_r64_m, word.full(), to.plus(1).data());
             emit!(masker.asm, Code::Test_rm32_imm32, word.dword(), PAGE as i32 - 1);
-            let [writable, unwritable] = [(); 2].map(|()| masker.asm.new_label());
+            let writable = masker.asm.new_label();
             let across = |masker: &mut Self| {
-                masker.require_writable(to, bytes, unwritable);
+                masker.require_writable(to, bytes, may_not);
                 masker.asm.jump(Target::Label(writable));
-                masker.asm.bind(unwritable);
+                masker.asm.bind(may_not);
                 narrow(masker);
             };
             masker.fork(Code::Je_rel32_64, across, |masker| {
                 masker.asm.bind(writable);
                 widened(masker);
             });
-        });
+        };
+        if owned_words == 0b1111 { alone(self) } else { self.unless_alone(to, with_company, alone) }
     }
 
     fn store_widened(

@@ -1,13 +1,15 @@
 //! Stores that choose, as they run, whether to draw a mask. Each choice is a branch between two whole stores.
 
-use iced_x86::Code;
+use iced_x86::{Code, Register};
 use tacit_abi::{tls, zone};
 
 use super::operands::written;
-use super::{Freshness, Masker};
-use crate::lower::assembler::{Heat, Memory, Target, emit};
+use super::stack::top;
+use super::{Freshness, Masker, Step};
+use crate::facts::Gpr;
+use crate::lower::assembler::{Heat, Label, Memory, Target, emit};
 
-impl Masker<'_> {
+impl<'a> Masker<'a> {
     /// Runs `rare` if the conditional jump `condition` would be taken, and otherwise `usual`.
     pub(super) fn fork(
         &mut self,
@@ -52,6 +54,9 @@ impl Masker<'_> {
             emit!(masker.asm, Code::Xor_r8_rm8, number.sized(1), Memory::thread(tls::SHARED_ZONE).data());
             // Zero means that zone, and a negative number that there are threads.
             masker.asm.branch(Code::Jg_rel32_64, Target::Label(outside_zone));
+            if masker.keeps_frames_to_itself {
+                masker.leave_if_in_own_frames(place, number, outside_zone);
+            }
             shared(masker);
         };
         self.fork(Code::Je_rel32_64, rare, |masker| {
@@ -60,6 +65,48 @@ impl Masker<'_> {
             alone(masker);
             masker.is_alone_here = before;
         });
+    }
+
+    /// At a function that other code may call: if that has, notes where this module's frames start.
+    pub(super) fn note_entry(&mut self, step: Step<'a>) {
+        self.begin(step);
+        let note = |masker: &mut Self| {
+            let (bound, caller) = (masker.gpr().full(), top(0).data());
+            let asm = &mut masker.asm;
+            let [foreign, done] = [(); 2].map(|()| asm.new_label());
+            // The jump table is the first thing after the code that has a name here.
+            for (limit, if_below) in [(Target::CodeStart, foreign), (Target::JumpTable, done)] {
+                asm.load_address(bound, limit);
+                emit!(asm, Code::Cmp_rm64_r64, caller, bound);
+                asm.branch(Code::Jb_rel32_64, Target::Label(if_below));
+            }
+            asm.bind(foreign);
+            emit!(asm, Code::Mov_rm32_r32, Memory::thread(tls::LIBRARY_STACK).data(), Register::ESP);
+            asm.bind(done);
+        };
+        self.briefly(|masker| {
+            masker.with_flags_saved(|masker| {
+                emit!(masker.asm, Code::Cmp_rm8_imm8, Memory::thread(tls::WIDENS).data(), 0);
+                masker.fork(Code::Je_rel32_64, note, |_| {});
+            })
+        });
+    }
+
+    /// Goes to `to` if `place` lies between the stack pointer and where `note_entry` last found it. Both must be
+    /// near, as the note may be from another stack.
+    fn leave_if_in_own_frames(&mut self, place: Memory, spare: Gpr, to: Label) {
+        const NEAR: i32 = 128 << 10;
+        let asm = &mut self.asm;
+        let elsewhere = asm.new_label();
+        emit!(asm, Code::Lea_r64_m, spare.full(), place.data());
+        emit!(asm, Code::Sub_r64_rm64, spare.full(), Register::RSP);
+        emit!(asm, Code::Cmp_rm64_imm32, spare.full(), NEAR);
+        asm.branch(Code::Jae_rel32_64, Target::Label(elsewhere));
+        emit!(asm, Code::Add_r32_rm32, spare.dword(), Register::ESP);
+        emit!(asm, Code::Sub_r32_rm32, spare.dword(), Memory::thread(tls::LIBRARY_STACK).data());
+        emit!(asm, Code::Cmp_rm32_imm32, spare.dword(), -NEAR);
+        asm.branch(Code::Jae_rel32_64, Target::Label(to));
+        asm.bind(elsewhere);
     }
 
     /// As `if_shared`, without a test where the answer is known.

@@ -92,6 +92,10 @@ impl<'a> Masker<'a> {
         }
         if self.is_parked(target) {
             let slot = Memory::thread(tls::OPERAND).data();
+            if !self.action.expects_no_mask {
+                // A table may have chosen the target by a secret.
+                self.salt_operand();
+            }
             emit!(self.asm, Code::Mov_rm64_r64, slot, target.full());
             self.settle();
             emit!(self.asm, instruction.code(), slot);

@@ -20,7 +20,10 @@ pub fn lower(facts: &Facts, plan: &Plan, options: Options) -> Lowered {
     for next in graph.blocks.iter().flat_map(|block| block.successors()) {
         arrivals[next] += 1;
     }
-    let masker = || Masker::new(options, facts.image.text_pages());
+    let masker = || Masker {
+        keeps_frames_to_itself: plan.keeps_frames_to_itself,
+        ..Masker::new(options, facts.image.text_pages())
+    };
     Lowered::emit(facts, &plan.runs, || Masking { graph, plan, arrivals: &arrivals, masker: masker() })
 }
 
@@ -80,6 +83,9 @@ impl Lower for Masking<'_> {
         };
         if let Some(prelude) = step.action.prelude {
             self.masker.prelude(prelude);
+        }
+        if self.plan.keeps_frames_to_itself && block.is_pointed_to && index == block.instructions.start {
+            self.masker.note_entry(step);
         }
         let outcome = match block.exit {
             Exit::Jump(target) | Exit::Call(target) if index + 1 == block.instructions.end => {

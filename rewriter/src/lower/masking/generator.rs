@@ -79,6 +79,16 @@ impl Masker<'_> {
         emit!(self.asm, vector_store(16), Memory::thread(tls::HOME + offset).data(), state);
     }
 
+    /// Fills the first block of `tls::OPERAND` with fresh bytes. A word that is then stored there needs no mask, as
+    /// the other half of the block keeps it from repeating.
+    pub(super) fn salt_operand(&mut self) {
+        let salt = self.briefly(Self::vector);
+        emit!(self.asm, vector_load(16), salt.xmm(), Memory::thread(tls::HOME).data());
+        self.asm.bytes(&masks::SALT);
+        emit!(self.asm, vector_store(16), Memory::thread(tls::OPERAND).data(), salt.xmm());
+        self.advance_home(salt, 0);
+    }
+
     pub(super) fn seeded_generator(&mut self) -> Vector {
         let register = self.borrowed.generator.unwrap_or_else(|| {
             let register = self.lasting_vector();

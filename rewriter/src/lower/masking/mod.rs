@@ -54,6 +54,8 @@ pub struct Masker<'a> {
     options: Options,
     /// The module's pages of original code.
     text: Range<u64>,
+    /// As in the plan.
+    keeps_frames_to_itself: bool,
     borrowed: Borrowed,
     /// What the current instruction leaves free, and what follows it.
     live: Registers,
@@ -76,6 +78,7 @@ impl<'a> Masker<'a> {
             asm: Assembler::default(),
             options,
             text,
+            keeps_frames_to_itself: false,
             borrowed: Borrowed::default(),
             live: Registers::ALL,
             ahead: &[],

@@ -8,7 +8,7 @@
 use iced_x86::Code;
 use tacit_abi::tls;
 
-use super::access::{low_load, vector_load};
+use super::access::{low_load, vector_load, vector_xor};
 use super::secrecy::vector_and_not;
 use super::stack::top;
 use super::{BySize, Freshness, Masker};
@@ -87,6 +87,11 @@ impl Masker<'_> {
 
     /// A register with the mask that a public store gives these 1 to 8 bytes. Changes the flags.
     pub(super) fn kept_mask_in_gpr(&mut self, of: Memory, bytes: usize) -> Gpr {
+        if self.action.drops_mask {
+            let zero = self.gpr();
+            emit!(self.asm, Code::Xor_r32_rm32, zero.dword(), zero.dword());
+            return zero;
+        }
         let mask = self.applied_mask(of, bytes);
         emit!(self.asm, Code::And_r64_rm64, mask.full(), Memory::thread(tls::COMPANY).data());
         mask
@@ -95,7 +100,9 @@ impl Masker<'_> {
     /// Turns the present mask into the one that a public store gives. Changes no flag.
     pub(super) fn clear_if_alone(&mut self, mask: Vector, bytes: usize) {
         let mask = mask.sized(bytes);
-        if bytes <= 16 {
+        if self.action.drops_mask {
+            return emit!(self.asm, vector_xor(bytes), mask, mask, mask);
+        } else if bytes <= 16 {
             let company = Memory::thread(tls::COMPANY).data();
             return emit!(self.asm, Code::VEX_Vpand_xmm_xmm_xmmm128, mask, mask, company);
         }

@@ -54,6 +54,8 @@ impl Setting {
                 may_run_backwards,
                 expects_no_mask: rng.random(),
                 may_straddle: true,
+                drops_mask: rng.random_bool(0.2),
+                owned_words: if rng.random() { 0 } else { rng.random_range(0..16) },
                 ..Action::default()
             }
         };
@@ -154,7 +156,8 @@ fn fate_of_masks(
             ((after.gprs[4] - machine.arena()) as usize, 8)
         }
         Form::String | Form::Selective
-            if action.freshness == Freshness::Public && !setting.is_alone && !action.is_private =>
+            if action.freshness == Freshness::Public
+                && !(setting.is_alone || action.is_private || action.drops_mask) =>
         {
             return Some((0..machine::ARENA, Fate::Kept));
         }
@@ -169,7 +172,10 @@ fn fate_of_masks(
     };
     let is_unshared = setting.is_alone || action.is_private;
     match is_fresh {
-        false => Some((start..start + bytes, if is_unshared { Fate::Cleared } else { Fate::Kept })),
+        false => Some((
+            start..start + bytes,
+            if is_unshared || action.drops_mask { Fate::Cleared } else { Fate::Kept },
+        )),
         _ if bytes < 4 && setting.options.level == Level::Enhanced && is_unshared => {
             Some((start & !3..(start & !3) + 4, Fate::Fresh))
         }
