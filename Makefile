@@ -74,7 +74,7 @@ BENCH_PARTS := masking protection analysis branch-traces dual-path non-transient
 bench: bench-masking
 
 $(BENCH_PARTS:%=bench-%): bench-%: test-packages
-	@$(INSTALL) time valgrind llvm curl haproxy
+	@$(INSTALL) time valgrind llvm curl haproxy gawk zstd
 	cargo build --release --locked -p tacit -p tacit-bench
 	@target/release/tacit-bench --tacit $(TACIT) --plots docs $* $(TABLES)
 

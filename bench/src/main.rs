@@ -15,7 +15,7 @@ use runner::Runner;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
-    /// Words: workloads, overheads, variants [default: the first two]
+    /// Words: workloads, overheads, variants, clang [default: the first two]
     Masking,
     /// Words: openssl, sodium, wolfssl, nginx, haproxy
     Protection,

@@ -5,6 +5,7 @@ pub mod branch_traces;
 pub mod dual_path;
 pub mod masking;
 pub mod non_transient;
+mod overheads;
 pub mod protection;
 pub mod secure_memory;
 pub mod sim_accuracy;

@@ -150,7 +150,7 @@ fn step(instruction: &Instruction, effects: &Effects, state: &mut State, slots: 
     }
     // A comparison's outcome is one bit, as lock-free flags are.
     let input = |member: usize| if member == FLAGS { state[member].min(Combined) } else { state[member] };
-    let loads = (memory.is_some() && !only_stores)
+    let loads = (memory.is_some() && !only_stores && !reads_public_word(instruction))
         || matches!(mnemonic, Pop | Leave | Movsb | Movsw | Movsq | Lodsb | Lodsw | Lodsd | Lodsq)
         || instruction.code() == iced_x86::Code::Movsd_m32_m32;
     let inputs = members(read).map(input).chain(loads.then(|| slots.read(slot)));
@@ -177,6 +177,13 @@ fn step(instruction: &Instruction, effects: &Effects, state: &mut State, slots: 
         slots.write(slot, instruction.memory_size().size(), result);
     }
     result
+}
+
+/// Such as the stack canary, which lies without a mask in the thread's header.
+fn reads_public_word(load: &Instruction) -> bool {
+    (load.segment_prefix(), load.memory_base(), load.memory_index())
+        == (Register::FS, Register::None, Register::None)
+        && tacit_abi::tls::PUBLIC_WORDS.iter().any(|&word| u64::from(word) == load.memory_displacement64())
 }
 
 fn with(set: Registers, register: Register) -> Registers {

@@ -82,10 +82,7 @@ pub fn find(facts: &Facts, results: &[Provenance]) -> Vec<Involvement> {
     // A lock is usually taken through a wrapper.
     let synchronises = with_callers(synchronises);
 
-    // The stack protector may compare by XOR.
-    let mixes = having(&|index| {
-        results[index] == Provenance::Mixed && !graph.instructions[index].has_segment_prefix()
-    });
+    let mixes = having(&|index| results[index] == Provenance::Mixed);
     let mut helps = with_callers(mixes.clone());
     calls.iter().for_each(|&(caller, callee)| helps[callee] |= mixes[caller]);
     let involvement = |function: usize| match () {

@@ -15,18 +15,21 @@ mod suspicion;
 #[cfg(test)]
 mod tests;
 mod vector_forms;
+mod wide_loops;
 
 pub use forms::{Class, Form, has_bit_offset, memory_operand, register_class};
 use iced_x86::{Instruction, Register};
 pub use preludes::Prelude;
 pub use residency::Residency;
 use roles::Role;
+use rustc_hash::FxHashMap;
 use tacit_abi::tls;
 use tacit_elf::Image;
 use tacit_profile::Module as Trained;
 pub use vector_forms::{is_vector_move, loads_through_memory, moved_half, vector_twin};
+pub use wide_loops::{Limit, Stream, WIDTH, WideLoop};
 
-use crate::facts::{Facts, Graph};
+use crate::facts::{BlockId, Facts, Graph};
 
 /// When a store draws a fresh mask.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -99,6 +102,7 @@ pub struct Plan {
     /// Whether no other thread uses any stack frame of this module.
     pub keeps_frames_to_itself: bool,
     pub generators: Residency,
+    pub wide_loops: FxHashMap<BlockId, WideLoop>,
 }
 
 impl Plan {
@@ -140,6 +144,7 @@ impl Plan {
         }
         Self {
             generators: Residency::plan(graph, &facts.liveness, &actions, &runs),
+            wide_loops: wide_loops::find(facts, &actions),
             actions,
             runs,
             presumed,

@@ -2,7 +2,7 @@
 
 use tacit_abi::masks::{DISPLACEMENT, PROBE};
 
-use super::context::{BY_NUMBER, Context};
+use super::context::{BY_NUMBER, Context, RSP};
 use crate::raw::peek;
 use crate::sys;
 
@@ -102,6 +102,19 @@ impl Access {
             opcode = code.take();
         }
         let extended = |bits: u8, flag: u8| usize::from(bits & 7) + if rex & flag != 0 { 8 } else { 0 };
+        if vector.is_none() && matches!(opcode, 0x50..=0x57) {
+            let (source, address) =
+                (Source::General(extended(opcode, HIGH_BASE)), context.registers[RSP].wrapping_sub(8));
+            return Some(Self {
+                operation: Operation::Store,
+                source,
+                is_mask: false,
+                address,
+                len: 8,
+                start,
+                next: code.0,
+            });
+        }
         let modrm: u8 = code.take();
         let (mode, register) = (modrm >> 6, extended(modrm >> 3, HIGH_REGISTER));
         let word = if rex & WIDE != 0 { 8 } else { 4 >> u8::from(is_short) };

@@ -6,9 +6,8 @@
 
 use iced_x86::{Code, Register};
 use tacit_abi::masks;
-use tacit_elf::PAGE;
 
-use super::{BySize, Freshness, Level, Masker, words};
+use super::{BySize, Freshness, Masker, words};
 use crate::facts::{Gpr, Vector};
 use crate::lower::assembler::{Label, Memory, Target, emit};
 
@@ -203,7 +202,7 @@ impl Masker<'_> {
         }
         emit!(self.asm, xor, masked.sized(bytes), mask.sized(bytes));
         self.replace_mask(to, bytes, store, mask.sized(bytes));
-        emit!(self.asm, store, to.data(), masked.sized(bytes));
+        self.put_data(to, masked, bytes);
     }
 
     /// Stores a mask ahead of its data. The old one goes to a register that only the runtime reads, if the data's
@@ -225,11 +224,20 @@ impl Masker<'_> {
         }
     }
 
-    fn store_consuming(&mut self, to: Memory, value: Gpr, mask: Gpr, bytes: usize) {
+    pub(super) fn store_consuming(&mut self, to: Memory, value: Gpr, mask: Gpr, bytes: usize) {
         self.replace_mask(to, bytes, BySize::STORE.of(bytes), mask.sized(bytes));
         emit!(self.asm, BySize::XOR.of(bytes.max(4)), mask.sized(bytes.max(4)), value.sized(bytes.max(4)));
-        emit!(self.asm, BySize::STORE.of(bytes), to.data(), mask.sized(bytes));
+        self.put_data(to, mask, bytes);
         self.forget_mask_in(mask);
+    }
+
+    /// The store of a masked value. A `push` is one instruction fewer, and the processor pairs it with its `pop`.
+    fn put_data(&mut self, to: Memory, masked: Gpr, bytes: usize) {
+        if std::mem::take(&mut self.may_push) {
+            emit!(self.asm, Code::Push_r64, masked.full());
+        } else {
+            emit!(self.asm, BySize::STORE.of(bytes), to.data(), masked.sized(bytes));
+        }
     }
 
     /// A store of 4 to 32 bytes. Changes no flag.
@@ -259,101 +267,5 @@ impl Masker<'_> {
         emit!(self.asm, vector_xor(bytes), masked.sized(bytes), value.sized(bytes), mask.sized(bytes));
         self.replace_mask(to, bytes, vector_store(bytes), mask.sized(bytes));
         emit!(self.asm, vector_store(bytes), to.data(), masked.sized(bytes));
-    }
-
-    /// A secret store of one or two bytes. So few mask bits repeat often, so each byte re-masks
-    /// the aligned word around it, unless another thread could be using that word.
-    fn store_short(&mut self, to: Memory, value: Value<Gpr>, bytes: usize) {
-        let mask = self.unshared_mask();
-        let other = self.gpr();
-        let narrow = |masker: &mut Self| {
-            emit!(masker.asm, Code::VEX_Vmovd_rm32_xmm, other.dword(), mask.xmm());
-            masker.store_consuming(to, value.register, other, bytes);
-        };
-        if self.options.level != Level::Enhanced {
-            return narrow(self);
-        }
-        let take_registers = |masker: &mut Self| {
-            let is_spare = value.is_spare && bytes == 1 && !to.uses(value.register);
-            [masker.gpr(), if is_spare { value.register } else { masker.gpr() }]
-        };
-        // Borrowed before the paths part, these stay so for the next store, and each path can have them for nothing.
-        let [word, _] = self.briefly(take_registers);
-        let widened = |masker: &mut Self| {
-            let [word, change] = take_registers(masker);
-            masker.store_widened(to, value.register, bytes, mask, [word, change, other]);
-        };
-        let [may_widen, may_not] = [(); 2].map(|()| self.asm.new_label());
-        let owned_words = self.action.owned_words;
-        let with_company = |masker: &mut Self| {
-            if owned_words != 0 {
-                emit!(masker.asm, Code::Lea_r32_m, word.dword(), to.data());
-                // The test takes its position modulo 32.
-                emit!(masker.asm, Code::Mov_r32_imm32, other.dword(), u32::from(owned_words) * 0x1111_1111);
-                emit!(masker.asm, Code::Bt_rm32_r32, other.dword(), word.dword());
-                masker.asm.branch(Code::Jb_rel32_64, Target::Label(may_widen));
-            }
-            narrow(masker);
-        };
-        let alone = |masker: &mut Self| {
-            masker.asm.bind(may_widen);
-            if bytes == 1 || masker.action.is_private {
-                return widened(masker);
-            }
-            // Across two pages, the second byte could fault once the first has been written.
-            emit!(masker.asm, Code::Lea_r64_m, word.full(), to.plus(1).data());
-            emit!(masker.asm, Code::Test_rm32_imm32, word.dword(), PAGE as i32 - 1);
-            let writable = masker.asm.new_label();
-            let across = |masker: &mut Self| {
-                masker.require_writable(to, bytes, may_not);
-                masker.asm.jump(Target::Label(writable));
-                masker.asm.bind(may_not);
-                narrow(masker);
-            };
-            masker.fork(Code::Je_rel32_64, across, |masker| {
-                masker.asm.bind(writable);
-                widened(masker);
-            });
-        };
-        if owned_words == 0b1111 { alone(self) } else { self.unless_alone(to, with_company, alone) }
-    }
-
-    fn store_widened(
-        &mut self,
-        to: Memory,
-        value: Gpr,
-        bytes: usize,
-        mask: Vector,
-        [word, change, other]: [Gpr; 3],
-    ) {
-        let (asm, at) = (&mut self.asm, Memory::at(word.full(), 0));
-        for byte in 0..bytes {
-            emit!(asm, Code::Lea_r64_m, word.full(), to.plus(byte).data());
-            if byte == 0 {
-                emit!(asm, Code::Movzx_r32_rm8, change.dword(), value.sized(1));
-            } else {
-                emit!(asm, Code::Movzx_r32_rm16, change.dword(), value.sized(2));
-                emit!(asm, Code::Shr_rm32_imm8, change.dword(), 8);
-            }
-            emit!(asm, Code::Xor_r8_rm8, change.sized(1), at.mask());
-            emit!(asm, Code::Xor_r8_rm8, change.sized(1), at.data());
-            // The shift takes its count modulo 32, which leaves the byte's place in its word.
-            emit!(
-                asm,
-                Code::Lea_r32_m,
-                other.dword(),
-                Memory::at(Register::None, 0).indexed(word.full(), 8).data()
-            );
-            emit!(asm, Code::VEX_Shlx_r32_rm32_r32, change.dword(), change.dword(), other.dword());
-            emit!(asm, Code::And_rm64_imm8, word.full(), -4);
-            if byte == 0 {
-                emit!(asm, Code::VEX_Vmovd_rm32_xmm, other.dword(), mask.xmm());
-            } else {
-                emit!(asm, Code::VEX_Vpextrd_rm32_xmm_imm8, other.dword(), mask.xmm(), 1);
-            }
-            emit!(asm, Code::Xor_r32_rm32, change.dword(), other.dword());
-            emit!(asm, Code::Xor_rm32_r32, at.mask(), other.dword());
-            emit!(asm, Code::Xor_rm32_r32, at.data(), change.dword());
-        }
     }
 }

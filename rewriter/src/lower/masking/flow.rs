@@ -8,7 +8,7 @@ use crate::facts::{BlockId, Exit, Facts, Graph, falls_through};
 use crate::lower::assembler::{Assembler, Target};
 use crate::lower::{Entrances, Lower, Lowered, Original, Outcome};
 use crate::options::Options;
-use crate::plan::{Freshness, Plan};
+use crate::plan::{Action, Freshness, Plan, WideLoop};
 
 /// The alignment of functions and of hot loops.
 const ALIGNMENT: usize = 16;
@@ -87,6 +87,9 @@ impl Lower for Masking<'_> {
         if self.plan.keeps_frames_to_itself && block.is_pointed_to && index == block.instructions.start {
             self.masker.note_entry(step);
         }
+        if let Some(wide) = self.plan.wide_loops.get(&id).filter(|_| index == block.instructions.start) {
+            self.widen(id, step, wide);
+        }
         let outcome = match block.exit {
             Exit::Jump(target) | Exit::Call(target) if index + 1 == block.instructions.end => {
                 self.direct_transfer(id, step, target);
@@ -125,6 +128,21 @@ impl<'a> Masking<'a> {
             }
         }
         Target::Body(to)
+    }
+
+    /// Emits the wide rounds of a loop, unless there are too few registers for them.
+    fn widen(&mut self, id: BlockId, first: Step<'a>, wide: &WideLoop) {
+        let action = Action { may_straddle: true, ..self.plan.actions[wide.store] };
+        let (checkpoint, before) = (self.masker.asm.checkpoint(), self.masker.borrowed.clone());
+        let narrow = self.masker.asm.new_label();
+        self.masker.wide_rounds(Step { action, ..first }, wide, narrow);
+        let after = self.approach(id, self.graph.blocks[id].next.expect("the loop has an exit"));
+        self.masker.asm.jump(after);
+        self.masker.asm.bind(narrow);
+        if self.masker.asm.failed {
+            self.masker.asm.roll_back(&checkpoint);
+            self.masker.borrowed = before;
+        }
     }
 
     fn direct_transfer(&mut self, id: BlockId, step: Step<'a>, to: Option<BlockId>) {

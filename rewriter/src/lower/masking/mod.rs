@@ -14,6 +14,7 @@ mod preludes;
 mod public;
 mod scratch;
 mod secrecy;
+mod short_stores;
 mod slivers;
 mod stack;
 mod strings;
@@ -21,6 +22,7 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod vector_select;
+mod wide_loops;
 
 use std::ops::Range;
 
@@ -66,6 +68,8 @@ pub struct Masker<'a> {
     source: Option<&'a Instruction>,
     /// Whether the code being emitted runs only where nothing else can reach its operand.
     is_alone_here: bool,
+    /// Whether the next store of a masked word, just below the stack pointer, may also lower that.
+    may_push: bool,
     /// Whether the template should give up speed to need fewer registers.
     is_frugal: bool,
     /// Whether a template has had any of the program's state out of place since this was last cleared.
@@ -86,6 +90,7 @@ impl<'a> Masker<'a> {
             action: Action::default(),
             source: None,
             is_alone_here: false,
+            may_push: false,
             is_frugal: false,
             has_borrowed: false,
         }

@@ -109,8 +109,14 @@ impl Masker<'_> {
             emit!(self.asm, Code::Push_r64, value.register.full());
             return self.mark_public(top(0), 8);
         }
+        // Any other store has two paths, or more to write afterwards.
+        let may_push = self.action.freshness == Freshness::Always && !self.keeps_secrecy();
+        self.may_push = may_push;
         self.store_gpr(top(-8), value, 8);
-        emit!(self.asm, Code::Lea_r64_m, Register::RSP, top(-8).data());
+        let has_pushed = may_push && !std::mem::take(&mut self.may_push);
+        if !has_pushed {
+            emit!(self.asm, Code::Lea_r64_m, Register::RSP, top(-8).data());
+        }
     }
 
     fn pop(&mut self, to: Gpr) {

@@ -29,6 +29,7 @@ impl Masker<'_> {
                     }
                 }
                 self.asm.put(*instruction);
+                self.mirror_prefetch(instruction);
             }
             Form::Load | Form::Store | Form::PlainStore | Form::Update if self.action.is_plain => {
                 self.asm.put(*instruction);
@@ -70,6 +71,19 @@ impl Masker<'_> {
             Form::Indirect => self.indirect(instruction),
             Form::Syscall => self.syscall(),
             Form::Cpuid => self.request(request::CPUID),
+        }
+    }
+
+    /// What waits for data waits for its mask too.
+    fn mirror_prefetch(&mut self, instruction: &Instruction) {
+        use Mnemonic::*;
+        let place = super::operands::written(instruction);
+        if matches!(instruction.mnemonic(), Prefetcht0 | Prefetcht1 | Prefetcht2 | Prefetchnta | Prefetchw)
+            && place.base.is_gpr64()
+            && !instruction.has_segment_prefix()
+            && i16::try_from(place.displacement).is_ok()
+        {
+            emit!(self.asm, instruction.code(), place.mask());
         }
     }
 
@@ -233,8 +247,26 @@ impl Masker<'_> {
         let value = self.stand_in(instruction);
         let place = self.address(instruction);
         self.load_gpr(value, place, bytes);
-        self.asm.put(with_register(instruction, value.sized(bytes)));
-        self.flags_matter = step.live_after.intersects(Registers::FLAGS);
-        self.store_gpr(place, Value::spare(value), bytes);
+        let sets_flags = !self.flags_matter && step.live_after.intersects(Registers::FLAGS);
+        let finish = |masker: &mut Self| {
+            let may_straddle = masker.action.may_straddle;
+            if sets_flags && bytes >= 4 && masker.action.freshness == Freshness::Always {
+                masker.prepare_slivers(place, bytes);
+                masker.action.may_straddle = false;
+            }
+            masker.asm.put(with_register(instruction, value.sized(bytes)));
+            masker.flags_matter = step.live_after.intersects(Registers::FLAGS);
+            masker.store_gpr(place, Value::spare(value), bytes);
+            masker.action.may_straddle = may_straddle;
+        };
+        // The store's tests come before the operation, while they need not save its flags.
+        let public =
+            |masker: &mut Self| masker.if_masked(place, bytes, finish, |it| it.asm.put(*instruction));
+        match self.action.freshness {
+            Freshness::Always | Freshness::WhileAlone if sets_flags => {
+                self.by_freshness(place, finish, public)
+            }
+            _ => finish(self),
+        }
     }
 }

@@ -96,6 +96,40 @@ impl Author<'_> {
         self.line(format!("j{condition} {target}"));
     }
 
+    /// Copies or XORs buffers that often overlap, in one of the ways that compilers write such a loop.
+    fn buffer_loop(&mut self) {
+        let (size, value) =
+            *[(1, "al"), (1, "al"), (2, "ax"), (4, "eax"), (8, "rax")].choose(self.rng).unwrap();
+        let stride = size * *[1, 1, 2, 3].choose(self.rng).unwrap();
+        let [from, other, to] = [(); 3].map(|()| self.rng.random_range(0..40));
+        let to = *[to, to, from, other].choose(self.rng).unwrap();
+        let (head, len) = (self.label(), stride * self.rng.random_range(1..=72 / stride));
+        self.line(format!(
+            "lea rsi, [rbx + {from}]; lea rdi, [rbx + {to}]; xor ecx, ecx; mov edx, {len}; {head}:"
+        ));
+        let shape = self.rng.random_range(0..3);
+        for at in (0..stride).step_by(size) {
+            self.line(match size {
+                1 => format!("movzx eax, byte ptr [rsi + {at}]"),
+                2 => format!("movzx eax, word ptr [rsi + {at}]"),
+                _ => format!("mov {value}, [rsi + {at}]"),
+            });
+            self.line(match shape {
+                0 => format!("mov [rdi + rcx + {at}], {value}"),
+                1 => format!("xor [rdi + rcx + {at}], {value}"),
+                _ => format!("xor {value}, [rbx + rcx + {other} + {at}]; mov [rdi + rcx + {at}], {value}"),
+            });
+        }
+        let ends =
+            ["cmp rcx, rdx; jne", "cmp edx, ecx; ja", "cmp rcx, rdx; jb", &format!("cmp rcx, {len}; jne")];
+        let end = *ends.choose(self.rng).unwrap();
+        self.line(format!("add rsi, {stride}; add rcx, {stride}; {end} {head}"));
+        // The last value is live after some loops.
+        let after = *["xor eax, eax", "xor eax, eax", "test al, al"].choose(self.rng).unwrap();
+        self.line(after);
+        self.undefined = Registers::flags(iced_x86::RflagsBits::AF);
+    }
+
     fn statements(&mut self, function: usize, depth: usize) {
         for _ in 0..self.rng.random_range(2..8) {
             match self.rng.random_range(if depth < 2 { 0 } else { 3 }..14) {
@@ -133,6 +167,7 @@ impl Author<'_> {
                     self.line(format!("call f{callee}"));
                     self.undefined = Registers::NONE;
                 }
+                4 => self.buffer_loop(),
                 _ => self.instruction(),
             }
         }
@@ -191,8 +226,14 @@ fn random_training(facts: &Facts, rng: &mut StdRng) -> Trained {
     }
 }
 
-/// Returns whether the masked run left new masks on the operands.
-fn check_function(facts: &Facts, source: &str, machine: &Machine, rng: &mut StdRng) -> bool {
+/// Returns whether the masked run left new masks on the operands. Adds to the count of `wide_loops`.
+fn check_function(
+    facts: &Facts,
+    source: &str,
+    machine: &Machine,
+    rng: &mut StdRng,
+    wide_loops: &mut usize,
+) -> bool {
     let mut start = State::random(rng);
     start.gprs[4] = machine.arena() + STACK_TOP as u64;
     start.gprs[usize::from(BASE.0)] = machine.arena() + OPERANDS;
@@ -212,7 +253,9 @@ fn check_function(facts: &Facts, source: &str, machine: &Machine, rng: &mut StdR
         generator: *[Generator::Aes, Generator::Xorshift].choose(rng).unwrap(),
         mask_all: rng.random_bool(0.2),
     };
-    let lowered = lower(facts, &Plan::new(facts, knowledge, options.mask_all, true), options);
+    let plan = Plan::new(facts, knowledge, options.mask_all, true);
+    *wide_loops += plan.wide_loops.len();
+    let lowered = lower(facts, &plan, options);
     assert!(
         [Outcome::Unsupported, Outcome::Failed].iter().all(|&it| lowered.with_outcome(it).next().is_none()),
         "{source}"
@@ -245,7 +288,7 @@ fn generated_functions_give_the_same_results_under_any_plan() {
     let mut rng = StdRng::seed_from_u64(setting("TACIT_TEST_SEED", 1));
     let (machine, samples) = (Machine::new(), instructions::sample(&mut rng));
     let programs = 5 * setting("TACIT_TEST_ROUNDS", 40) as usize;
-    let mut with_new_masks = 0;
+    let (mut with_new_masks, mut wide_loops) = (0, 0);
     for _ in 0..programs {
         let mut author = Author {
             samples: &samples,
@@ -259,7 +302,10 @@ fn generated_functions_give_the_same_results_under_any_plan() {
         let source = author.source;
         let specimen = Specimen::assemble(&source);
         let facts = specimen.facts();
-        with_new_masks += (0..PLANS).filter(|_| check_function(&facts, &source, &machine, &mut rng)).count();
+        with_new_masks += (0..PLANS)
+            .filter(|_| check_function(&facts, &source, &machine, &mut rng, &mut wide_loops))
+            .count();
     }
+    assert!(wide_loops > programs, "only {wide_loops} loops were widened");
     assert!(with_new_masks > programs * PLANS / 3, "only {with_new_masks} runs drew a mask");
 }
