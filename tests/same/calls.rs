@@ -49,6 +49,7 @@ fn check(rounds: u64) {
             let run = run_in(&mode.to_string());
             let (got, place) = (text(&run.stdout), format!("TACIT_TEST_SEED={seed}, {mode}"));
             if let Some(line) = run.stop_line().filter(|_| run.aborted() && expected.starts_with(&got)) {
+                assert!(!line.contains("the runtime faulted"), "{place}: {line}");
                 stops.push(format!("{place}: at {:?}: {line}", expected[got.len()..].lines().next()));
                 continue;
             }

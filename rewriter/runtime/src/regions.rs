@@ -210,6 +210,7 @@ impl Regions {
         if self.first_in(pages).is_some() {
             shadows::wipe(self, pages);
             self.record(pages, None);
+            shadows::reopen(self, pages);
             for neighbour in neighbours(pages) {
                 self.entangle(&self.shared_around(neighbour));
             }

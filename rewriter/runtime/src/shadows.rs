@@ -118,6 +118,13 @@ pub fn follow(regions: &Regions, pages: &Range<u64>, kind: Kind, were_writable: 
     }
 }
 
+/// Opens what the memory at `pages`, which has just gone, kept closed for its neighbours.
+pub fn reopen(regions: &Regions, pages: &Range<u64>) {
+    for edge in shadows(pages).flat_map(|shadow| shadow.edges()).filter(|_| has_closed_any()) {
+        settle(regions, edge.bytes.start);
+    }
+}
+
 /// Gives `pages` zero masks, as where nothing is mapped. `regions` must still hold what was there.
 pub fn wipe(regions: &Regions, pages: &Range<u64>) {
     for shadow in shadows(pages) {
