@@ -61,7 +61,7 @@ pub fn describe(actions: &mut [Action], facts: &Facts, role: Role) {
                 frame.is_private(instruction) || (role == Role::Crypto && frame.contains(instruction));
             action.may_straddle = !frame.contains(instruction)
                 || instruction.memory_index() != Register::None
-                || instruction.memory_displacement64() % 4 != 0;
+                || !instruction.memory_displacement64().is_multiple_of(4);
         }
     }
 }

@@ -111,7 +111,7 @@ impl WriteObserver for Auditor {
                 for instruction in Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE) {
                     let is_spill = instruction.segment_prefix() == Register::FS
                         && slots.contains(&instruction.memory_displacement64());
-                    if is_spill || is_bookkeeping(&instruction, &block) {
+                    if is_spill || is_bookkeeping(&instruction, block) {
                         process.ignored.insert(instruction.ip());
                     }
                     if instruction.encoding() == EncodingKind::VEX
