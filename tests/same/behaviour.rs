@@ -100,6 +100,7 @@ samples! {
     cancellation: "cancellation.c",
     elf_kinds: "elf_kinds.c",
     exceptions: "exceptions.cc",
+    frames: "frames.c",
     mappings: "mappings.c",
     panics: "panics.rs",
     plug_ins: "plug_ins.c",

@@ -64,6 +64,13 @@ pub mod tls {
     pub const SPILL_SLOT_COUNT: u32 = 8;
     /// The first byte after this state.
     pub const END: u32 = 0x280;
+    /// How many blocks of 16 bytes a function may take from the last spill slots, as [`homes`](crate::homes).
+    pub const SALTED_SLOT_COUNT: u32 = 8;
+
+    /// Where one of those is.
+    pub const fn salted_slot(number: u32) -> u32 {
+        END - 16 * (number + 1)
+    }
 
     /// Words of glibc's thread header that never carry a mask: its two pointers to itself, the
     /// stack canary and the pointer guard.
@@ -85,6 +92,62 @@ pub mod masks {
     pub const PROBE: [u8; 2] = [0x3e; 2];
     /// The prefix of a vector store that fills blocks with fresh bytes, for tools that audit the writes.
     pub const SALT: [u8; 1] = [0x36];
+}
+
+/// Where functions keep the slots of their stack frames, while their own code runs.
+pub mod homes {
+    /// A part of a module's original code, up to the next such part.
+    #[repr(C)]
+    #[derive(Clone, Copy, Debug)]
+    #[non_exhaustive]
+    pub struct Stretch {
+        /// Its first address.
+        pub start: u32,
+        /// The first of its function's residents, by its position in the module's list.
+        pub first: u32,
+        /// How many residents that function has.
+        pub count: u16,
+        /// How far the stack pointer lies below the return address, before each of its instructions.
+        pub depth: u16,
+    }
+
+    impl Stretch {
+        /// From its fields, in their order.
+        pub const fn new(start: u32, first: u32, count: u16, depth: u16) -> Self {
+            Self { start, first, count, depth }
+        }
+    }
+
+    /// A slot, or a register, that is not where the original has it.
+    #[repr(C)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[non_exhaustive]
+    pub struct Resident {
+        /// One of the constants of this type.
+        pub kind: u8,
+        /// That of its vector, or of its salted block.
+        pub number: u8,
+        /// A slot's offset from the return address, or a register's number.
+        pub place: i16,
+        /// Four or eight.
+        pub bytes: u16,
+    }
+
+    impl Resident {
+        /// A slot that is in the frame, but whose mask does not apply.
+        pub const IN_PLACE: u8 = 0;
+        /// A slot in the low bytes of a vector register.
+        pub const IN_VECTOR: u8 = 1;
+        /// A slot in the low bytes of a `tls::salted_slot`.
+        pub const SALTED: u8 = 2;
+        /// A general register in the low bytes of a vector register.
+        pub const SPARE: u8 = 3;
+
+        /// From its fields, in their order.
+        pub const fn new(kind: u8, number: u8, place: i16, bytes: u8) -> Self {
+            Self { kind, number, place, bytes: bytes as u16 }
+        }
+    }
 }
 
 /// The address space, in parts that one shift tells apart. Mappings that other processes can reach go in one.
@@ -198,15 +261,19 @@ pub struct SignalTables {
     /// One bit for each byte of `text`: set where an instruction's template has some of the program's
     /// registers parked or spilled.
     pub borrowing: u64,
+    /// `homes::Stretch` records, in order.
+    pub stretches: Span,
+    /// `homes::Resident` records.
+    pub residents: u64,
 }
 
 impl SignalTables {
     /// Leaves room for the `ProgramHeader`.
     pub const OFFSET: u64 = 512;
 
-    /// From the addresses of the two tables.
-    pub const fn new(origin_marks: u64, borrowing: u64) -> Self {
-        Self { origin_marks, borrowing }
+    /// From its fields, in their order.
+    pub const fn new(origin_marks: u64, borrowing: u64, stretches: Span, residents: u64) -> Self {
+        Self { origin_marks, borrowing, stretches, residents }
     }
 }
 

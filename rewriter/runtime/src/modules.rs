@@ -2,8 +2,10 @@
 
 use core::fmt;
 use core::ops::Range;
+use core::slice::from_raw_parts;
 use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use tacit_abi::homes::{Resident, Stretch};
 use tacit_abi::{ModuleHeader, OriginMark, ProgramHeader, SignalTables, Span};
 
 use crate::raw::{bytes_at, peek};
@@ -160,6 +162,20 @@ impl Module {
     pub fn borrows_at(&self, original: u64) -> bool {
         self.in_text(original)
             && self.bit(self.signal_tables().borrowing, original - self.base - self.header.text.start)
+    }
+
+    /// What the rewritten code at `address` keeps elsewhere, and how deep the stack is before its instruction.
+    pub fn residents_at(&self, address: u64) -> (&'static [Resident], u64) {
+        let (tables, original) = (self.signal_tables(), self.original_of(address) - self.base);
+        let count = tables.stretches.len as usize / size_of::<Stretch>();
+        // SAFETY: a module's tables are read-only while it is loaded, and these are aligned.
+        let stretches =
+            unsafe { from_raw_parts((self.base + tables.stretches.start) as *const Stretch, count) };
+        let before = stretches.partition_point(|stretch| u64::from(stretch.start) <= original);
+        let Some(stretch) = stretches[..before].last() else { return (&[], 0) };
+        let first = ((self.base + tables.residents) as *const Resident).wrapping_add(stretch.first as usize);
+        // SAFETY: as above.
+        (unsafe { from_raw_parts(first, stretch.count.into()) }, stretch.depth.into())
     }
 
     /// The rewriter's `origins` has the format.

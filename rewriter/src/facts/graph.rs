@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use iced_x86::{Code, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashMap;
+use tacit_elf::{Image, Linkage, Symbol};
 
 use super::Effects;
 use super::discovery::direct_target;
@@ -36,6 +37,8 @@ pub struct Block {
     pub is_entry: bool,
     /// The program holds its address as a value.
     pub is_pointed_to: bool,
+    /// It ends in a call that takes no argument, and never returns.
+    pub aborts: bool,
 }
 
 impl Block {
@@ -150,6 +153,25 @@ impl Graph {
             (self.blocks[block].is_entry && self.address_of(block) == address).then_some((block, address))
         });
         Some(Import { slot, own })
+    }
+
+    /// `__stack_chk_fail` takes no argument and never returns, but stands at the end of most functions. Taken for any
+    /// other callee, it would keep every argument's register live throughout them.
+    pub(super) fn end_at_failed_canaries(&mut self, image: &Image, linkage: &Linkage) {
+        let is_named = |symbol: &Symbol| symbol.name == b"__stack_chk_fail";
+        let imported =
+            linkage.relocations(image).filter(|(_, symbol, _)| symbol.as_ref().is_some_and(is_named));
+        let slots: Vec<_> = imported.map(|(slot, ..)| slot).collect();
+        let symbols = linkage.symbols.iter().copied().chain(image.static_symbols());
+        let own: Vec<_> = symbols.filter(|it| it.is_defined && is_named(it)).map(|it| it.address).collect();
+        for id in 0..self.blocks.len() {
+            if let Exit::Call(Some(callee)) = self.blocks[id].exit
+                && (own.contains(&self.address_of(callee))
+                    || self.import_behind(callee).is_some_and(|import| slots.contains(&import.slot)))
+            {
+                (self.blocks[id].next, self.blocks[id].aborts) = (None, true);
+            }
+        }
     }
 
     /// Whether a function starts by dropping its return address, as a return thunk does.

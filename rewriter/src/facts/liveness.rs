@@ -99,6 +99,7 @@ impl Solver<'_> {
     fn at_end(&self, block: &Block) -> Summary {
         let next = self.at(block.next);
         match block.exit {
+            _ if block.aborts => Summary { read: Registers::CALLEE_SAVED, kept: Registers::NONE },
             Exit::Plain => next,
             Exit::Jump(target) => next.or(self.at(target)),
             Exit::Call(Some(callee)) if self.graph.drops_return_address(callee) => {

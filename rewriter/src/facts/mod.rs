@@ -2,6 +2,7 @@
 //! registers are live, and how each function uses its stack frame.
 
 mod discovery;
+mod doors;
 mod graph;
 mod groups;
 mod jump_tables;
@@ -9,20 +10,25 @@ mod liveness;
 mod loops;
 mod partition;
 mod provenance;
+mod ranges;
 mod registers;
+mod slots;
 mod stack_frames;
 #[cfg(test)]
 mod tests;
 mod unwind;
 
 pub use discovery::{addresses_taken, falls_through};
+pub use doors::Doors;
 pub use graph::{Block, BlockId, Exit, Function, Graph, Import};
 use groups::Groups;
 pub use liveness::Liveness;
 pub use loops::loops;
 pub use provenance::{Provenance, of_results};
+pub use ranges::bounded_operands;
 pub use registers::{Effects, Gpr, Registers, Vector};
 use rustc_hash::FxHashSet;
+pub use slots::{Contents, PrivateFrame, Slot, SlotSet, SlotUse};
 pub use stack_frames::FrameUse;
 use tacit_elf::{Image, Linkage, Problem, Symbol};
 pub use unwind::{Bytes, Frames, Handlers, UnwindEntry};
@@ -52,7 +58,8 @@ impl<'a> Facts<'a> {
         let frames = Frames::read(&image)?;
         let found = discovery::discover(&image, &linkage, &frames, executed.clone());
         let function_starts = found.function_starts.iter().copied().collect();
-        let graph = Graph::build(&image, &frames, found, executed);
+        let mut graph = Graph::build(&image, &frames, found, executed);
+        graph.end_at_failed_canaries(&image, &linkage);
         let (liveness, stack_frames) =
             rayon::join(|| Liveness::analyse(&graph, returns_keep_all), || FrameUse::of_all(&graph));
         Ok(Self { image, linkage, frames, graph, function_starts, liveness, stack_frames })

@@ -296,6 +296,7 @@ impl Builder<'_> {
                 is_open: marks.is_open || marks.is_entry || !marks.has_predecessor,
                 is_entry: marks.is_entry,
                 is_pointed_to: marks.is_pointed_to,
+                aborts: false,
             }
         });
         (blocks.collect(), block_of)

@@ -2,6 +2,7 @@
 
 mod address_map;
 mod handlers;
+mod homes;
 mod output;
 mod runtime;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod unwind;
 use std::collections::BTreeMap;
 
 pub use address_map::AddressMap;
+pub use homes::HomeTables;
 use output::{Additions, Layout};
 pub use runtime::ProgramSettings;
 use rustc_hash::FxHashSet;
@@ -37,7 +39,12 @@ pub struct Linked {
     pub binds_now: bool,
 }
 
-pub fn link(facts: &Facts, lowered: &Lowered, settings: &Settings) -> Result<Linked, Problem> {
+pub fn link(
+    facts: &Facts,
+    lowered: &Lowered,
+    homes: &HomeTables,
+    settings: &Settings,
+) -> Result<Linked, Problem> {
     let Facts { image, linkage, graph, .. } = facts;
     let layout = Layout::new(image, linkage, settings.program.is_some(), lowered.len as u64)?;
     let map = AddressMap::new(graph, lowered, layout.code);
@@ -57,6 +64,7 @@ pub fn link(facts: &Facts, lowered: &Lowered, settings: &Settings) -> Result<Lin
             lowered.len as u64,
         ),
         borrowing: lowered.with_outcome(Outcome::Borrows).map(original).collect(),
+        homes,
         unwind: unwind::translate(&facts.frames, &map, layout.unwind)?,
         symbols: moved_symbols(facts, &map),
         program: settings.program,

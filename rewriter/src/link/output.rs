@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
+use tacit_abi::homes::{Resident, Stretch};
 use tacit_abi::{MAGIC, ModuleHeader, OriginMark, ProgramHeader, Redirect, SignalTables, Span};
 use tacit_elf::{
     FILE_HEADER_BYTES, FileOffset, Image, Linkage, NewAddress, NewFile, OriginalAddress, PAGE, Problem,
@@ -17,9 +18,9 @@ use tacit_elf::{
     SEGMENT_BYTES, SectionTable, Segment, Symbol, encode_segments, encode_words, origins, page_down, page_up,
 };
 
-use super::Linked;
 use super::runtime::{LOADER_PATH, ProgramSettings, RUNTIME, debugger_hook};
 use super::unwind::Tables;
+use super::{HomeTables, Linked};
 
 /// Where the new segments go. The rewritten code must know this before it can be linked.
 pub struct Layout {
@@ -76,6 +77,7 @@ pub struct Additions<'a> {
     pub origins: origins::Table,
     /// The instructions whose templates park or spill registers.
     pub borrowing: Vec<OriginalAddress>,
+    pub homes: &'a HomeTables,
     pub unwind: Tables,
     /// The original's functions, at their new addresses.
     pub symbols: Vec<Symbol<'a>>,
@@ -215,8 +217,14 @@ fn append_signal_tables(image: &Image, additions: &Additions, file: &mut NewFile
     for offset in additions.borrowing.iter().map(|address| address.get() - text.start) {
         borrowing[(offset / 8) as usize] |= 1 << (offset % 8);
     }
-    let marks: Vec<u8> = additions.origins.marks.iter().flat_map(plain_bytes).copied().collect();
-    SignalTables::new(append(file, &marks, 4).start, append(file, &borrowing, 1).start)
+    let marks = append_records(file, &additions.origins.marks).start;
+    let stretches = append_records(file, &additions.homes.stretches);
+    let residents = append_records(file, &additions.homes.residents).start;
+    SignalTables::new(marks, append(file, &borrowing, 1).start, stretches, residents)
+}
+
+fn append_records(file: &mut NewFile, records: &[impl Record]) -> Span {
+    append(file, &records.iter().flat_map(plain_bytes).copied().collect::<Vec<_>>(), 4)
 }
 
 /// The file's program headers, but for the last loadable segment, which is still growing.
@@ -345,8 +353,10 @@ impl Record for ProgramHeader {}
 impl Record for Redirect {}
 impl Record for SignalTables {}
 impl Record for OriginMark {}
+impl Record for Stretch {}
+impl Record for Resident {}
 
 fn plain_bytes<T: Record>(record: &T) -> &[u8] {
-    // SAFETY: these are `repr(C)` structures whose fields are all of one size, so every byte is initialised.
+    // SAFETY: these are `repr(C)` structures without padding, so every byte is initialised.
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(record).cast(), size_of::<T>()) }
 }

@@ -3,7 +3,7 @@ use gimli::{UnwindContext, UnwindSection};
 use tacit_elf::{Image, OriginalAddress};
 use tacit_profile::Module as Trained;
 
-use super::{AddressMap, Layout, Settings, link};
+use super::{AddressMap, HomeTables, Layout, Settings, link};
 use crate::facts::{Facts, Handlers};
 use crate::lower::masking::lower;
 use crate::options::Options;
@@ -18,11 +18,16 @@ fn masked<'a>(facts: &'a Facts) -> (Vec<u8>, AddressMap<'a>) {
         is_for_secrets: false,
         copies_follow_source: false,
     };
-    let lowered = lower(facts, &Plan::new(facts, knowledge, true, false), Options::default());
+    let mut plan = Plan::new(facts, knowledge, true, false);
+    let (lowered, homes) =
+        (lower(facts, &mut plan, Options::default()), HomeTables::new(&facts.graph, &plan.homes));
     let settings =
         Settings { name: "specimen", source_sha256: &"0".repeat(64), program: None, bind_now: false };
     let layout = Layout::new(&facts.image, &facts.linkage, false, lowered.len as u64).unwrap();
-    (link(facts, &lowered, &settings).unwrap().bytes, AddressMap::new(&facts.graph, &lowered, layout.code))
+    (
+        link(facts, &lowered, &homes, &settings).unwrap().bytes,
+        AddressMap::new(&facts.graph, &lowered, layout.code),
+    )
 }
 
 /// What an unwinder finds for an address.

@@ -1,12 +1,14 @@
 //! Decides what each access of a masked module does. A plan is data, and is made without emitting any code.
 //!
-//! Every load decodes and every store maintains its mask, so results never depend on the plan. It decides
-//! only which stores draw a fresh mask, and which are public.
+//! Every load decodes and every store maintains its mask, unless the code proves that it need not. So results never
+//! depend on training, which decides only which stores draw a fresh mask, and what is worth making faster.
 
 mod arithmetic;
 mod arrays;
+mod constants;
 mod copies;
 mod forms;
+mod homes;
 mod preludes;
 mod residency;
 mod roles;
@@ -18,18 +20,17 @@ mod vector_forms;
 mod wide_loops;
 
 pub use forms::{Class, Form, has_bit_offset, memory_operand, register_class};
+pub use homes::{Home, Homes, Household};
 use iced_x86::{Instruction, Register};
 pub use preludes::Prelude;
 pub use residency::Residency;
 use roles::Role;
 use rustc_hash::FxHashMap;
-use tacit_abi::tls;
-use tacit_elf::Image;
 use tacit_profile::Module as Trained;
 pub use vector_forms::{is_vector_move, loads_through_memory, moved_half, vector_twin};
-pub use wide_loops::{Limit, Stream, WIDTH, WideLoop};
+pub use wide_loops::{Leftover, Limit, Stream, Transfer, WIDTH, WideLoop};
 
-use crate::facts::{BlockId, Facts, Graph};
+use crate::facts::{BlockId, Doors, Facts, Graph};
 
 /// When a store draws a fresh mask.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -74,6 +75,8 @@ pub struct Action {
     /// For a public push of a register: how many slots to clear for it and for the pushes that follow.
     pub slots_to_clear: Option<u8>,
     pub prelude: Option<Prelude>,
+    /// Where the slot that it uses is kept.
+    pub home: Option<Home>,
 }
 
 /// What is known about a module beyond its own code.
@@ -102,6 +105,7 @@ pub struct Plan {
     /// Whether no other thread uses any stack frame of this module.
     pub keeps_frames_to_itself: bool,
     pub generators: Residency,
+    pub homes: Homes,
     pub wide_loops: FxHashMap<BlockId, WideLoop>,
 }
 
@@ -110,9 +114,8 @@ impl Plan {
     pub fn new(facts: &Facts, knowledge: Knowledge, mask_all: bool, is_program: bool) -> Self {
         let graph = &facts.graph;
         let runs = count_runs(graph, knowledge.trained);
-        let plain =
-            |instruction| Action { is_plain: never_has_mask(instruction, &facts.image), ..Action::default() };
-        let mut actions: Vec<_> = graph.instructions.iter().map(plain).collect();
+        let (mut actions, doors) = (vec![Action::default(); graph.instructions.len()], Doors::of(graph));
+        constants::mark_plain(&mut actions, facts, &doors);
         let role = Role::of(&facts.linkage, knowledge, mask_all);
         let handles_secrets = role != Role::Bystander;
         stores::describe(&mut actions, facts, role);
@@ -136,14 +139,16 @@ impl Plan {
                 && !knowledge.trained.secret_stores.contains_key(&instruction.ip())
         };
         let presumed = actions.iter().zip(&graph.instructions).filter(is_presumed).count();
-        stores::group_pushes(&mut actions, graph);
         for (address, prelude) in preludes::find(&facts.image, &facts.linkage, is_program) {
             if let Some(index) = graph.index_of(address) {
                 actions[index].prelude = Some(prelude);
             }
         }
+        let homes = Homes::plan(facts, doors, &mut actions, &runs);
+        stores::group_pushes(&mut actions, graph);
         Self {
-            generators: Residency::plan(graph, &facts.liveness, &actions, &runs),
+            generators: Residency::plan(graph, &facts.liveness, &actions, &homes, &runs),
+            homes,
             wide_loops: wide_loops::find(facts, &actions),
             actions,
             runs,
@@ -191,18 +196,4 @@ fn count_runs(graph: &Graph, trained: &Trained) -> Vec<u64> {
         }
     }
     runs
-}
-
-/// Whether the operand is one of the module's constants, or a word of the thread's header that stays public.
-fn never_has_mask(instruction: &Instruction, image: &Image) -> bool {
-    let start = instruction.memory_displacement64();
-    let bytes = instruction.memory_size().size() as u64;
-    match (instruction.segment_prefix(), instruction.memory_base(), instruction.memory_index()) {
-        _ if has_bit_offset(instruction) => false,
-        (Register::FS, Register::None, Register::None) => {
-            bytes <= 8 && tls::PUBLIC_WORDS.iter().any(|&word| u64::from(word) == start)
-        }
-        (Register::None, Register::RIP, _) => image.is_constant(start..start.saturating_add(bytes)),
-        _ => false,
-    }
 }

@@ -5,7 +5,7 @@
 
 use iced_x86::Mnemonic;
 
-use super::{Action, Freshness};
+use super::{Action, Freshness, Homes, Household};
 use crate::facts::{Block, BlockId, Exit, Graph, Liveness, Registers, Vector, loops};
 
 /// Holds the generator across calls. Compilers allocate xmm15 last, so it is usually free.
@@ -19,14 +19,18 @@ pub struct Residency {
 }
 
 impl Residency {
-    pub fn plan(graph: &Graph, liveness: &Liveness, actions: &[Action], runs: &[u64]) -> Self {
+    pub fn plan(graph: &Graph, liveness: &Liveness, actions: &[Action], homes: &Homes, runs: &[u64]) -> Self {
         let draws = |&id: &BlockId| {
             actions[graph.blocks[id].instructions.clone()]
                 .iter()
                 .any(|action| matches!(action.freshness, Freshness::WhileAlone | Freshness::Always))
         };
         let used = |blocks: &[BlockId]| {
-            blocks.iter().fold(Registers::NONE, |used, &block| used | used_in(graph, liveness, block))
+            let homes =
+                |block: BlockId| homes.of_function(graph.blocks[block].function).map(Household::vectors);
+            let in_block =
+                |block: BlockId| used_in(graph, liveness, block) | homes(block).unwrap_or_default();
+            blocks.iter().fold(Registers::NONE, |used, &block| used | in_block(block))
         };
         let has_run = |&id: &BlockId| runs[graph.blocks[id].instructions.start] > 0;
         let mut registers = vec![None; graph.blocks.len()];

@@ -207,6 +207,7 @@ pub fn group_pushes(actions: &mut [Action], graph: &Graph) {
             let instruction = &graph.instructions[index];
             let action = &mut actions[index];
             if instruction.code() == Code::Push_r64
+                && action.home.is_none()
                 && action.expects_no_mask
                 && action.freshness == Freshness::Public
             {

@@ -1,7 +1,7 @@
 use tacit_profile::Module as Trained;
 
 use super::Freshness::{Always, AsLoad, AsSource, Public, WhileAlone};
-use super::{Freshness, Knowledge, Plan, Prelude};
+use super::{Freshness, Home, Knowledge, Plan, Prelude};
 use crate::facts::{Facts, Vector};
 use crate::specimen::Specimen;
 
@@ -216,4 +216,56 @@ fn a_crypto_function_is_judged_by_its_arithmetic_and_its_locks() {
     let found = super::arithmetic::find(&facts, &crate::facts::of_results(&facts.graph));
     let of = |name| found[facts.graph.function_at(facts.address(name)).unwrap()];
     assert_eq!(["round", "length", "publish", "setter"].map(of), [Mixes, Helps, Synchronises, Apart]);
+}
+
+#[test]
+fn a_look_up_skips_decoding_only_if_it_cannot_leave_the_constants() {
+    let is_plain = |table: &str, index: &str| {
+        let specimen = Specimen::assemble(&format!(
+            "function main; lea rdx, [rip + {table}]; {index}; load: mov eax, [rdx + 4 * rcx]; ret; end main
+             function other; ret; end other
+             .section .rodata; fixed: .zero 1024; .data; changing: .zero 1024"
+        ));
+        let facts = specimen.facts();
+        Plan::new(&facts, knowing(&Trained::default()), true, true).actions[facts.index("load")].is_plain
+    };
+    for index in ["movzx ecx, dil", "mov ecx, edi; shr ecx, 24", "mov rcx, rdi; and ecx, 15; add rcx, 3"] {
+        assert!(is_plain("fixed", index) && !is_plain("changing", index), "{index}");
+    }
+    let unbounded = [
+        "mov rcx, rdi",
+        "mov cl, dil",
+        "movzx ecx, di",
+        "movsx rcx, dil",
+        "movzx ecx, dil; dec rcx",
+        "movzx ecx, dil; cmovz rdx, rsi",
+        "movzx ecx, dil; call other",
+        "movzx ecx, dil; jz load; mov ecx, esi",
+        "xor ecx, ecx; 1: add ecx, 1; cmp ecx, edi; jne 1b",
+        "mov ecx, edi; xchg ecx, esi; and esi, 1",
+    ];
+    for index in unbounded {
+        assert!(!is_plain("fixed", index), "{index}");
+    }
+}
+
+#[test]
+fn a_slot_gets_a_home_where_that_saves_more_than_its_calls_cost() {
+    let homes = |in_loop: &str| {
+        let specimen = Specimen::assemble(&format!(
+            "function start; call main; ret; end start
+             function main; saved: push rbx; sub rsp, 16; public: mov qword ptr [rsp], 0; xor rdi, rsi
+             spilled: mov [rsp + 8], rdi
+             again: xor [rsp + 8], rdi; {in_loop}; cmp edx, [rsp]; jne again
+             add rsp, 16; pop rbx; ret; end main
+             function other; ret; end other"
+        ));
+        let facts = specimen.facts();
+        let trained = Trained::default();
+        let plan = Plan::new(&facts, Knowledge { is_for_secrets: true, ..knowing(&trained) }, false, true);
+        ["saved", "public", "spilled"].map(|label| plan.actions[facts.index(label)].home)
+    };
+    assert_eq!(homes("nop"), [Some(Home::Vector(Vector(14))), Some(Home::InPlace), Some(Home::Salted(0))]);
+    assert_eq!(homes("call other"), [None; 3]);
+    assert_eq!(homes("syscall"), [None; 3]);
 }

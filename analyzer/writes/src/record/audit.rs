@@ -109,14 +109,17 @@ impl WriteObserver for Auditor {
             Event::Block(block) => {
                 let slots = u64::from(tls::SPILL_SLOTS)..u64::from(tls::END);
                 for instruction in Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE) {
+                    let is_salting = instruction.encoding() == EncodingKind::VEX
+                        && block.code[(instruction.ip() - block.address) as usize..]
+                            .starts_with(&masks::SALT);
                     let is_spill = instruction.segment_prefix() == Register::FS
+                        && instruction.memory_size().size() >= BLOCK_BYTES
+                        && !is_salting
                         && slots.contains(&instruction.memory_displacement64());
                     if is_spill || is_bookkeeping(&instruction, block) {
                         process.ignored.insert(instruction.ip());
                     }
-                    if instruction.encoding() == EncodingKind::VEX
-                        && block.code[(instruction.ip() - block.address) as usize..].starts_with(&masks::SALT)
-                    {
+                    if is_salting {
                         process.salting.insert(instruction.ip());
                     }
                 }

@@ -6,7 +6,7 @@ use super::actions::{self, Action, SIG_DFL, SIG_IGN};
 use super::alternate_stack::Stack;
 use super::context::{Context, FLAGS, Frame, Info, RAX, RDI, RDX, RIP, RSI, RSP};
 use super::resumption::{self, Watch};
-use super::{RESERVED, bit, blocking, faults, state};
+use super::{RESERVED, bit, blocking, faults, homes, state};
 use crate::probe::through_kernel;
 use crate::raw::poke;
 use crate::sys::SIGSEGV;
@@ -75,14 +75,17 @@ fn enter(
             _ => deliver_fault(&overflow, None, context),
         };
     };
-    let mut frame = Frame { restorer: action.restorer, context: *context, info: *info };
     let original = modules::original_of(context.pc());
+    let has_moved_out = homes::move_out(context.pc(), context);
+    let note = resumption::note(context, original, watch, has_moved_out);
+    homes::swap_spares(context.pc(), context);
+    let mut frame = Frame { restorer: action.restorer, context: *context, info: *info };
     if info.code > 0 && info.address == context.pc() {
         frame.info.address = original;
     }
     let shown = &mut frame.context;
     shown.registers[RIP] = original;
-    shown.reserved = resumption::note(context, original, watch);
+    shown.reserved = note;
     shown.mask |= state().blocked_reserved.get();
     shown.alternate_stack = state().alternate_stack.get();
     shown.vectors = vectors;

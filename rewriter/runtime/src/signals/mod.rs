@@ -10,6 +10,7 @@ mod context;
 mod delivery;
 mod faults;
 mod holding;
+mod homes;
 mod plain_store;
 mod resumption;
 mod undo;

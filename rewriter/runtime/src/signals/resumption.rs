@@ -11,7 +11,7 @@ use tacit_abi::{MAGIC, tls};
 
 use super::alternate_stack::{self, Stack};
 use super::context::{Context, FLAGS, Frame, Info, RIP, RSP, TRAP_FLAG, VECTORS_DESCRIPTION, vectors_len};
-use super::{CANCELLED, blocking, state};
+use super::{CANCELLED, blocking, homes, state};
 use crate::masks::{self, Fault};
 use crate::modules::{self, Described};
 use crate::probe::through_kernel;
@@ -68,7 +68,9 @@ struct Note {
     checksum: u32,
     /// Where the thread's scratch is on the shelf, if the template has some; otherwise zero.
     ticket: u32,
-    copies_secret: u64,
+    copies_secret: i32,
+    /// Not zero if the slots that have homes are in the frame. Otherwise the salted ones are on the shelf.
+    has_moved_out: u32,
     watch: Watch,
 }
 
@@ -117,19 +119,20 @@ fn checksum(context: &Context) -> u32 {
 }
 
 /// What `sigreturn` will need to resume `context`, whose handler is shown `shown_pc`.
-pub fn note(context: &Context, shown_pc: u64, watch: Option<Watch>) -> [u64; 8] {
+pub fn note(context: &Context, shown_pc: u64, watch: Option<Watch>, has_moved_out: bool) -> [u64; 8] {
     let module = modules::running(context.pc());
     let note = Note {
         magic: MAGIC,
         shown_pc,
         real_pc: context.pc(),
         checksum: checksum(context),
-        ticket: if module.is_some_and(|module| module.borrows_at(shown_pc)) {
+        ticket: if !has_moved_out || module.is_some_and(|module| module.borrows_at(shown_pc)) {
             state().shelf.put()
         } else {
             0
         },
         copies_secret: thread::get(tls::COPIES_SECRET),
+        has_moved_out: has_moved_out.into(),
         watch: watch.filter(|_| module.is_some_and(|it| !it.is_safe_point(context.pc()))).unwrap_or_default(),
     };
     // SAFETY: a note has no padding.
@@ -145,7 +148,7 @@ fn entrance(address: u64) -> u64 {
 }
 
 /// Where to go on, and with the template's scratch restored.
-fn resume_at(context: &Context) -> u64 {
+fn resume_at(context: &mut Context) -> u64 {
     const LONGEST_INSTRUCTION: u64 = 15;
     const INT3: u8 = 0xcc;
     // SAFETY: any bits are a valid note.
@@ -161,13 +164,14 @@ fn resume_at(context: &Context) -> u64 {
         if is_near && (unsafe { peek::<u8>(wanted) } == INT3 || module.copy_of(wanted).is_none()) {
             stop!("a signal handler steps over the instruction at {place}, which was rewritten");
         }
-        if note.ticket != 0 {
+        if note.ticket != 0 && module.borrows_at(note.shown_pc) {
             stop!(
                 "a signal handler resumes elsewhere than {place}, whose copy has some registers out of place"
             );
         }
         return entrance(wanted);
     }
+    homes::swap_spares(note.real_pc, context);
     if (note.ticket != 0 || !module.is_safe_point(note.real_pc)) && checksum(context) != note.checksum {
         stop!("a signal handler changes registers in the middle of the rewritten instruction at {place}");
     }
@@ -181,7 +185,10 @@ fn resume_at(context: &Context) -> u64 {
             "a signal handler returns to {place} in another thread, or from under {SHELF_SLOTS} later ones"
         );
     }
-    thread::set(tls::COPIES_SECRET, note.copies_secret);
+    if note.has_moved_out != 0 {
+        homes::move_in(note.real_pc, context);
+    }
+    thread::set(tls::COPIES_SECRET, i64::from(note.copies_secret));
     note.real_pc
 }
 
@@ -202,7 +209,7 @@ pub fn sigreturn() -> u64 {
     if blocking::block_all().is_none() {
         return CANCELLED;
     }
-    context.registers[RIP] = resume_at(&context);
+    context.registers[RIP] = resume_at(&mut context);
     if context.registers[FLAGS] & TRAP_FLAG != 0 {
         stop!("a signal handler has the program single-stepped, which masking needs to do alone");
     }

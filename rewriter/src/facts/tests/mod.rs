@@ -1,3 +1,4 @@
 mod discovery;
 mod liveness;
+mod slots;
 mod stack_frames;

@@ -3,18 +3,27 @@
 use iced_x86::Code;
 use tacit_abi::request;
 
-use super::{Masker, Step};
-use crate::facts::{BlockId, Exit, Facts, Graph, falls_through};
+use super::{Masker, Removal, Step};
+use crate::facts::{BlockId, Contents, Exit, Facts, Graph, Liveness, Registers, SlotSet, falls_through};
 use crate::lower::assembler::{Assembler, Target};
 use crate::lower::{Entrances, Lower, Lowered, Original, Outcome};
 use crate::options::Options;
-use crate::plan::{Action, Freshness, Plan, WideLoop};
+use crate::plan::{Action, Freshness, Household, Plan, WideLoop};
 
 /// The alignment of functions and of hot loops.
 const ALIGNMENT: usize = 16;
 
-/// Emits the masked copy of a module's code.
-pub fn lower(facts: &Facts, plan: &Plan, options: Options) -> Lowered {
+/// Emits the masked copy of a module's code. A function whose homes leave some template too few registers loses them.
+pub fn lower(facts: &Facts, plan: &mut Plan, options: Options) -> Lowered {
+    loop {
+        let lowered = lower_as_planned(facts, plan, options);
+        if !plan.homes.give_up(&facts.graph, &mut plan.actions, lowered.with_outcome(Outcome::Failed)) {
+            return lowered;
+        }
+    }
+}
+
+fn lower_as_planned(facts: &Facts, plan: &Plan, options: Options) -> Lowered {
     let graph = &facts.graph;
     let mut arrivals = vec![0; graph.blocks.len()];
     for next in graph.blocks.iter().flat_map(|block| block.successors()) {
@@ -24,11 +33,13 @@ pub fn lower(facts: &Facts, plan: &Plan, options: Options) -> Lowered {
         keeps_frames_to_itself: plan.keeps_frames_to_itself,
         ..Masker::new(options, facts.image.text_pages())
     };
-    Lowered::emit(facts, &plan.runs, || Masking { graph, plan, arrivals: &arrivals, masker: masker() })
+    let (liveness, arrivals) = (&facts.liveness, &arrivals);
+    Lowered::emit(facts, &plan.runs, || Masking { graph, liveness, plan, arrivals, masker: masker() })
 }
 
 struct Masking<'a> {
     graph: &'a Graph,
+    liveness: &'a Liveness,
     plan: &'a Plan,
     /// How many direct jumps and calls lead to each block.
     arrivals: &'a [u32],
@@ -43,6 +54,7 @@ impl Lower for Masking<'_> {
     fn enter(&mut self, id: BlockId, is_fallen_into: bool, is_hot_loop: bool) -> Entrances {
         let block = &self.graph.blocks[id];
         let masker = &mut self.masker;
+        masker.reserve(self.plan.homes.of_function(block.function));
         if block.is_entry && !is_fallen_into {
             masker.asm.align(ALIGNMENT);
         }
@@ -70,42 +82,64 @@ impl Lower for Masking<'_> {
     }
 
     fn instruction(&mut self, Original { block: id, index, live_before, live_after }: Original) -> Outcome {
-        let block = &self.graph.blocks[id];
+        let (block, household) = (&self.graph.blocks[id], self.household(id));
         let action = self.plan.actions[index];
+        let (is_first, is_last) = (index == block.instructions.start, index + 1 == block.instructions.end);
+        let removal = match block.exit {
+            Exit::Call(_) | Exit::IndirectCall if is_last => self.removal(id, |contents| contents.changed),
+            Exit::Return if is_last => self.removal(id, |_| 0),
+            Exit::Jump(Some(target)) if is_last => self.removal_on_the_way(id, target),
+            _ => None,
+        };
+        let spares =
+            household.filter(|_| removal.is_none()).map_or(Registers::NONE, Household::spare_registers);
         let step = Step {
             instruction: &self.graph.instructions[index],
             effects: &self.graph.effects[index..block.instructions.end],
-            live_before,
-            live_after,
+            live_before: live_before - spares,
+            live_after: live_after - spares,
             action,
             source: (action.freshness == Freshness::AsLoad)
                 .then(|| &self.graph.instructions[index - usize::from(action.load_distance)]),
+            removal,
         };
+        if let Some(household) =
+            household.filter(|_| is_first && self.plan.homes.doors.is_start(self.graph, id))
+        {
+            self.masker.park_spares(household);
+        }
         if let Some(prelude) = step.action.prelude {
             self.masker.prelude(prelude);
         }
-        if self.plan.keeps_frames_to_itself && block.is_pointed_to && index == block.instructions.start {
+        if self.plan.keeps_frames_to_itself && block.is_pointed_to && is_first {
             self.masker.note_entry(step);
         }
-        if let Some(wide) = self.plan.wide_loops.get(&id).filter(|_| index == block.instructions.start) {
+        if let Some(wide) = self.plan.wide_loops.get(&id).filter(|_| is_first) {
             self.widen(id, step, wide);
         }
         let outcome = match block.exit {
-            Exit::Jump(target) | Exit::Call(target) if index + 1 == block.instructions.end => {
-                self.direct_transfer(id, step, target);
+            Exit::Jump(target) | Exit::Call(target) if is_last => {
+                self.direct_transfer(step, target);
                 Outcome::Done
             }
             _ => self.masker.instruction(step),
         };
         let has_borrowed = std::mem::take(&mut self.masker.has_borrowed);
-        if outcome == Outcome::Done && has_borrowed { Outcome::Borrows } else { outcome }
+        if is_last && matches!(block.exit, Exit::Call(_) | Exit::IndirectCall) {
+            self.resume(id);
+        }
+        match outcome {
+            _ if std::mem::take(&mut self.masker.has_run_short) => Outcome::Failed,
+            Outcome::Done if has_borrowed => Outcome::Borrows,
+            _ => outcome,
+        }
     }
 
     fn leave(&mut self, id: BlockId, is_next: bool) {
         let block = &self.graph.blocks[id];
         self.masker.settle();
         if let Some(next) = block.next {
-            let target = self.approach(id, next);
+            let target = self.approach(next);
             if !is_next {
                 self.masker.asm.jump(target);
             }
@@ -116,27 +150,80 @@ impl Lower for Masking<'_> {
 }
 
 impl<'a> Masking<'a> {
+    fn household(&self, block: BlockId) -> Option<&'a Household> {
+        self.plan.homes.of_function(self.graph.blocks[block].function)
+    }
+
+    /// Some slots as they are at the end of a block, if its function has homes.
+    fn removal(&self, id: BlockId, choose: impl Fn(Contents) -> SlotSet) -> Option<Removal<'a>> {
+        let household = self.household(id)?;
+        let (contents, depth) = household.at_end_of(self.graph, id);
+        Some(Removal { household, slots: choose(contents), depth })
+    }
+
+    /// What must go back to the frame if control goes from one block to the other without a call.
+    fn removal_on_the_way(&self, from: BlockId, to: BlockId) -> Option<Removal<'a>> {
+        let homes = &self.plan.homes;
+        let removal =
+            self.removal(from, |it| it.changed).filter(|_| !homes.doors.stays(self.graph, from, to))?;
+        let is_abandoned = homes.abandons_frame(self.graph, to, removal.depth);
+        Some(Removal { slots: if is_abandoned { 0 } else { removal.slots }, ..removal })
+    }
+
+    /// What must happen once the call that ends a block has returned to the next.
+    fn resume(&mut self, id: BlockId) {
+        let Some(next) = self.graph.blocks[id].next else { return };
+        self.masker.settle();
+        let generators = &self.plan.generators;
+        let kept = generators.registers[next].filter(|&it| generators.survives_call(self.graph, id, it));
+        self.masker.assume_generator(kept);
+        let stays = self.plan.homes.doors.stays(self.graph, id, next);
+        if let Some(removal) = self.removal(id, |contents| contents.filled).filter(|_| stays) {
+            self.approach(next);
+            self.begin_before(next);
+            self.masker.or_stop(self.graph.address_of(next), |masker| masker.move_in(removal));
+            self.masker.has_borrowed = false;
+        }
+    }
+
+    /// Lets code that is part of no template use the registers that are free before a block.
+    fn begin_before(&mut self, id: BlockId) {
+        let (indices, live) =
+            (self.graph.blocks[id].instructions.clone(), self.liveness.through(self.graph, id)[0]);
+        self.masker.begin(Step {
+            instruction: &self.graph.instructions[indices.start],
+            effects: &self.graph.effects[indices],
+            live_before: live,
+            live_after: live,
+            action: Action::default(),
+            source: None,
+            removal: None,
+        });
+    }
+
     /// Sets up what `to` expects, where it is certain that control goes there.
-    fn approach(&mut self, from: BlockId, to: BlockId) -> Target {
-        if let Some(register) = self.plan.generators.registers[to] {
-            let is_there = match self.graph.blocks[from].exit {
-                Exit::Plain | Exit::Jump(_) => self.masker.generator() == Some(register),
-                _ => self.plan.generators.survives_call(self.graph, from, register),
-            };
-            if !is_there {
-                self.masker.seed(register);
-            }
+    fn approach(&mut self, to: BlockId) -> Target {
+        if let Some(register) =
+            self.plan.generators.registers[to].filter(|&it| self.masker.generator() != Some(it))
+        {
+            self.masker.seed(register);
+            self.masker.assume_generator(Some(register));
         }
         Target::Body(to)
     }
 
     /// Emits the wide rounds of a loop, unless there are too few registers for them.
     fn widen(&mut self, id: BlockId, first: Step<'a>, wide: &WideLoop) {
-        let action = Action { may_straddle: true, ..self.plan.actions[wide.store] };
+        let is_private = wide.stores.iter().all(|&store| self.plan.actions[store].is_private);
+        let action =
+            Action { freshness: Freshness::Always, is_private, may_straddle: true, ..Action::default() };
         let (checkpoint, before) = (self.masker.asm.checkpoint(), self.masker.borrowed.clone());
         let narrow = self.masker.asm.new_label();
         self.masker.wide_rounds(Step { action, ..first }, wide, narrow);
-        let after = self.approach(id, self.graph.blocks[id].next.expect("the loop has an exit"));
+        let (generator, next) =
+            (self.masker.generator(), self.graph.blocks[id].next.expect("the loop has an exit"));
+        let after = self.approach(next);
+        self.masker.assume_generator(generator);
         self.masker.asm.jump(after);
         self.masker.asm.bind(narrow);
         if self.masker.asm.failed {
@@ -145,12 +232,29 @@ impl<'a> Masking<'a> {
         }
     }
 
-    fn direct_transfer(&mut self, id: BlockId, step: Step<'a>, to: Option<BlockId>) {
+    fn direct_transfer(&mut self, step: Step<'a>, to: Option<BlockId>) {
         let instruction = step.instruction;
         self.masker.settle();
         self.masker.asm.mark_safe_point();
+        let is_conditional = !instruction.is_jmp_short_or_near() && !instruction.is_call_near();
+        if let Some(removal) = step.removal.filter(|_| !is_conditional) {
+            self.masker.begin(step);
+            self.masker.or_stop(instruction.ip(), |masker| masker.move_out(removal));
+        }
         let target = match to {
-            Some(to) if instruction.is_jmp_short_or_near() => self.approach(id, to),
+            Some(to) if is_conditional && step.removal.is_some() => {
+                let (leaving, staying) = (self.masker.asm.new_label(), self.masker.borrowed.clone());
+                self.begin_before(to);
+                self.masker.out_of_line(leaving, |masker| {
+                    masker.or_stop(instruction.ip(), |masker| {
+                        step.removal.into_iter().for_each(|it| masker.move_out(it))
+                    });
+                    masker.asm.jump(Target::Entrance(to));
+                });
+                self.masker.borrowed = staying;
+                Target::Label(leaving)
+            }
+            Some(to) if instruction.is_jmp_short_or_near() => self.approach(to),
             Some(to)
                 if self.masker.generator().is_some()
                     && self.plan.generators.registers[to] == self.masker.generator() =>

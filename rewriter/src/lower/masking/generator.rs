@@ -17,21 +17,42 @@ use crate::lower::assembler::{Memory, Target, emit};
 const MOST_SHARERS: usize = 64;
 
 /// The mask now in the generator's register, and the stores that have used it.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Draw {
     /// The registers of their addresses.
-    origin: Memory,
+    origin: Option<Memory>,
     stored: Vec<Range<i64>>,
+    /// The salted slots that it has filled, a bit for each.
+    salted: u16,
     /// A general register with the mask's low bytes.
     copy: Option<Gpr>,
     fills_upper_half: bool,
+}
+
+/// What an instruction adds to the one register that it writes, if that is a constant.
+fn step_of(instruction: &Instruction) -> Option<(Register, i64)> {
+    let (register, constant) = (instruction.op0_register(), instruction.try_immediate(1).ok());
+    let step = match instruction.mnemonic() {
+        Mnemonic::Push | Mnemonic::Pop if register.is_gpr64() && register != Register::RSP => {
+            return Some((Register::RSP, instruction.stack_pointer_increment().into()));
+        }
+        Mnemonic::Add => constant? as i64,
+        Mnemonic::Sub => -(constant? as i64),
+        Mnemonic::Lea
+            if (instruction.memory_base(), instruction.memory_index()) == (register, Register::None) =>
+        {
+            instruction.memory_displacement64() as i64
+        }
+        _ => return None,
+    };
+    register.is_gpr64().then_some((register, step))
 }
 
 impl Draw {
     /// One mask may serve stores that provably do not overlap. They must also lie close, so that no block of their
     /// data comes to the page offset of one of their masks.
     fn can_serve(&self, to: Memory, bytes: Range<i64>) -> bool {
-        self.origin == Memory { displacement: 0, ..to }
+        self.origin.is_none_or(|origin| origin == Memory { displacement: 0, ..to })
             && self.stored.len() < MOST_SHARERS
             && self.stored.iter().all(|other| {
                 (other.end <= bytes.start || bytes.end <= other.start)
@@ -42,13 +63,15 @@ impl Draw {
     /// Whether later addresses can still be compared with those stored to.
     pub fn survives(&mut self, instruction: &Instruction, writes: Registers) -> bool {
         self.fills_upper_half &= instruction.mnemonic() != Mnemonic::Vzeroupper;
-        if instruction.mnemonic() == Mnemonic::Push && self.origin == Memory::at(Register::RSP, 0) {
-            self.stored.iter_mut().for_each(|bytes| *bytes = bytes.start + 8..bytes.end + 8);
-            return true;
+        let Some(origin) = self.origin else { return true };
+        let is_written = |register: Register| register.is_gpr() && writes.intersects(Gpr::of(register));
+        match step_of(instruction) {
+            Some((register, step)) if register == origin.base && !is_written(origin.index) => {
+                self.stored.iter_mut().for_each(|bytes| *bytes = bytes.start - step..bytes.end - step);
+                true
+            }
+            _ => !is_written(origin.base) && !is_written(origin.index),
         }
-        ![self.origin.base, self.origin.index]
-            .iter()
-            .any(|register| register.is_gpr() && writes.intersects(Gpr::of(*register)))
     }
 }
 
@@ -198,14 +221,9 @@ impl Masker<'_> {
         let shared = self.borrowed.draw.take_if(|draw| can_share && draw.can_serve(to, range.clone()));
         let (mask, mut draw) = match shared {
             Some(draw) => (self.seeded_generator(), draw),
-            None => {
-                let origin = Memory { displacement: 0, ..to };
-                (
-                    self.unshared_mask(),
-                    Draw { origin, stored: Vec::new(), copy: None, fills_upper_half: false },
-                )
-            }
+            None => (self.unshared_mask(), Draw::default()),
         };
+        draw.origin = Some(Memory { displacement: 0, ..to });
         if bytes > 16 && !std::mem::replace(&mut draw.fills_upper_half, true) {
             emit!(
                 self.asm,
@@ -219,6 +237,17 @@ impl Masker<'_> {
         draw.stored.push(range);
         self.borrowed.draw = can_share.then_some(draw);
         mask
+    }
+
+    /// A register with 16 bytes that this salted slot has not had before.
+    pub(super) fn salt_for(&mut self, slot: u8) -> Vector {
+        let (salt, mut draw) = match self.borrowed.draw.take_if(|draw| draw.salted >> slot & 1 == 0) {
+            Some(draw) => (self.seeded_generator(), draw),
+            None => (self.unshared_mask(), Draw::default()),
+        };
+        draw.salted |= 1 << slot;
+        self.borrowed.draw = Some(draw);
+        salt
     }
 
     /// The mask in a general register, if that needs no parking. It is kept for the next store.

@@ -9,6 +9,7 @@ mod control;
 mod copies;
 mod flow;
 mod generator;
+mod homes;
 mod operands;
 mod preludes;
 mod public;
@@ -27,6 +28,7 @@ mod wide_loops;
 use std::ops::Range;
 
 pub use flow::lower;
+use homes::Removal;
 use iced_x86::{Code, Instruction};
 use scratch::Borrowed;
 use tacit_abi::{request, tls};
@@ -48,6 +50,8 @@ pub struct Step<'a> {
     pub action: Action,
     /// For a store that is `AsLoad`, that load.
     pub source: Option<&'a Instruction>,
+    /// For one that leaves a function whose slots have homes: what must go back to the frame first.
+    pub removal: Option<Removal<'a>>,
 }
 
 /// Emits the masked equivalent of one instruction after another.
@@ -59,6 +63,9 @@ pub struct Masker<'a> {
     /// As in the plan.
     keeps_frames_to_itself: bool,
     borrowed: Borrowed,
+    /// The vectors that are homes in the current function, and the spill slots that its other homes leave.
+    reserved: Registers,
+    spill_slots: u32,
     /// What the current instruction leaves free, and what follows it.
     live: Registers,
     ahead: &'a [Effects],
@@ -74,6 +81,8 @@ pub struct Masker<'a> {
     is_frugal: bool,
     /// Whether a template has had any of the program's state out of place since this was last cleared.
     pub has_borrowed: bool,
+    /// Whether `or_stop` has had to stop since this was last cleared.
+    has_run_short: bool,
 }
 
 impl<'a> Masker<'a> {
@@ -84,6 +93,8 @@ impl<'a> Masker<'a> {
             text,
             keeps_frames_to_itself: false,
             borrowed: Borrowed::default(),
+            reserved: Registers::NONE,
+            spill_slots: tls::SPILL_SLOT_COUNT,
             live: Registers::ALL,
             ahead: &[],
             flags_matter: true,
@@ -93,6 +104,7 @@ impl<'a> Masker<'a> {
             may_push: false,
             is_frugal: false,
             has_borrowed: false,
+            has_run_short: false,
         }
     }
 
@@ -101,7 +113,10 @@ impl<'a> Masker<'a> {
     pub fn instruction(&mut self, step: Step<'a>) -> Outcome {
         let form = Form::of(step.instruction);
         if form != Form::Unsupported {
-            self.mark_safe_point();
+            // Padding has no code, so its place is that of whatever follows.
+            if form != Form::Padding {
+                self.mark_safe_point();
+            }
             // The spill slots may run out, and are all free again once everything is given back.
             for (is_retry, is_frugal) in [(false, false), (true, false), (true, true)] {
                 self.is_frugal = is_frugal;
@@ -110,6 +125,9 @@ impl<'a> Masker<'a> {
                     self.settle();
                 }
                 self.begin(step);
+                if let Some(removal) = step.removal {
+                    self.move_out(removal);
+                }
                 if step.action.starts_copy {
                     self.inspect_source(step.instruction);
                 }
@@ -124,6 +142,18 @@ impl<'a> Masker<'a> {
         }
         self.stop(request::UNSUPPORTED, step.instruction.ip());
         if form == Form::Unsupported { Outcome::Unsupported } else { Outcome::Failed }
+    }
+
+    /// Emits what is no instruction's template, or a stop if that finds no registers.
+    fn or_stop(&mut self, address: u64, work: impl FnOnce(&mut Self)) {
+        let (checkpoint, before) = (self.asm.checkpoint(), self.borrowed.clone());
+        work(self);
+        if self.asm.failed {
+            self.asm.roll_back(&checkpoint);
+            self.borrowed = before;
+            self.has_run_short = true;
+            self.stop(request::UNSUPPORTED, address);
+        }
     }
 
     /// Lets a signal handler run here, where data and masks agree, if it would find the program's registers.

@@ -12,6 +12,7 @@ use super::generator::Draw;
 use super::{Masker, Step};
 use crate::facts::{Gpr, Registers, Vector};
 use crate::lower::assembler::{Memory, emit};
+use crate::plan::Household;
 
 /// How far ahead to look for the register that the program needs last.
 const LOOKAHEAD: usize = 48;
@@ -56,6 +57,12 @@ fn all_vectors() -> impl DoubleEndedIterator<Item = Vector> + Clone {
 }
 
 impl<'a> Masker<'a> {
+    /// Keeps templates away from the homes of the function that they are in.
+    pub(super) fn reserve(&mut self, household: Option<&Household>) {
+        self.reserved = household.map_or(Registers::NONE, Household::vectors);
+        self.spill_slots = tls::SPILL_SLOT_COUNT - household.map_or(0, |it| it.salted_count().div_ceil(2));
+    }
+
     /// Gives back what the instruction needs.
     pub(super) fn begin(&mut self, step: Step<'a>) {
         (self.live, self.ahead, self.action) = (step.live_before, step.effects, step.action);
@@ -208,7 +215,7 @@ impl<'a> Masker<'a> {
     }
 
     fn free_vectors(&self) -> impl DoubleEndedIterator<Item = Vector> {
-        let taken = self.borrowed.holders() | self.borrowed.pinned;
+        let taken = self.borrowed.holders() | self.borrowed.pinned | self.reserved;
         let is_free = |register: Vector| {
             self.is_idle(register) || self.borrowed.spilled[usize::from(register.0)].is_some()
         };
@@ -236,7 +243,7 @@ impl<'a> Masker<'a> {
     }
 
     fn spill(&mut self) -> Vector {
-        let taken = self.borrowed.holders() | self.borrowed.pinned;
+        let taken = self.borrowed.holders() | self.borrowed.pinned | self.reserved;
         let has_upper = |register: Vector| self.live.intersects(register.upper_half());
         // An argument's upper half may matter without the analysis knowing, and touching upper
         // halves slows SSE code down on some processors.
@@ -247,7 +254,7 @@ impl<'a> Masker<'a> {
                 (has_upper(register) || !may_be_argument(register), self.distance(register))
             });
         let slot = self.borrowed.slots_used;
-        let Some(victim) = victim.filter(|_| slot < tls::SPILL_SLOT_COUNT) else {
+        let Some(victim) = victim.filter(|_| slot < self.spill_slots) else {
             self.asm.failed = true;
             return Vector(0);
         };

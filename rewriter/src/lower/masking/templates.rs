@@ -18,6 +18,9 @@ use crate::plan::{
 impl Masker<'_> {
     pub(super) fn template(&mut self, step: Step, form: Form) {
         let instruction = step.instruction;
+        if let Some(home) = self.action.home {
+            return self.at_home(step, form, home);
+        }
         match form {
             Form::Padding | Form::Unsupported => {}
             Form::Unchanged => {

@@ -9,7 +9,7 @@ use tacit_profile::{Module as Trained, sha256_hex};
 use crate::error::ModuleFailure;
 use crate::facts::Facts;
 use crate::folder::{ModuleSummary, check_supported};
-use crate::link::{ProgramSettings, Settings, link};
+use crate::link::{HomeTables, ProgramSettings, Settings, link};
 use crate::lower::{Lowered, Outcome, masking};
 use crate::options::Options;
 use crate::plan::{Knowledge, Plan};
@@ -80,13 +80,13 @@ pub fn rewrite(input: &Input, knowledge: Knowledge, options: Options) -> Result<
     let is_loader = matches!(input.role, Role::Loader);
     let program = if let Role::Program(settings) = input.role { Some(settings) } else { None };
     let facts = Facts::of(input.bytes, knowledge.trained.blocks.keys().copied(), is_loader)?;
-    let plan = Plan::new(&facts, knowledge, options.mask_all, program.is_some());
-    let lowered = masking::lower(&facts, &plan, options);
+    let mut plan = Plan::new(&facts, knowledge, options.mask_all, program.is_some());
+    let lowered = masking::lower(&facts, &mut plan, options);
     check_trained_code_runs(&facts, &plan, &lowered)?;
     let source_sha256 = &sha256_hex(input.original);
     let settings =
         Settings { name: input.name, source_sha256, program, bind_now: input.has_all_imports && !is_loader };
-    let linked = link(&facts, &lowered, &settings)?;
+    let linked = link(&facts, &lowered, &HomeTables::new(&facts.graph, &plan.homes), &settings)?;
 
     let stopping = lowered.with_outcome(Outcome::Unsupported).chain(lowered.with_outcome(Outcome::Failed));
     let symboliser = LazyCell::new(|| Symboliser::new(input.path, &facts.image, &[]));

@@ -16,14 +16,26 @@ use crate::facts::Facts;
 use crate::link::AddressMap;
 use crate::lower::assembler::Target;
 use crate::lower::masking::operands::with_memory;
-use crate::plan::{Knowledge, Plan, memory_operand};
+use crate::plan::{Home, Knowledge, Plan, memory_operand};
 use crate::specimen::Specimen;
 
 const FUNCTIONS: usize = 4;
+/// These calls need more room than one template.
+const STACK_TOP: usize = 2304;
 const FRAME_BYTES: usize = 48;
+/// Above those bytes come two counts for loops, and then slots that are used in orderly ways.
+const SPILLS_AT: usize = FRAME_BYTES + 16;
+const SPILLS: usize = 12;
+/// Callees that reach into their callers' frames. The last two keep their state among the operands, and wipe it.
+const HELPERS: &str = "
+    function sum; mov rax, [rsp + 8]; add rax, [rsp + 16]; xor [rsp + 24], rax; ret; end sum
+    function variadic; lea rsi, [rsp]; xor eax, eax
+    1: add rax, [rsi + 8 * rcx]; dec ecx; jnz 1b; xor esi, esi; ret; end variadic
+    function save; mov rax, [rsp]; mov [rbx + 400], rax; xor eax, eax; ret; end save
+    function restore; xor eax, eax; xchg rax, [rbx + 400]; mov [rsp], rax; mov eax, 1; ret; end restore";
 /// Points at the operands throughout.
 const BASE: Gpr = Gpr(3);
-const CALLEE_SAVED: [&str; 5] = ["rbp", "r12", "r13", "r14", "r15"];
+const CALLEE_SAVED: [Gpr; 5] = [Gpr::RBP, Gpr(12), Gpr(13), Gpr(14), Gpr(15)];
 const CONDITIONS: [(&str, iced_x86::Code); 4] =
     [("z", Code::Je_rel32_64), ("c", Code::Jb_rel32_64), ("l", Code::Jl_rel32_64), ("s", Code::Js_rel32_64)];
 
@@ -36,6 +48,8 @@ struct Author<'a> {
     undefined: Registers,
     /// The bytes that the function has pushed below its frame.
     pushed: usize,
+    /// The registers that this program leaves alone.
+    unused: Registers,
 }
 
 impl Author<'_> {
@@ -76,6 +90,7 @@ impl Author<'_> {
         let fits = !runs_alone(&instruction)
             && !instruction.is_ip_rel_memory_operand()
             && !effects.writes.intersects(Registers::from(BASE) | Gpr::RSP)
+            && !effects.touched().intersects(self.unused)
             && !effects.reads.intersects(self.undefined);
         if fits && encoder.encode(&instruction, 0).is_ok() {
             self.undefined =
@@ -130,9 +145,82 @@ impl Author<'_> {
         self.undefined = Registers::flags(iced_x86::RflagsBits::AF);
     }
 
+    /// Reverses one buffer or two, byte by byte.
+    fn reversing_loop(&mut self) {
+        let [from, other, to, second] = [(); 4].map(|()| self.rng.random_range(0..200));
+        let (head, len) = (self.label(), self.rng.random_range(1..50));
+        let code = match self.rng.random_range(0..3) {
+            0 => format!(
+                "mov eax, {len}; xor ecx, ecx; {head}:
+                 movzx edx, byte ptr [rbx + rax + {from}]; mov [rbx + rcx + {to}], dl
+                 movzx edx, byte ptr [rbx + rax + {other}]; mov [rbx + rcx + {second}], dl
+                 add rcx, 1; sub rax, 1; jne {head}"
+            ),
+            1 => format!(
+                "lea rsi, [rbx + {from}]; lea rax, [rsi + {len}]; lea rdi, [rbx + {to}]; {head}:
+                 movzx ecx, byte ptr [rax]; inc rdi; mov [rdi - 1], cl
+                 mov rcx, rax; dec rax; cmp rcx, rsi; jne {head}"
+            ),
+            _ => format!(
+                "mov ecx, {len}; lea rsi, [rbx + {from}]; {head}:
+                 mov al, [rsi]; xor [rbx + rcx + {to}], al; add rsi, 1; dec rcx; cmp ecx, 0; jne {head}"
+            ),
+        };
+        self.line(code + "; add rdx, rcx");
+        self.undefined = Registers::NONE;
+    }
+
+    /// Uses a slot of the frame as compilers do, so that it may get a home. Those lie above the rest of the frame.
+    fn spill(&mut self) {
+        let number = self.rng.random_range(0..SPILLS);
+        let (size, bytes) = if number % 3 == 0 { ("dword", 4) } else { ("qword", 8) };
+        let slot = format!("{size} ptr [rsp + {}]", SPILLS_AT + self.pushed + 8 * number);
+        let register =
+            format!("{:?}", Gpr(*[0, 1, 2, 6, 7, 8, 11, 12].choose(self.rng).unwrap()).sized(bytes));
+        let uses = [
+            format!("mov {slot}, {register}"),
+            format!("mov {register}, {slot}"),
+            format!("mov {slot}, -7"),
+            format!("add {slot}, {register}"),
+            format!("sub {register}, {slot}"),
+            format!("not {slot}"),
+            format!("cmp {slot}, 9; cmovb {register}, {slot}"),
+            format!("mov ah, byte {}", &slot[size.len()..]),
+            format!("movd xmm1, dword {}", &slot[size.len()..]),
+        ];
+        let line = uses.choose(self.rng).unwrap();
+        self.line(line);
+    }
+
+    /// What keeps a frame's slots from having homes, or would go wrong if they had.
+    fn unruly_frame(&mut self, function: usize) {
+        let at = SPILLS_AT + self.pushed + 8 * self.rng.random_range(1..SPILLS);
+        let callee =
+            (function + 1 < FUNCTIONS).then(|| format!("call f{}", function + 1)).unwrap_or_default();
+        let code = match self.rng.random_range(0..6) {
+            0 => format!("lea rsi, [rsp + {at}]; add [rsi], ecx; xor esi, esi"),
+            1 => format!("and ecx, 1; mov edx, [rsp + 8 * rcx + {}]", at - 8),
+            // As `alloca` does.
+            2 => format!("and ecx, 48; add ecx, 16; sub rsp, rcx; mov [rsp], rcx; {callee}; add rsp, [rsp]"),
+            // Arguments on the stack, which the callee changes.
+            3 => "push rdi; push 5; push rdx; call sum; pop rsi; pop rcx; pop rdi".into(),
+            4 => "push rdi; push rdx; mov ecx, 2; call variadic; pop rsi; pop rcx".into(),
+            // As `setjmp` returns again, and finds a slot that was written since the first time.
+            _ => {
+                let done = self.label();
+                format!(
+                    "call save; test eax, eax; jnz {done}; mov [rsp + {at}], edx; call restore; ud2
+                     {done}: vzeroupper; mov edx, [rsp + {at}]"
+                )
+            }
+        };
+        self.line(code + "; cmp eax, edx");
+        self.undefined = Registers::NONE;
+    }
+
     fn statements(&mut self, function: usize, depth: usize) {
         for _ in 0..self.rng.random_range(2..8) {
-            match self.rng.random_range(if depth < 2 { 0 } else { 3 }..14) {
+            match self.rng.random_range(if depth < 2 { 0 } else { 3 }..20) {
                 0 => {
                     let [otherwise, join] = [self.label(), self.label()];
                     self.branch(&otherwise);
@@ -168,30 +256,43 @@ impl Author<'_> {
                     self.undefined = Registers::NONE;
                 }
                 4 => self.buffer_loop(),
+                5 => self.reversing_loop(),
+                6 if self.rng.random_bool(0.4) => self.unruly_frame(function),
+                7..12 => self.spill(),
                 _ => self.instruction(),
             }
         }
     }
 
     fn function(&mut self, number: usize) {
-        let frame = FRAME_BYTES + 16;
+        let frame = SPILLS_AT + 8 * SPILLS;
         self.line(format!("function f{number}"));
-        CALLEE_SAVED.iter().for_each(|register| self.line(format!("push {register}")));
+        let saved: Vec<_> =
+            CALLEE_SAVED.iter().filter(|&&it| !self.unused.intersects(it)).map(|it| it.full()).collect();
+        saved.iter().for_each(|register| self.line(format!("push {register:?}")));
         self.line(format!("sub rsp, {frame}"));
         self.undefined = Registers::NONE;
         // A stale return address would differ between the two runs.
         (0..FRAME_BYTES).step_by(8).for_each(|at| self.line(format!("mov [rsp + {at}], rdi")));
+        for spill in 0..SPILLS {
+            let value = if spill % 3 == 0 { "esi" } else { "rsi" };
+            self.line(format!("mov [rsp + {}], {value}", SPILLS_AT + 8 * spill));
+        }
         self.statements(number, 0);
         // Makes some registers live, and shows their values.
         for slot in 0..self.rng.random_range(0..24) {
-            let (at, register) = (1024 + 32 * slot, self.rng.random_range(0..16));
+            let (at, register) = (512 + 32 * slot, self.rng.random_range(0..16));
             match self.rng.random() {
+                _ if self.unused.intersects(Registers::from(Vector(register)) | Gpr(register)) => {}
                 true => self.line(format!("vmovups [rbx + {at}], ymm{register}")),
                 false => self.line(format!("mov [rbx + {at}], {:?}", Gpr(register).full())),
             }
         }
         self.line(format!("add rsp, {frame}"));
-        CALLEE_SAVED.iter().rev().for_each(|register| self.line(format!("pop {register}")));
+        saved.iter().rev().for_each(|register| self.line(format!("pop {register:?}")));
+        if number + 1 < FUNCTIONS && self.rng.random_bool(0.3) {
+            self.line(format!("test dil, 1; {} f{}", ["jz", "jmp"][number % 2], number + 1));
+        }
         self.line(format!("ret; end f{number}"));
     }
 }
@@ -226,13 +327,41 @@ fn random_training(facts: &Facts, rng: &mut StdRng) -> Trained {
     }
 }
 
-/// Returns whether the masked run left new masks on the operands. Adds to the count of `wide_loops`.
+/// How often each kind of plan has been tried.
+#[derive(Debug, Default)]
+struct Counts {
+    wide_loops: usize,
+    leftovers: usize,
+    in_place: usize,
+    in_vectors: usize,
+    salted: usize,
+    spares: usize,
+}
+
+impl Counts {
+    fn add(&mut self, facts: &Facts, plan: &Plan) {
+        self.wide_loops += plan.wide_loops.len();
+        self.leftovers += plan.wide_loops.values().map(|wide| wide.leftovers.len()).sum::<usize>();
+        for household in (0..facts.graph.functions.len()).filter_map(|it| plan.homes.of_function(it)) {
+            self.spares += household.spares.len();
+            for (_, home) in household.homes_in(!0) {
+                *match home {
+                    Home::InPlace => &mut self.in_place,
+                    Home::Vector(_) => &mut self.in_vectors,
+                    Home::Salted(_) => &mut self.salted,
+                } += 1;
+            }
+        }
+    }
+}
+
+/// Returns whether the masked run left new masks on the operands. Adds what was planned to `counts`.
 fn check_function(
     facts: &Facts,
     source: &str,
     machine: &Machine,
     rng: &mut StdRng,
-    wide_loops: &mut usize,
+    counts: &mut Counts,
 ) -> bool {
     let mut start = State::random(rng);
     start.gprs[4] = machine.arena() + STACK_TOP as u64;
@@ -253,13 +382,17 @@ fn check_function(
         generator: *[Generator::Aes, Generator::Xorshift].choose(rng).unwrap(),
         mask_all: rng.random_bool(0.2),
     };
-    let plan = Plan::new(facts, knowledge, options.mask_all, true);
-    *wide_loops += plan.wide_loops.len();
-    let lowered = lower(facts, &plan, options);
-    assert!(
-        [Outcome::Unsupported, Outcome::Failed].iter().all(|&it| lowered.with_outcome(it).next().is_none()),
-        "{source}"
-    );
+    let mut plan = Plan::new(facts, knowledge, options.mask_all, true);
+    let lowered = lower(facts, &mut plan, options);
+    counts.add(facts, &plan);
+    if let Some(index) =
+        lowered.with_outcome(Outcome::Unsupported).chain(lowered.with_outcome(Outcome::Failed)).next()
+    {
+        panic!(
+            "no template for {} as {:?} with {options:?}, in\n{source}",
+            facts.graph.instructions[index], plan.actions[index]
+        );
+    }
     let map = AddressMap::new(&facts.graph, &lowered, NewAddress::new(0));
     let entry = map.of_block(facts.block("f0")).get() as usize;
 
@@ -288,8 +421,10 @@ fn generated_functions_give_the_same_results_under_any_plan() {
     let mut rng = StdRng::seed_from_u64(setting("TACIT_TEST_SEED", 1));
     let (machine, samples) = (Machine::new(), instructions::sample(&mut rng));
     let programs = 5 * setting("TACIT_TEST_ROUNDS", 40) as usize;
-    let (mut with_new_masks, mut wide_loops) = (0, 0);
+    let (mut with_new_masks, mut counts) = (0, Counts::default());
     for _ in 0..programs {
+        let vectors = (rng.random_range(6..20)..16).map(Vector).fold(Registers::NONE, |all, it| all | it);
+        let unused = (rng.random_range(13..18)..16).map(Gpr).fold(vectors, |all, it| all | it);
         let mut author = Author {
             samples: &samples,
             rng: &mut rng,
@@ -297,15 +432,19 @@ fn generated_functions_give_the_same_results_under_any_plan() {
             labels: 0,
             undefined: Registers::NONE,
             pushed: 0,
+            unused,
         };
         (0..FUNCTIONS).for_each(|number| author.function(number));
-        let source = author.source;
+        let source = author.source + HELPERS;
         let specimen = Specimen::assemble(&source);
         let facts = specimen.facts();
-        with_new_masks += (0..PLANS)
-            .filter(|_| check_function(&facts, &source, &machine, &mut rng, &mut wide_loops))
-            .count();
+        with_new_masks +=
+            (0..PLANS).filter(|_| check_function(&facts, &source, &machine, &mut rng, &mut counts)).count();
     }
-    assert!(wide_loops > programs, "only {wide_loops} loops were widened");
+    let Counts { wide_loops, leftovers, in_place, in_vectors, salted, spares } = counts;
+    assert!(
+        [wide_loops, leftovers, in_place, in_vectors, salted, 10 * spares].iter().all(|&it| it > programs),
+        "{counts:?}"
+    );
     assert!(with_new_masks > programs * PLANS / 3, "only {with_new_masks} runs drew a mask");
 }

@@ -23,6 +23,8 @@ pub struct State {
     pub gprs: [u64; 16],
     pub flags: u64,
     host_stack: u64,
+    /// Its exception flags would otherwise stay from one run to the next.
+    mxcsr: u32,
 }
 
 impl State {
@@ -44,6 +46,7 @@ impl State {
             gprs,
             flags: 0,
             host_stack: 0,
+            mxcsr: 0x1f80,
         };
         state.flags = rng.random::<u64>() & 0x8d5;
         rng.fill(&mut state.memory[..]);
@@ -108,6 +111,7 @@ impl Machine {
     /// Code that loads the state, to come before the snippet.
     pub fn enter(&self, asm: &mut Assembler) {
         use std::mem::offset_of;
+        emit!(asm, Code::Ldmxcsr_m32, self.field(offset_of!(State, mxcsr)));
         // Even empty registers keep their bits, which MMX reads.
         emit!(asm, Code::Fninit);
         (0..8).for_each(|_| emit!(asm, Code::Fldln2));

@@ -93,6 +93,7 @@ fn masked(case: &Case, count: usize, setting: &Setting, machine: &Machine) -> As
             live_after: live[index + 1],
             action,
             source: None,
+            removal: None,
         });
         assert_eq!(outcome, Outcome::Done, "no template for {instruction} with {setting:?}");
     }
@@ -126,10 +127,12 @@ fn difference(expected: &State, got: &State, live: Registers) -> Option<String> 
         }
     }
     // The x87 status, tags and registers. Memory below the red zone is the runtime's to use.
-    let defined = STACK_TOP - 256..;
+    let defined = STACK_TOP - 256..machine::ARENA;
     let x87 = |state: &State| [&state.x87[2..5], &state.x87[32..160]].concat();
     (x87(expected) != x87(got)).then(|| "the x87 state differs".into()).or_else(|| {
-        (expected.memory[defined.clone()] != got.decoded()[defined]).then(|| "memory differs".into())
+        let decoded = got.decoded();
+        let wrong: Vec<_> = defined.filter(|&at| expected.memory[at] != decoded[at]).collect();
+        (!wrong.is_empty()).then(|| format!("memory differs at {wrong:?}"))
     })
 }
 
