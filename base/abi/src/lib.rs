@@ -94,6 +94,16 @@ pub mod masks {
     pub const SALT: [u8; 1] = [0x36];
 }
 
+/// A module's table of the places where an indirect jump may land. It consists of 32-bit words.
+///
+/// It starts with a pair for each group of bytes in the text: a bit for each place among them, and a position in the
+/// table. Add to that position the number of bits from a place's own upwards. The word there is the signed distance
+/// from the table to the place's copy.
+pub mod jump_table {
+    /// How many bytes a group has.
+    pub const STRIDE: u64 = 32;
+}
+
 /// Where functions keep the slots of their stack frames, while their own code runs.
 pub mod homes {
     /// A part of a module's original code, up to the next such part.
@@ -240,7 +250,7 @@ pub struct ModuleHeader {
     /// Masks under which `text` decodes to its original bytes, for the data kept in it. They start
     /// `masks::SHIFT` into a page, and the rest of their first and last pages is zero.
     pub text_masks: u64,
-    /// For each byte of `text`, the 32-bit offset in `code` of its copy, or zero.
+    /// Leads from `text` to its copy, as [`jump_table`] describes.
     pub jump_table: u64,
     /// The new code.
     pub code: Span,

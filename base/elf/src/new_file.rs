@@ -44,6 +44,13 @@ impl NewFile {
         self.patch(self.offset_of(address), bytes);
     }
 
+    /// The bytes that will be loaded at `address`, to be filled in.
+    pub fn room(&mut self, address: NewAddress, len: u64) -> &mut [u8] {
+        self.put(address + len, &[]);
+        let start = self.offset_of(address).get() as usize;
+        &mut self.bytes[start..][..len as usize]
+    }
+
     /// Writes anywhere in the file, which grows if it must.
     pub fn patch(&mut self, offset: FileOffset, bytes: &[u8]) {
         let start = offset.get() as usize;

@@ -6,6 +6,7 @@ use core::slice::from_raw_parts;
 use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use tacit_abi::homes::{Resident, Stretch};
+use tacit_abi::jump_table::STRIDE;
 use tacit_abi::{ModuleHeader, OriginMark, ProgramHeader, SignalTables, Span};
 
 use crate::raw::{bytes_at, peek};
@@ -136,10 +137,14 @@ impl Module {
 
     /// The rewritten copy of the original code at `address`, if control may enter there.
     pub fn copy_of(&self, address: u64) -> Option<u64> {
-        let index = address - self.base - self.header.text.start;
+        let (offset, table) =
+            (address - self.base - self.header.text.start, self.base + self.header.jump_table);
         // SAFETY: a module's header and tables are read-only while it is loaded.
-        let offset: u32 = unsafe { peek(self.base + self.header.jump_table + 4 * index) };
-        (offset != 0).then(|| self.base + self.header.code.start + u64::from(offset))
+        let word = |position: u64| unsafe { peek::<u32>(table + 4 * position) };
+        let group = 2 * (offset / STRIDE);
+        let upwards = word(group) >> (offset % STRIDE);
+        let distance = || word((word(group + 1) + upwards.count_ones()).into()) as i32;
+        (upwards & 1 != 0).then(|| table.wrapping_add_signed(distance().into()))
     }
 
     fn bit(&self, bitmap: u64, index: u64) -> bool {

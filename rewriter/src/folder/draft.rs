@@ -28,6 +28,20 @@ pub struct Output {
     pub is_described: bool,
 }
 
+impl Output {
+    /// Its path, and `bytes` with all that is attached to them.
+    fn file(&self, source: &Source, bytes: Vec<u8>) -> Result<(PathBuf, Vec<u8>), Error> {
+        let hinted = if self.hints.is_empty() { Ok(bytes) } else { self.hints.attach(&bytes) };
+        let mut file =
+            hinted.map_err(|error| Error::Refused(format!("{} {error}", self.source.display())))?;
+        // A program may look for a payload at its old offset, or from the end of its file.
+        if file != source.data {
+            file.extend(Image::parse_headers(&source.data).map_or(&[][..], |image| image.appended_data()));
+        }
+        Ok((self.path.clone(), file))
+    }
+}
+
 /// A hardened folder that has not been written yet.
 pub struct Draft<'a> {
     /// What was asked for.
@@ -74,22 +88,7 @@ impl<'a> Draft<'a> {
     /// The program and the copied libraries, with their hints, by their paths within the folder.
     pub fn files(&self) -> Result<Vec<(PathBuf, Vec<u8>)>, Error> {
         let pairs = self.outputs.iter().zip(&self.sources.all);
-        let copies = pairs.filter_map(|(output, source)| Some((output, source, output.bytes.as_ref()?)));
-        copies
-            .map(|(output, source, bytes)| {
-                let hinted =
-                    if output.hints.is_empty() { Ok(bytes.clone()) } else { output.hints.attach(bytes) };
-                let refused = |error| Error::Refused(format!("{} {error}", output.source.display()));
-                let mut file = hinted.map_err(refused)?;
-                // A program may look for a payload at its old offset, or from the end of its file.
-                let appended =
-                    Image::parse_headers(&source.data).map_or(&[][..], |image| image.appended_data());
-                if file != source.data {
-                    file.extend(appended);
-                }
-                Ok((output.path.clone(), file))
-            })
-            .collect()
+        pairs.filter_map(|(output, source)| Some(output.file(source, output.bytes.clone()?))).collect()
     }
 
     /// Writes the folder, whole or not at all.
@@ -99,17 +98,21 @@ impl<'a> Draft<'a> {
                 "the job asks for branch-trace, but no traces were recorded; call tacit_branch_trace::apply first".into(),
             ));
         }
-        let mut files = self.files()?;
-        let pairs = || self.outputs.iter().zip(&self.sources.all);
-        let copied = pairs().filter(|(output, _)| output.bytes.is_some());
-        let entries = copied.zip(&files).map(|((_, source), (path, bytes))| Entry {
-            path: path.clone(),
-            sha256: sha256_hex(bytes),
-            origin: origin(source),
-        });
-        let described = pairs().filter(|(output, _)| output.bytes.is_none() && output.is_described);
-        let manifest =
-            Manifest::new(entries.collect(), described.map(|(_, source)| origin(source)).collect(), self.job);
+        let (mut files, mut entries, mut described) = (Vec::new(), Vec::new(), Vec::new());
+        for (mut output, source) in self.outputs.into_iter().zip(&self.sources.all) {
+            if let Some(bytes) = output.bytes.take() {
+                let (path, bytes) = output.file(source, bytes)?;
+                entries.push(Entry {
+                    path: path.clone(),
+                    sha256: sha256_hex(&bytes),
+                    origin: origin(source),
+                });
+                files.push((path, bytes));
+            } else if output.is_described {
+                described.push(origin(source));
+            }
+        }
+        let manifest = Manifest::new(entries, described, self.job);
         files.push((manifest::FILE_NAME.into(), manifest.to_bytes()?));
         destination.install(&files)?;
         Ok(self.summary)

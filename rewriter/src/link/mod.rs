@@ -3,6 +3,7 @@
 mod address_map;
 mod handlers;
 mod homes;
+mod jump_table;
 mod output;
 mod runtime;
 #[cfg(test)]
@@ -14,12 +15,13 @@ use std::collections::BTreeMap;
 
 pub use address_map::AddressMap;
 pub use homes::HomeTables;
+use jump_table::JumpTable;
 use output::{Additions, Layout};
 pub use runtime::ProgramSettings;
 use rustc_hash::FxHashSet;
 use tacit_elf::{NewAddress, OriginalAddress, Problem, Symbol, names, origins};
 
-use crate::facts::{Facts, Graph};
+use crate::facts::Facts;
 use crate::lower::{Lowered, Outcome};
 
 /// What the file needs to say beyond its code.
@@ -46,23 +48,18 @@ pub fn link(
     settings: &Settings,
 ) -> Result<Linked, Problem> {
     let Facts { image, linkage, graph, .. } = facts;
-    let layout = Layout::new(image, linkage, settings.program.is_some(), lowered.len as u64)?;
+    let jump_table = JumpTable::new(graph, image.text_pages());
+    let layout =
+        Layout::new(image, linkage, settings.program.is_some(), lowered.len as u64, jump_table.len())?;
     let map = AddressMap::new(graph, lowered, layout.code);
     let entries = entries(facts, &map);
     let original = |index: usize| OriginalAddress::new(graph.instructions[index].ip());
-    let entrances =
-        graph.entrances().map(|(address, block)| (OriginalAddress::new(address), map.of_block(block)));
     let additions = Additions {
         name: settings.name.as_bytes(),
-        code: &map.code(lowered, layout.jump_table),
+        map: &map,
         trampolines: image.code_ranges.iter().map(|range| trampolines::fill(range, &entries)).collect(),
-        entrances: entrances.collect(),
-        safe_points: safe_points(lowered),
-        origins: origins::encode(
-            settings.source_sha256,
-            pieces(graph, lowered).into_iter(),
-            lowered.len as u64,
-        ),
+        jump_table: jump_table.encode(&map, layout.jump_table),
+        origins: origins::encode(settings.source_sha256, map.pieces(), lowered.len as u64),
         borrowing: lowered.with_outcome(Outcome::Borrows).map(original).collect(),
         homes,
         unwind: unwind::translate(&facts.frames, &map, layout.unwind)?,
@@ -82,37 +79,6 @@ fn entries(facts: &Facts, map: &AddressMap) -> Vec<(OriginalAddress, NewAddress)
         .filter(|&block| graph.blocks[block].is_entry || pads.contains(&graph.address_of(block)))
         .map(|block| (OriginalAddress::new(graph.address_of(block)), map.of_block(block)))
         .collect()
-}
-
-/// One bit for each byte of the new code: set where a signal handler may run.
-fn safe_points(lowered: &Lowered) -> Vec<u8> {
-    let mut bits = vec![0; lowered.len.div_ceil(8)];
-    let offsets = lowered
-        .chunks
-        .iter()
-        .flat_map(|chunk| chunk.asm.safe_points().iter().map(|local| chunk.start + local));
-    for offset in offsets.filter(|&offset| offset < lowered.len) {
-        bits[offset / 8] |= 1 << (offset % 8);
-    }
-    bits
-}
-
-/// The offset at which each piece of new code starts, in order, with its original's address.
-fn pieces(graph: &Graph, lowered: &Lowered) -> Vec<(u64, OriginalAddress)> {
-    let mut pieces = Vec::new();
-    let mut addresses = graph.instructions.iter().map(|instruction| OriginalAddress::new(instruction.ip()));
-    for chunk in &lowered.chunks {
-        let own: Vec<_> = addresses.by_ref().take(chunk.extents.len()).collect();
-        let hot = chunk.extents.iter().map(|extent| extent.start).zip(&own);
-        let cold = chunk.cold_starts.iter().map(|start| chunk.asm.position() + start).zip(&own);
-        for (start, &address) in hot.chain(cold) {
-            let offset = (chunk.start + start) as u64;
-            // An instruction without code gives way to the next.
-            pieces.pop_if(|last: &mut (u64, _)| last.0 == offset);
-            pieces.push((offset, address));
-        }
-    }
-    pieces
 }
 
 /// A symbol for the copy of each function that has any. Of aliases, the best-known wins.

@@ -20,12 +20,13 @@ use tacit_elf::{
 
 use super::runtime::{LOADER_PATH, ProgramSettings, RUNTIME, debugger_hook};
 use super::unwind::Tables;
-use super::{HomeTables, Linked};
+use super::{AddressMap, HomeTables, Linked};
 
 /// Where the new segments go. The rewritten code must know this before it can be linked.
 pub struct Layout {
     runtime: Option<NewAddress>,
     pub code: NewAddress,
+    code_len: u64,
     header: NewAddress,
     text_masks: NewAddress,
     pub jump_table: NewAddress,
@@ -35,7 +36,13 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(image: &Image, linkage: &Linkage, is_program: bool, code_len: u64) -> Result<Self, Problem> {
+    pub fn new(
+        image: &Image,
+        linkage: &Linkage,
+        is_program: bool,
+        code_len: u64,
+        jump_table_len: u64,
+    ) -> Result<Self, Problem> {
         let original_end = image.loadable().next_back().map_or(0, |last| last.range().end);
         let start = NewAddress::new(page_up(original_end + linkage.widest_symbol()));
         let runtime_len = if is_program { RUNTIME.code_address + RUNTIME.code.len() as u64 } else { 0 };
@@ -44,7 +51,7 @@ impl Layout {
         let text_len = image.text_pages().end - image.text_pages().start;
         let text_masks = header + PAGE + tacit_abi::masks::SHIFT;
         let jump_table = (text_masks + text_len).aligned(PAGE);
-        let safe_points = jump_table + 4 * text_len;
+        let safe_points = jump_table + jump_table_len;
         let unwind = (safe_points + code_len.div_ceil(8)).aligned(8);
         if unwind.get() > 15 << 27 {
             return Err(Problem::TooLarge("its rewritten code would pass 2 GiB"));
@@ -52,6 +59,7 @@ impl Layout {
         Ok(Self {
             runtime: is_program.then_some(start),
             code,
+            code_len,
             header,
             text_masks,
             jump_table,
@@ -68,12 +76,11 @@ impl Layout {
 /// All that a rewritten file has beyond its original.
 pub struct Additions<'a> {
     pub name: &'a [u8],
-    pub code: &'a [u8],
+    /// It writes the code.
+    pub map: &'a AddressMap<'a>,
     /// What replaces each of the image's code ranges.
     pub trampolines: Vec<Vec<u8>>,
-    /// Each address that an indirect jump may reach, with its copy.
-    pub entrances: Vec<(OriginalAddress, NewAddress)>,
-    pub safe_points: Vec<u8>,
+    pub jump_table: Vec<u8>,
     pub origins: origins::Table,
     /// The instructions whose templates park or spill registers.
     pub borrowing: Vec<OriginalAddress>,
@@ -138,10 +145,7 @@ pub fn write(image: &Image, linkage: &Linkage, layout: &Layout, additions: &Addi
         file.patch(offset, &encode_words(dynamic.iter().flat_map(|&(tag, value)| [tag, value])));
     }
 
-    file.put(
-        layout.header,
-        plain_bytes(&ModuleHeader { name, origins, ..module_header(image, layout, additions) }),
-    );
+    file.put(layout.header, plain_bytes(&ModuleHeader { name, origins, ..module_header(image, layout) }));
     if let Some(program) = program {
         let program =
             ProgramHeader { segments: Span { start: shown_table.get(), len: shown.len() as u64 }, ..program };
@@ -178,10 +182,12 @@ fn place_code(
         file.put(runtime, &(layout.header - runtime).to_le_bytes());
         place(file, ".tacit.runtime", CODE, runtime + RUNTIME.code_address, RUNTIME.code);
     }
-    place(file, SectionTable::CODE, CODE, layout.code, additions.code);
+    additions.map.write_code(file.room(layout.code, layout.code_len), layout.jump_table);
+    sections.add(SectionTable::CODE, CODE, layout.code..layout.code + layout.code_len, file);
 
     let text = image.text_pages().start;
-    file.put(layout.safe_points, &additions.safe_points);
+    file.put(layout.jump_table, &additions.jump_table);
+    additions.map.write_safe_points(file.room(layout.safe_points, layout.code_len.div_ceil(8)));
     for (range, trampolines) in image.code_ranges.iter().zip(&additions.trampolines) {
         let masks: Vec<u8> =
             image.bytes_from(range.start).iter().zip(trampolines).map(|(old, new)| old ^ new).collect();
@@ -189,12 +195,6 @@ fn place_code(
         if let Some(offset) = image.file_offset(range.start) {
             file.patch(offset, trampolines);
         }
-    }
-    for &(original, copy) in &additions.entrances {
-        file.put(
-            layout.jump_table + 4 * (original.get() - text),
-            &((copy - layout.code) as u32).to_le_bytes(),
-        );
     }
     let tables = &additions.unwind;
     let mut address = layout.unwind;
@@ -246,7 +246,7 @@ fn segments(image: &Image, layout: &Layout, additions: &Additions, file: &NewFil
     }
     let code_start = layout.runtime.map_or(layout.code, |runtime| runtime + RUNTIME.code_address);
     let data = layout.runtime.map(|start| (elf::PF_W, start..start + RUNTIME.data.len() as u64));
-    let code = (elf::PF_X, code_start..layout.code + additions.code.len() as u64);
+    let code = (elf::PF_X, code_start..layout.code + layout.code_len);
     let added = data
         .into_iter()
         .chain([code])
@@ -279,7 +279,7 @@ fn shown_segments(
     [&[own, interpreter], segments].concat()
 }
 
-fn module_header(image: &Image, layout: &Layout, additions: &Additions) -> ModuleHeader {
+fn module_header(image: &Image, layout: &Layout) -> ModuleHeader {
     let span = |range: Range<u64>| Span { start: range.start, len: range.end - range.start };
     ModuleHeader {
         magic: MAGIC,
@@ -289,7 +289,7 @@ fn module_header(image: &Image, layout: &Layout, additions: &Additions) -> Modul
         text: span(image.text_pages()),
         text_masks: layout.text_masks.get(),
         jump_table: layout.jump_table.get(),
-        code: Span { start: layout.code.get(), len: additions.code.len() as u64 },
+        code: Span { start: layout.code.get(), len: layout.code_len },
         safe_points: layout.safe_points.get(),
         ..ModuleHeader::default()
     }

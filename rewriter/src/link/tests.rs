@@ -1,33 +1,48 @@
 use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Register, RegisterRule};
 use gimli::{UnwindContext, UnwindSection};
+use tacit_abi::jump_table::STRIDE;
 use tacit_elf::{Image, OriginalAddress};
 use tacit_profile::Module as Trained;
 
-use super::{AddressMap, HomeTables, Layout, Settings, link};
+use super::{AddressMap, HomeTables, JumpTable, Layout, Settings, link};
 use crate::facts::{Facts, Handlers};
+use crate::lower::Lowered;
 use crate::lower::masking::lower;
 use crate::options::Options;
 use crate::plan::{Knowledge, Plan};
 use crate::specimen::Specimen;
 
-/// The masked file, and the map from the original's addresses to its own.
-fn masked<'a>(facts: &'a Facts) -> (Vec<u8>, AddressMap<'a>) {
-    let knowledge = Knowledge {
-        trained: &Trained::default(),
-        saw_secrets: true,
-        is_for_secrets: false,
-        copies_follow_source: false,
-    };
-    let mut plan = Plan::new(facts, knowledge, true, false);
-    let (lowered, homes) =
-        (lower(facts, &mut plan, Options::default()), HomeTables::new(&facts.graph, &plan.homes));
-    let settings =
-        Settings { name: "specimen", source_sha256: &"0".repeat(64), program: None, bind_now: false };
-    let layout = Layout::new(&facts.image, &facts.linkage, false, lowered.len as u64).unwrap();
-    (
-        link(facts, &lowered, &homes, &settings).unwrap().bytes,
-        AddressMap::new(&facts.graph, &lowered, layout.code),
-    )
+/// A masked file, with what leads from the original's addresses to its own.
+struct Masked {
+    file: Vec<u8>,
+    lowered: Lowered,
+    layout: Layout,
+}
+
+impl Masked {
+    fn new(facts: &Facts, trained: &Trained) -> Self {
+        let knowledge =
+            Knowledge { trained, saw_secrets: true, is_for_secrets: false, copies_follow_source: false };
+        let mut plan = Plan::new(facts, knowledge, true, false);
+        let lowered = lower(facts, &mut plan, Options::default());
+        let settings =
+            Settings { name: "specimen", source_sha256: &"0".repeat(64), program: None, bind_now: false };
+        let table_len = JumpTable::new(&facts.graph, facts.image.text_pages()).len();
+        Self {
+            file: link(facts, &lowered, &HomeTables::new(&facts.graph, &plan.homes), &settings)
+                .unwrap()
+                .bytes,
+            layout: Layout::new(&facts.image, &facts.linkage, false, lowered.len as u64, table_len).unwrap(),
+            lowered,
+        }
+    }
+
+    fn parts<'a>(&'a self, facts: &'a Facts) -> (Image<'a>, AddressMap<'a>) {
+        (
+            Image::parse_headers(&self.file).unwrap(),
+            AddressMap::new(&facts.graph, &self.lowered, self.layout.code),
+        )
+    }
 }
 
 /// What an unwinder finds for an address.
@@ -56,7 +71,7 @@ fn unwind(image: &Image, address: u64) -> (Row, u64, Option<u64>) {
 }
 
 fn copy_of(map: &AddressMap, address: u64) -> u64 {
-    map.at_or_after(OriginalAddress::new(address)).unwrap().get()
+    map.range(OriginalAddress::new(address)..OriginalAddress::new(u64::MAX)).unwrap().start.get()
 }
 
 #[test]
@@ -80,8 +95,12 @@ fn each_instruction_and_its_copy_unwind_alike() {
          end inner",
     );
     let facts = specimen.facts();
-    let (file, map) = masked(&facts);
-    let copy = Image::parse_headers(&file).unwrap();
+    let masked = Masked::new(&facts, &facts.training(&["inner"], &[]));
+    let (copy, map) = masked.parts(&facts);
+    assert!(
+        copy_of(&map, facts.address("inner")) < copy_of(&map, facts.address("outer")),
+        "trained code comes first"
+    );
     let mut distinct = Vec::new();
     for address in facts.graph.instructions.iter().map(|instruction| instruction.ip()) {
         let expected = unwind(&facts.image, address).0;
@@ -109,8 +128,8 @@ fn an_exception_from_a_copied_call_lands_in_the_copy() {
          table: .byte 0xff, 0xff, 1, 4; .uleb128 guarded - main, returned - guarded, pad - main, 0",
     );
     let facts = specimen.facts();
-    let (file, map) = masked(&facts);
-    let copy = Image::parse_headers(&file).unwrap();
+    let masked = Masked::new(&facts, &Trained::default());
+    let (copy, map) = masked.parts(&facts);
     let [guarded, returned] = ["guarded", "returned"].map(|label| copy_of(&map, facts.address(label)));
     let (_, function, table) = unwind(&copy, guarded);
     let sites = Handlers::read(&copy, table.unwrap(), function).unwrap().call_sites;
@@ -126,9 +145,31 @@ fn a_pointer_to_a_function_leads_to_its_copy_and_other_original_code_traps() {
         ".globl main; function main; mov [rdi], rax; mov [rsi], rax; .nops 32; inside: mov [rdx], rax; ret; end main",
     );
     let facts = specimen.facts();
-    let (file, map) = masked(&facts);
-    let (copy, main) = (Image::parse_headers(&file).unwrap(), facts.address("main"));
+    let masked = Masked::new(&facts, &Trained::default());
+    let (copy, map) = masked.parts(&facts);
+    let main = facts.address("main");
     let trampoline = iced_x86::Decoder::with_ip(64, copy.bytes_from(main), main, 0).decode();
     assert_eq!(trampoline.near_branch64(), map.of_block(facts.block("main")).get());
     assert_eq!(copy.bytes(facts.address("inside"), 1), [INT3]);
+}
+
+#[test]
+fn the_jump_table_has_each_entrance_and_nothing_else() {
+    let cases: String = (0..90).map(|case| format!("{}ret; ", "cld; ".repeat(case % 7))).collect();
+    let specimen = Specimen::assemble(&format!("function main; jmp rdi; {cases} end main"));
+    let facts = specimen.facts();
+    let masked = Masked::new(&facts, &Trained::default());
+    let ((copy, map), table, text) =
+        (masked.parts(&facts), masked.layout.jump_table.get(), facts.image.text_pages());
+    let word = |position: u64| u32::from_le_bytes(copy.bytes(table + 4 * position, 4).try_into().unwrap());
+    let look_up = |address: u64| {
+        let group = 2 * ((address - text.start) / STRIDE);
+        let upwards = word(group) >> (address % STRIDE);
+        let distance = || word((word(group + 1) + upwards.count_ones()).into()) as i32;
+        (upwards & 1 != 0).then(|| (address, table.wrapping_add_signed(distance().into())))
+    };
+    let expected: Vec<_> =
+        facts.graph.entrances().map(|(address, block)| (address, map.of_block(block).get())).collect();
+    assert!(expected.len() > 90);
+    assert_eq!(text.clone().filter_map(look_up).collect::<Vec<_>>(), expected);
 }

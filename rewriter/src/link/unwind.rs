@@ -47,7 +47,8 @@ pub fn translate(original: &Frames, map: &AddressMap, address: NewAddress) -> Re
             let range = frame.entry.initial_address()..frame.entry.end_address();
             original.add(&mut table, frame, range, None, frames_address, |old| old)?;
         }
-        let moved = |old| map.at_or_after(OriginalAddress::new(old)).map_or(u64::MAX, NewAddress::get);
+        let end = OriginalAddress::new(frame.range().end);
+        let moved = |old| map.range(OriginalAddress::new(old)..end).map_or(u64::MAX, |rest| rest.start.get());
         original.add(&mut table, frame, range, handlers, frames_address, moved)?;
     }
     let mut section = write::EhFrame(EndianVec::new(LittleEndian));

@@ -5,7 +5,7 @@ mod blocks;
 pub mod masking;
 
 use assembler::{Assembler, Label};
-pub use blocks::Lowered;
+pub use blocks::{Chunk, Lowered};
 
 use crate::facts::{BlockId, Registers};
 

@@ -1,10 +1,13 @@
 //! Collects machine code whose final address, and whose targets' addresses, are not yet known.
 
+mod relocatable;
 mod shorten;
 
 use std::ops::Range;
 
 use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Register};
+
+pub use relocatable::Relocatable;
 
 use crate::facts::BlockId;
 
@@ -290,20 +293,8 @@ impl Assembler {
         self.offset(heat, position)
     }
 
-    /// Writes the code, which will run at `address`, to the start of `out`. `resolve` gives the
-    /// address of every target but labels.
+    /// As `Relocatable::link`.
     pub fn link(&self, out: &mut [u8], address: u64, resolve: impl Fn(Target) -> u64) {
-        out[..self.position()].copy_from_slice(&self.buffers[0]);
-        out[self.position()..self.len()].copy_from_slice(&self.buffers[1]);
-        for fixup in &self.fixups {
-            let target = match fixup.target {
-                Target::Label(label) => address + self.offset_of(label) as u64,
-                other => resolve(other),
-            };
-            let distance =
-                target.wrapping_sub(address + self.offset(fixup.heat, fixup.instruction_end) as u64);
-            out[self.offset(fixup.heat, fixup.field)..][..4]
-                .copy_from_slice(&(distance as u32).to_le_bytes());
-        }
+        self.finish(|_| None).link(out, address, resolve);
     }
 }

@@ -4,12 +4,12 @@
 //! indirect jump within the module is translated by a table. Return addresses are the copy's.
 
 use iced_x86::{Code, Instruction, OpKind, Register};
-use tacit_abi::{request, tls};
+use tacit_abi::{jump_table, request, tls};
 
 use super::stack::top;
 use super::{Masker, Step};
 use crate::facts::{Gpr, Import};
-use crate::lower::assembler::{Memory, Target, emit};
+use crate::lower::assembler::{Assembler, Memory, Target, emit};
 
 impl<'a> Masker<'a> {
     pub fn call(&mut self, step: Step<'a>, callee: Target) {
@@ -107,28 +107,39 @@ impl<'a> Masker<'a> {
 
     /// Looks `original` up if it lies in this module. Elsewhere a trampoline awaits it.
     fn translate(&mut self, original: Gpr, copy: Gpr) {
-        let (text, offset) = (self.text.clone(), self.gpr());
-        let (original, copy) = (original.full(), copy.full());
+        let (text, spare) = (self.text.clone(), self.gpr());
+        let (original, position, copy, low) = (original.full(), original.dword(), copy.full(), copy.dword());
         let [elsewhere, unknown, done] = [(); 3].map(|()| self.asm.new_label());
-        let asm = &mut self.asm;
-        asm.load_address(offset.full(), Target::Original(text.start));
-        emit!(asm, Code::Mov_r64_rm64, copy, original);
-        emit!(asm, Code::Sub_r64_rm64, copy, offset.full());
+        let (asm, in_table) =
+            (&mut self.asm, |scale| Memory::at(spare.full(), 0).indexed(copy, scale).data());
+        let distance_from = |asm: &mut Assembler, start: u64| {
+            asm.load_address(spare.full(), Target::Original(start));
+            emit!(asm, Code::Mov_r64_rm64, copy, original);
+            emit!(asm, Code::Sub_r64_rm64, copy, spare.full());
+        };
+        distance_from(asm, text.start);
         emit!(asm, Code::Cmp_rm64_imm32, copy, (text.end - text.start) as i32);
         asm.branch(Code::Jae_rel32_64, Target::Label(elsewhere));
-        asm.load_address(offset.full(), Target::JumpTable);
-        emit!(asm, Code::Mov_r32_rm32, offset.dword(), Memory::at(offset.full(), 0).indexed(copy, 4).data());
-        emit!(asm, Code::Test_rm32_r32, offset.dword(), offset.dword());
+        emit!(asm, Code::Shr_rm32_imm8, low, jump_table::STRIDE.ilog2());
+        asm.load_address(spare.full(), Target::JumpTable);
+        emit!(asm, Code::Mov_r64_rm64, spare.full(), in_table(8));
+        // The shift takes its count modulo the stride, of which the text's address is a multiple.
+        emit!(asm, Code::VEX_Shrx_r32_rm32_r32, low, spare.dword(), position);
+        emit!(asm, Code::Test_rm32_imm32, low, 1);
         asm.branch(Code::Je_rel32_64, Target::Label(unknown));
-        asm.load_address(copy, Target::CodeStart);
-        emit!(asm, Code::Add_r64_rm64, copy, offset.full());
+        emit!(asm, Code::Popcnt_r32_rm32, low, low);
+        emit!(asm, Code::Shr_rm64_imm8, spare.full(), 32);
+        emit!(asm, Code::Add_r32_rm32, low, spare.dword());
+        asm.load_address(spare.full(), Target::JumpTable);
+        emit!(asm, Code::Movsxd_r64_rm32, copy, in_table(4));
+        emit!(asm, Code::Add_r64_rm64, copy, spare.full());
         asm.bind(done);
         self.out_of_line(elsewhere, |masker| {
             emit!(masker.asm, Code::Mov_r64_rm64, copy, original);
             masker.asm.jump(Target::Label(done));
         });
         self.out_of_line(unknown, |masker| {
-            emit!(masker.asm, Code::Add_rm64_imm32, copy, text.start as i32);
+            distance_from(&mut masker.asm, 0);
             emit!(masker.asm, Code::Mov_rm64_r64, Memory::thread(tls::ARGUMENT).data(), copy);
             masker.request(request::UNDISCOVERED);
         });

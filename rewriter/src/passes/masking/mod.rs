@@ -4,6 +4,7 @@ mod foresight;
 mod module;
 mod summary;
 
+use std::cmp::Reverse;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
@@ -68,7 +69,8 @@ pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> 
         // A source without masks is public only if every secret gets masks on arrival.
         copies_follow_source: job.profile.unmasked_sources.is_empty() && !sources.classifies_secrets(),
     };
-    let rewritten = sources.all.par_iter().enumerate().map(|(index, source)| {
+    let rewrite = |index: usize| {
+        let source = &sources.all[index];
         let role = match index {
             0 => Role::Program(&settings),
             _ if source.is_loader => Role::Loader,
@@ -89,8 +91,9 @@ pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> 
         // Training never ran a library that Tacit adds, whose functions save their callers' registers.
         let options = Options { mask_all: job.options.mask_all || source.is_own(), ..job.options };
         rewrite_or_copy(&input, knowledge, options).map_err(|failure| failure.of(&source.path))
-    });
-    let rewritten: Vec<_> = rewritten.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
+    };
+    let sizes: Vec<_> = sources.all.iter().map(|source| source.data.len()).collect();
+    let rewritten: Vec<_> = within_memory(&sizes, rewrite).into_iter().collect::<Result<_, _>>()?;
     let reach = Reach {
         racing_stores: rewritten.iter().map(|module| module.racing_stores).sum(),
         stores_while_alone: rewritten.iter().map(|module| module.stores_while_alone).sum(),
@@ -110,6 +113,18 @@ pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> 
     }
     draft.summary.add_masking(modules, &reach, &job.profile);
     Ok(())
+}
+
+/// Does `work` for the index of each file. That takes many times the file's size, so large ones take turns, from the
+/// largest down. The work on each is itself parallel.
+fn within_memory<T: Send>(sizes: &[usize], work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    const LARGE: usize = 32 << 20;
+    let (mut large, small): (Vec<_>, Vec<_>) = (0..sizes.len()).partition(|&index| sizes[index] > LARGE);
+    large.sort_by_key(|&index| Reverse(sizes[index]));
+    let mut done: Vec<_> = large.into_iter().map(|index| (index, work(index))).collect();
+    done.par_extend(small.into_par_iter().map(|index| (index, work(index))));
+    done.sort_by_key(|&(index, _)| index);
+    done.into_iter().map(|(_, result)| result).collect()
 }
 
 /// A library that holds only data needs no change.

@@ -79,29 +79,38 @@ pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem
 pub fn rewrite(input: &Input, knowledge: Knowledge, options: Options) -> Result<Rewritten, ModuleFailure> {
     let is_loader = matches!(input.role, Role::Loader);
     let program = if let Role::Program(settings) = input.role { Some(settings) } else { None };
-    let facts = Facts::of(input.bytes, knowledge.trained.blocks.keys().copied(), is_loader)?;
+    let mut facts = Facts::of(input.bytes, knowledge.trained.blocks.keys().copied(), is_loader)?;
     let mut plan = Plan::new(&facts, knowledge, options.mask_all, program.is_some());
     let lowered = masking::lower(&facts, &mut plan, options);
     check_trained_code_runs(&facts, &plan, &lowered)?;
+    let (described, homes) = (
+        describe(input, &facts, &plan, &lowered, knowledge.trained),
+        HomeTables::new(&facts.graph, &plan.homes),
+    );
+    // The new file needs their memory.
+    drop((plan, std::mem::take(&mut facts.graph.effects)));
+
     let source_sha256 = &sha256_hex(input.original);
     let settings =
         Settings { name: input.name, source_sha256, program, bind_now: input.has_all_imports && !is_loader };
-    let linked = link(&facts, &lowered, &HomeTables::new(&facts.graph, &plan.homes), &settings)?;
+    let linked = link(&facts, &lowered, &homes, &settings)?;
+    let summary = ModuleSummary { binds_lazily: !linked.binds_now && !is_loader, ..described.summary };
+    Ok(Rewritten { bytes: linked.bytes, summary, ..described })
+}
 
+/// All that is known before the file is linked.
+fn describe(input: &Input, facts: &Facts, plan: &Plan, lowered: &Lowered, trained: &Trained) -> Rewritten {
     let stopping = lowered.with_outcome(Outcome::Unsupported).chain(lowered.with_outcome(Outcome::Failed));
     let symboliser = LazyCell::new(|| Symboliser::new(input.path, &facts.image, &[]));
     let function_at = |address| symboliser.functions().name_at(address);
-    let mut summary =
-        ModuleSummary::new(input.name, &facts.graph, &plan, knowledge.trained, stopping, function_at);
-    summary.binds_lazily = !linked.binds_now && !is_loader;
-    Ok(Rewritten {
-        bytes: linked.bytes,
-        summary,
+    Rewritten {
+        bytes: Vec::new(),
+        summary: ModuleSummary::new(input.name, &facts.graph, plan, trained, stopping, function_at),
         racing_stores: plan.racing_stores(),
         stores_while_alone: plan.stores_while_alone(),
         widening_stores: plan.widening_stores(&facts.graph),
         handles_secrets: plan.handles_secrets,
-    })
+    }
 }
 
 /// Fails if the copy would stop at an instruction that training ran.

@@ -394,6 +394,8 @@ fn check_function(
         );
     }
     let map = AddressMap::new(&facts.graph, &lowered, NewAddress::new(0));
+    let mut code = vec![0; lowered.len];
+    map.write_code(&mut code, NewAddress::new(0));
     let entry = map.of_block(facts.block("f0")).get() as usize;
 
     if rng.random() {
@@ -403,7 +405,7 @@ fn check_function(
     start.memory.copy_from_slice(&encoded);
     let is_alone = rng.random();
     machine.prepare_thread(rng, is_alone, false);
-    let got = machine.run(&calling(&map.code(&lowered, NewAddress::new(0)), entry, machine), &start).0;
+    let got = machine.run(&calling(&code, entry, machine), &start).0;
     // The stack holds return addresses, which differ.
     expected.memory[..STACK_TOP].copy_from_slice(&got.decoded()[..STACK_TOP]);
     if let Some(difference) = difference(&expected, &got, Registers::AT_RETURN) {
