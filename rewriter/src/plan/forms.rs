@@ -166,3 +166,11 @@ fn is_unsupported(instruction: &Instruction) -> bool {
             | Xcryptecb | Xcryptcbc | Xcryptctr | Xcryptcfb | Xcryptofb | Montmul | Tileloadd | Tileloaddt1 | Tilestored
         )
 }
+
+/// Whether the instruction moves a word from memory to a register of that word's own address.
+pub fn chases_pointer(instruction: &Instruction) -> bool {
+    let destination = instruction.op0_register();
+    matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movzx | Mnemonic::Movsxd)
+        && destination.is_gpr()
+        && [instruction.memory_base(), instruction.memory_index()].contains(&destination.full_register())
+}

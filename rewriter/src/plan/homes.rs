@@ -14,7 +14,7 @@ use super::{Action, Class, Form, Freshness, register_class};
 use crate::facts::{
     BlockId, Contents, Doors, Exit, Facts, Gpr, Graph, PrivateFrame, Registers, Slot, SlotSet,
 };
-use crate::facts::{Liveness, SlotUse, Vector, loops};
+use crate::facts::{Liveness, SlotUse, Vector};
 
 /// The vectors that are left to templates, beside the generator's.
 const WORKING_VECTORS: usize = 2;
@@ -85,10 +85,14 @@ pub struct Homes {
 
 impl Homes {
     /// Also tells each action that uses a slot where it is.
-    pub fn plan(facts: &Facts, doors: Doors, actions: &mut [Action], runs: &[u64]) -> Self {
+    pub fn plan(
+        facts: &Facts,
+        doors: Doors,
+        actions: &mut [Action],
+        runs: &[u64],
+        is_in_loop: &[bool],
+    ) -> Self {
         let graph = &facts.graph;
-        let mut is_in_loop = vec![false; graph.blocks.len()];
-        loops(graph, 0..graph.blocks.len()).into_iter().flatten().for_each(|block| is_in_loop[block] = true);
         let planner = Planner { graph, liveness: &facts.liveness, doors: &doors, actions, runs, is_in_loop };
         let planned: Vec<_> = (0..graph.functions.len())
             .into_par_iter()
@@ -134,7 +138,7 @@ struct Planner<'a> {
     doors: &'a Doors,
     actions: &'a [Action],
     runs: &'a [u64],
-    is_in_loop: Vec<bool>,
+    is_in_loop: &'a [bool],
 }
 
 /// What a function leaves alone.

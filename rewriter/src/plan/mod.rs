@@ -19,7 +19,7 @@ mod tests;
 mod vector_forms;
 mod wide_loops;
 
-pub use forms::{Class, Form, has_bit_offset, memory_operand, register_class};
+pub use forms::{Class, Form, chases_pointer, has_bit_offset, memory_operand, register_class};
 pub use homes::{Home, Homes, Household};
 use iced_x86::{Instruction, Register};
 pub use preludes::Prelude;
@@ -30,7 +30,7 @@ use tacit_profile::Module as Trained;
 pub use vector_forms::{is_vector_move, loads_through_memory, moved_half, vector_twin};
 pub use wide_loops::{Leftover, Limit, Stream, Transfer, WIDTH, WideLoop};
 
-use crate::facts::{BlockId, Doors, Facts, Graph};
+use crate::facts::{BlockId, Doors, Facts, Graph, loops};
 
 /// When a store draws a fresh mask.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -72,6 +72,9 @@ pub struct Action {
     pub starts_copy: bool,
     /// Its function handles no secret, so what it overwrites seldom has a mask.
     pub expects_no_mask: bool,
+    /// It is a step of a pointer chase, in a loop that expects no mask. It tests the mask, and
+    /// decodes only out of line.
+    pub is_guarded: bool,
     /// For a public push of a register: how many slots to clear for it and for the pushes that follow.
     pub slots_to_clear: Option<u8>,
     pub prelude: Option<Prelude>,
@@ -134,6 +137,8 @@ impl Plan {
         }
         stores::rule_out_straddling(&mut actions, graph);
         arrays::note_owned_words(&mut actions, graph);
+        let is_in_loop = blocks_in_loops(graph);
+        guard_pointer_chases(&mut actions, graph, &is_in_loop);
         let is_presumed = |(action, instruction): &(&Action, &Instruction)| {
             action.freshness != Freshness::Public
                 && !knowledge.trained.secret_stores.contains_key(&instruction.ip())
@@ -144,7 +149,7 @@ impl Plan {
                 actions[index].prelude = Some(prelude);
             }
         }
-        let homes = Homes::plan(facts, doors, &mut actions, &runs);
+        let homes = Homes::plan(facts, doors, &mut actions, &runs, &is_in_loop);
         stores::group_pushes(&mut actions, graph);
         Self {
             generators: Residency::plan(graph, &facts.liveness, &actions, &homes, &runs),
@@ -196,4 +201,19 @@ fn count_runs(graph: &Graph, trained: &Trained) -> Vec<u64> {
         }
     }
     runs
+}
+
+fn blocks_in_loops(graph: &Graph) -> Vec<bool> {
+    let mut is_in_loop = vec![false; graph.blocks.len()];
+    loops(graph, 0..graph.blocks.len()).into_iter().flatten().for_each(|block| is_in_loop[block] = true);
+    is_in_loop
+}
+
+/// A guard for any other load gains nothing, and makes the code longer.
+fn guard_pointer_chases(actions: &mut [Action], graph: &Graph, is_in_loop: &[bool]) {
+    let looping = graph.blocks.iter().zip(is_in_loop).filter(|(_, is_in_loop)| **is_in_loop);
+    for index in looping.flat_map(|(block, _)| block.instructions.clone()) {
+        actions[index].is_guarded =
+            actions[index].expects_no_mask && chases_pointer(&graph.instructions[index]);
+    }
 }

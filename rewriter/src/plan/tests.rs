@@ -269,3 +269,16 @@ fn a_slot_gets_a_home_where_that_saves_more_than_its_calls_cost() {
     assert_eq!(homes("call other"), [None; 3]);
     assert_eq!(homes("syscall"), [None; 3]);
 }
+
+#[test]
+fn only_a_pointer_chase_that_expects_no_mask_is_guarded() {
+    let specimen = Specimen::assemble(
+        "function main; once: mov rax, [rax]; chase: mov rax, [rax + 8]; field: mov ecx, [rax]; jrcxz chase; ret; end main",
+    );
+    let facts = specimen.facts();
+    let guarded = |mask_all| {
+        let plan = Plan::new(&facts, knowing(&facts.training(&["once"], &[])), mask_all, true);
+        ["once", "chase", "field"].map(|label| plan.actions[facts.index(label)].is_guarded)
+    };
+    assert_eq!([false, true].map(guarded), [[false, true, false], [false; 3]]);
+}

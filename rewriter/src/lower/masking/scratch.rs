@@ -259,7 +259,10 @@ impl<'a> Masker<'a> {
             return Vector(0);
         };
         let bytes = if has_upper(victim) || may_be_argument(victim) { 32 } else { 16 };
-        let (value, mask) = (victim.sized(bytes), if slot == 0 { tls::HOME } else { tls::SPILL_MASK });
+        // Seeds come from the generator's first half. A short spill takes the second, so neither waits for the other.
+        let halves = if bytes == 16 { 16..32 } else { 0..32 };
+        let (value, mask) =
+            (victim.sized(bytes), if slot == 0 { tls::HOME + halves.start } else { tls::SPILL_MASK });
         emit!(self.asm, vector_xor(bytes), value, value, Memory::thread(mask).data());
         emit!(
             self.asm,
@@ -268,10 +271,12 @@ impl<'a> Masker<'a> {
             value
         );
         if slot == 0 {
-            for half in [0, 16] {
+            for half in halves.step_by(16) {
                 let (state, home) = (victim.xmm(), Memory::thread(tls::HOME + half).data());
                 emit!(self.asm, vector_load(16), state, home);
-                emit!(self.asm, vector_store(16), Memory::thread(tls::SPILL_MASK + half).data(), state);
+                for copy in [0, 16].into_iter().filter(|&copy| bytes == 16 || copy == half) {
+                    emit!(self.asm, vector_store(16), Memory::thread(tls::SPILL_MASK + copy).data(), state);
+                }
                 self.advance_home(victim, half);
             }
         }

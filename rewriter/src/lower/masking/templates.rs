@@ -37,6 +37,9 @@ impl Masker<'_> {
             Form::Load | Form::Store | Form::PlainStore | Form::Update if self.action.is_plain => {
                 self.asm.put(*instruction);
             }
+            Form::Load if self.action.is_guarded && self.tests_first(instruction.memory_size().size()) => {
+                self.guarded_load(step)
+            }
             Form::Load => self.load(step),
             Form::Store if self.action.freshness != Freshness::Public => self.masked_store(step),
             Form::Store | Form::PlainStore => {
@@ -88,6 +91,15 @@ impl Masker<'_> {
         {
             emit!(self.asm, instruction.code(), place.mask());
         }
+    }
+
+    /// Branches on the mask, so that what needs the value does not wait for it.
+    fn guarded_load(&mut self, step: Step) {
+        let (instruction, bytes) = (step.instruction, step.instruction.memory_size().size());
+        let place = self.briefly(|masker| masker.address(instruction));
+        // Any fault must come before the mask is read.
+        emit!(self.asm, BySize::COMPARE_CONSTANT.of(bytes), place.data(), 0);
+        self.if_masked(place, bytes, |masker| masker.load(step), |masker| masker.asm.put(*instruction));
     }
 
     fn load(&mut self, step: Step) {

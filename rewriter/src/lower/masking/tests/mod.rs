@@ -53,6 +53,7 @@ impl Setting {
                 is_private,
                 may_run_backwards,
                 expects_no_mask: rng.random(),
+                is_guarded: crate::plan::chases_pointer(instruction) && rng.random(),
                 may_straddle: true,
                 drops_mask: rng.random_bool(0.2),
                 owned_words: if rng.random() { 0 } else { rng.random_range(0..16) },
