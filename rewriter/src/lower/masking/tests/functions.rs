@@ -195,8 +195,7 @@ impl Author<'_> {
     /// What keeps a frame's slots from having homes, or would go wrong if they had.
     fn unruly_frame(&mut self, function: usize) {
         let at = SPILLS_AT + self.pushed + 8 * self.rng.random_range(1..SPILLS);
-        let callee =
-            (function + 1 < FUNCTIONS).then(|| format!("call f{}", function + 1)).unwrap_or_default();
+        let callee = if function + 1 < FUNCTIONS { format!("call f{}", function + 1) } else { String::new() };
         let code = match self.rng.random_range(0..6) {
             0 => format!("lea rsi, [rsp + {at}]; add [rsi], ecx; xor esi, esi"),
             1 => format!("and ecx, 1; mov edx, [rsp + 8 * rcx + {}]", at - 8),
