@@ -3,14 +3,14 @@
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::{Action, Form, Freshness};
-use crate::facts::{Gpr, Graph, Provenance, Registers, loops};
+use crate::facts::{BlockId, Gpr, Graph, Provenance, Registers};
 
 /// A 256-bit key is four words. Fewer copies side by side are more likely the fields of a structure.
 const FEWEST_COPIES: usize = 4;
 const FEWEST_RESULTS: usize = 3;
 
 /// For each instruction, whether it stores a variable beside others in its block, or advances through memory in a loop.
-pub fn find(graph: &Graph, results: &[Provenance]) -> Vec<bool> {
+pub fn find(graph: &Graph, loops: &[Vec<BlockId>], results: &[Provenance]) -> Vec<bool> {
     let is_candidate = |&index: &usize| {
         results[index] != Provenance::Constant
             && matches!(Form::of(&graph.instructions[index]), Form::Store | Form::Update)
@@ -38,7 +38,7 @@ pub fn find(graph: &Graph, results: &[Provenance]) -> Vec<bool> {
             stores.iter().for_each(|&index| fills_array[index] |= results[index] == Provenance::Copied);
         }
     }
-    for blocks in loops(graph, 0..graph.blocks.len()) {
+    for blocks in loops {
         let indices = || blocks.iter().flat_map(|&block| graph.blocks[block].instructions.clone());
         let mut stepped = Registers::NONE;
         let mut replaced = Registers::NONE;

@@ -90,9 +90,13 @@ impl Homes {
         doors: Doors,
         actions: &mut [Action],
         runs: &[u64],
-        is_in_loop: &[bool],
+        loops: &[Vec<BlockId>],
     ) -> Self {
         let graph = &facts.graph;
+        let mut is_in_loop = vec![false; graph.blocks.len()];
+        for &block in loops.iter().flatten() {
+            is_in_loop[block] = true;
+        }
         let planner = Planner { graph, liveness: &facts.liveness, doors: &doors, actions, runs, is_in_loop };
         let planned: Vec<_> = (0..graph.functions.len())
             .into_par_iter()
@@ -138,7 +142,7 @@ struct Planner<'a> {
     doors: &'a Doors,
     actions: &'a [Action],
     runs: &'a [u64],
-    is_in_loop: &'a [bool],
+    is_in_loop: Vec<bool>,
 }
 
 /// What a function leaves alone.

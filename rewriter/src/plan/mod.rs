@@ -117,13 +117,14 @@ impl Plan {
     pub fn new(facts: &Facts, knowledge: Knowledge, mask_all: bool, is_program: bool) -> Self {
         let graph = &facts.graph;
         let runs = count_runs(graph, knowledge.trained);
+        let loops = loops(graph, 0..graph.blocks.len());
         let (mut actions, doors) = (vec![Action::default(); graph.instructions.len()], Doors::of(graph));
         constants::mark_plain(&mut actions, facts, &doors);
         let role = Role::of(&facts.linkage, knowledge, mask_all);
         let handles_secrets = role != Role::Bystander;
         stores::describe(&mut actions, facts, role);
         if handles_secrets {
-            stores::follow_provenance(&mut actions, facts, role);
+            stores::follow_provenance(&mut actions, facts, &loops, role);
         } else if knowledge.saw_secrets {
             stores::presume_near_secrets(&mut actions, facts, knowledge.trained, &runs);
         }
@@ -137,8 +138,7 @@ impl Plan {
         }
         stores::rule_out_straddling(&mut actions, graph);
         arrays::note_owned_words(&mut actions, graph);
-        let is_in_loop = blocks_in_loops(graph);
-        guard_pointer_chases(&mut actions, graph, &is_in_loop);
+        guard_pointer_chases(&mut actions, graph, &loops);
         let is_presumed = |(action, instruction): &(&Action, &Instruction)| {
             action.freshness != Freshness::Public
                 && !knowledge.trained.secret_stores.contains_key(&instruction.ip())
@@ -149,7 +149,7 @@ impl Plan {
                 actions[index].prelude = Some(prelude);
             }
         }
-        let homes = Homes::plan(facts, doors, &mut actions, &runs, &is_in_loop);
+        let homes = Homes::plan(facts, doors, &mut actions, &runs, &loops);
         stores::group_pushes(&mut actions, graph);
         Self {
             generators: Residency::plan(graph, &facts.liveness, &actions, &homes, &runs),
@@ -203,16 +203,9 @@ fn count_runs(graph: &Graph, trained: &Trained) -> Vec<u64> {
     runs
 }
 
-fn blocks_in_loops(graph: &Graph) -> Vec<bool> {
-    let mut is_in_loop = vec![false; graph.blocks.len()];
-    loops(graph, 0..graph.blocks.len()).into_iter().flatten().for_each(|block| is_in_loop[block] = true);
-    is_in_loop
-}
-
 /// A guard for any other load gains nothing, and makes the code longer.
-fn guard_pointer_chases(actions: &mut [Action], graph: &Graph, is_in_loop: &[bool]) {
-    let looping = graph.blocks.iter().zip(is_in_loop).filter(|(_, is_in_loop)| **is_in_loop);
-    for index in looping.flat_map(|(block, _)| block.instructions.clone()) {
+fn guard_pointer_chases(actions: &mut [Action], graph: &Graph, loops: &[Vec<BlockId>]) {
+    for index in loops.iter().flatten().flat_map(|&block| graph.blocks[block].instructions.clone()) {
         actions[index].is_guarded =
             actions[index].expects_no_mask && chases_pointer(&graph.instructions[index]);
     }

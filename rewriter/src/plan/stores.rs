@@ -13,7 +13,7 @@ use tacit_profile::Module as Trained;
 use super::arithmetic::{self, Involvement};
 use super::suspicion::suspects;
 use super::{Action, Form, Freshness, Role, arrays, memory_operand};
-use crate::facts::{Facts, FrameUse, Gpr, Graph, Provenance, Registers, Vector, of_results};
+use crate::facts::{BlockId, Facts, FrameUse, Gpr, Graph, Provenance, Registers, Vector, of_results};
 
 pub fn writes_memory(instruction: &Instruction) -> bool {
     match Form::of(instruction) {
@@ -71,10 +71,10 @@ fn without_tearing(action: &Action) -> Freshness {
 }
 
 /// For a module that handles secrets.
-pub fn follow_provenance(actions: &mut [Action], facts: &Facts, role: Role) {
+pub fn follow_provenance(actions: &mut [Action], facts: &Facts, loops: &[Vec<BlockId>], role: Role) {
     let graph = &facts.graph;
     let results = of_results(graph);
-    let fills_array = arrays::find(graph, &results);
+    let fills_array = arrays::find(graph, loops, &results);
     let involvements = (role == Role::Crypto).then(|| arithmetic::find(facts, &results));
     for block in &graph.blocks {
         let involvement = involvements.as_ref().map(|all| all[block.function]);
