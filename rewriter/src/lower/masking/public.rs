@@ -25,7 +25,7 @@ impl Masker<'_> {
         !self.flags_matter && self.asm.heat == Heat::Hot
     }
 
-    /// Whether a public store of this size should test its mask first.
+    /// Whether a public store or a guarded load of this size should test its mask first.
     pub(super) fn tests_first(&self, bytes: usize) -> bool {
         self.action.expects_no_mask
             && (matches!(bytes, 1 | 2 | 4 | 8) || (matches!(bytes, 16 | 32) && self.has_free_vectors(1)))

@@ -260,9 +260,9 @@ impl<'a> Masker<'a> {
         };
         let bytes = if has_upper(victim) || may_be_argument(victim) { 32 } else { 16 };
         // Seeds come from the generator's first half. A short spill takes the second, so neither waits for the other.
-        let halves = if bytes == 16 { 16..32 } else { 0..32 };
-        let (value, mask) =
-            (victim.sized(bytes), if slot == 0 { tls::HOME + halves.start } else { tls::SPILL_MASK });
+        let first_half = if bytes == 16 { 16 } else { 0 };
+        let value = victim.sized(bytes);
+        let mask = if slot == 0 { tls::HOME + first_half } else { tls::SPILL_MASK };
         emit!(self.asm, vector_xor(bytes), value, value, Memory::thread(mask).data());
         emit!(
             self.asm,
@@ -270,20 +270,27 @@ impl<'a> Masker<'a> {
             Memory::thread(tls::SPILL_SLOTS + SLOT_BYTES * slot).data(),
             value
         );
-        if slot == 0 {
-            for half in halves.step_by(16) {
-                let (state, home) = (victim.xmm(), Memory::thread(tls::HOME + half).data());
-                emit!(self.asm, vector_load(16), state, home);
-                for copy in [0, 16].into_iter().filter(|&copy| bytes == 16 || copy == half) {
-                    emit!(self.asm, vector_store(16), Memory::thread(tls::SPILL_MASK + copy).data(), state);
-                }
-                self.advance_home(victim, half);
-            }
+        if slot == 0 && bytes == 16 {
+            // A later spill may be a long one, so both halves of the mask are filled.
+            self.keep_as_spill_mask(victim, first_half, &[0, 16]);
+        } else if slot == 0 {
+            self.keep_as_spill_mask(victim, 0, &[0]);
+            self.keep_as_spill_mask(victim, 16, &[16]);
         }
         self.borrowed.spilled[usize::from(victim.0)] = Some(Spill { slot, bytes });
         self.borrowed.slots_used += 1;
         self.has_borrowed = true;
         victim
+    }
+
+    /// Copies one half of the generator to these offsets in the spill slots' mask, and advances that half.
+    fn keep_as_spill_mask(&mut self, scratch: Vector, half: u32, offsets: &[u32]) {
+        let state = scratch.xmm();
+        emit!(self.asm, vector_load(16), state, Memory::thread(tls::HOME + half).data());
+        for offset in offsets {
+            emit!(self.asm, vector_store(16), Memory::thread(tls::SPILL_MASK + offset).data(), state);
+        }
+        self.advance_home(scratch, half);
     }
 
     /// Frees the registers that `work` takes when it is done.
