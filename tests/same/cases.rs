@@ -100,6 +100,7 @@ cases! {
     trace_with_timer: "trace-with-timer.c",
     tun_ioctl: "tun-ioctl.c",
     two_code_segments: "two-code-segments.c",
+    unmapped_gap: "unmapped-gap.c",
 }
 
 #[test]

@@ -94,7 +94,7 @@ impl KernelWords {
     /// Stops the program if the kernel would misread any of them.
     pub fn require_plain(&self) {
         self.each(|address, len| {
-            let is_masked = |at: u64| masks::any_in(at, 1) && masks::applied(at, 1) != 0;
+            let is_masked = |at: u64| masks::applied(at, 1) != 0;
             if !is_alone() && (address..address.saturating_add(len)).any(is_masked) {
                 stop!(
                     "a robust mutex that pthread_mutex_init did not set up, or a thread's id, lies in masked memory at {address:#x}, where the kernel cannot update it"

@@ -5,10 +5,11 @@ use core::ops::Range;
 use tacit_abi::masks::SHIFT;
 use tacit_abi::{MAGIC, ModuleHeader, SignalTables};
 
+use crate::ranges::{ProgramPages, ShadowBytes};
 use crate::raw::{plain, poke};
 use crate::regions::{Kind, Regions};
-use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, nr, page_down, page_up};
-use crate::{layout, limits, modules, shadows};
+use crate::sys::{self, MAP_PRIVATE, PAGE, page_down, page_up};
+use crate::{kernel, layout, modules, shadows};
 
 pub const PT_LOAD: u32 = 1;
 
@@ -61,19 +62,20 @@ pub struct RewrittenFile {
 fn loadable(fd: u64, file: FileHeader) -> impl DoubleEndedIterator<Item = Segment> {
     (0..u64::from(file.segment_count))
         .filter_map(move |index| {
-            sys::read_at::<Segment>(fd, file.segments_at + index * size_of::<Segment>() as u64)
+            kernel::read_at::<Segment>(fd, file.segments_at + index * size_of::<Segment>() as u64)
         })
         .filter(|segment| segment.kind == PT_LOAD)
 }
 
 impl RewrittenFile {
     pub fn recognise(fd: u64) -> Option<Self> {
-        let file = sys::read_at::<FileHeader>(fd, 0).filter(|file| file.identity.starts_with(b"\x7fELF"))?;
+        let file =
+            kernel::read_at::<FileHeader>(fd, 0).filter(|file| file.identity.starts_with(b"\x7fELF"))?;
         let header_offset = loadable(fd, file).next_back()?.offset;
         let header =
-            sys::read_at::<ModuleHeader>(fd, header_offset).filter(|header| header.magic == MAGIC)?;
+            kernel::read_at::<ModuleHeader>(fd, header_offset).filter(|header| header.magic == MAGIC)?;
         // A file from before these tables would not agree with this runtime on anything else either.
-        sys::read_at::<SignalTables>(fd, header_offset + SignalTables::OFFSET)
+        kernel::read_at::<SignalTables>(fd, header_offset + SignalTables::OFFSET)
             .filter(|it| it.borrowing != 0)?;
         Some(Self { fd, file, header, header_offset })
     }
@@ -87,14 +89,10 @@ impl RewrittenFile {
         // If the module starts with code, the first page of its masks also serves whatever lies below it.
         let skipped = if text.start <= page_down(self.header.start) { PAGE } else { 0 };
         let (start, len) = (page_down(masks) + skipped, text.len + PAGE - skipped);
-        let arguments =
-            [start, len, sys::PROT_READ, MAP_PRIVATE | MAP_FIXED, self.fd, page_down(offset) + skipped];
-        if sys::failed(sys::call(nr::MMAP, arguments)) {
-            limits::stop_at_shortage();
-        }
+        ShadowBytes::new(start..start + len).map_file(self.fd, page_down(offset) + skipped);
         if skipped != 0 {
             let mut first = [0u8; SHIFT as usize];
-            sys::insist("pread", nr::PREAD, [self.fd, sys::address_of_mut(&mut first), SHIFT, offset]);
+            sys::insist("pread", kernel::read_into(&mut first, self.fd, offset));
             shadows::write(regions, masks, &first);
         }
         layout::expect_reads(base + self.header.start, base + text.start);
@@ -104,18 +102,17 @@ impl RewrittenFile {
     /// Maps the file as the kernel maps an interpreter. Returns its base and entry point.
     pub fn load(&self, regions: &mut Regions) -> Option<(u64, u64)> {
         let len = loadable(self.fd, self.file).next_back()?.pages(0).end;
-        let base = sys::map_zeros(0, len, sys::PROT_NONE, MAP_PRIVATE)?;
+        let base = kernel::map_new(0, len, sys::PROT_NONE, MAP_PRIVATE)?;
         regions.add(&(base..base + len), Kind::segment(sys::PROT_NONE));
         self.activate(regions, base);
         for segment in loadable(self.fd, self.file) {
             let (pages, protection) = (segment.pages(base), segment.protection());
             let file_end = base + segment.address + segment.file_len;
-            let flags = MAP_PRIVATE | MAP_FIXED;
             if segment.len > segment.file_len {
-                sys::map_zeros(pages.start, pages.end - pages.start, protection, flags)?;
+                ProgramPages::new(&pages)?.map_zeros(protection)?;
             }
-            let (len, offset) = (file_end - pages.start, page_down(segment.offset));
-            sys::checked(sys::call(nr::MMAP, [pages.start, len, protection, flags, self.fd, offset]))?;
+            let from_file = ProgramPages::new(&(pages.start..page_up(file_end)))?;
+            sys::checked(from_file.map(protection, MAP_PRIVATE, self.fd, page_down(segment.offset)))?;
             if segment.len > segment.file_len {
                 // SAFETY: this is the loader's last page of data, which has just been mapped.
                 (file_end..page_up(file_end)).for_each(|at| unsafe { poke(at, 0u8) });

@@ -1,13 +1,14 @@
 //! Finds the hardened program's folder, and sends the loader to the copies in it.
 
+use core::ffi::CStr;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tacit_abi::{LIBRARY_FOLDER, Redirect};
 
-use crate::modules;
 use crate::raw::{peek, poke, string_at};
 use crate::stop::{Text, stop};
-use crate::sys::{self, nr, symbol};
+use crate::sys::{self, symbol};
+use crate::{kernel, modules};
 
 const PATH_MAX: usize = 4096;
 
@@ -58,13 +59,16 @@ impl Path {
 
     fn link_target(&self) -> Option<Self> {
         let mut target = Self::new(b"");
-        let arguments = [self.address(), sys::address_of_mut(&mut target.bytes), PATH_MAX as u64 - 1];
-        target.len = sys::checked(sys::call(nr::READLINK, arguments))? as usize;
+        target.len = kernel::read_link(self.as_c_str(), &mut target.bytes[..PATH_MAX - 1])?;
         Some(target)
     }
 
     pub fn text(&self) -> &[u8] {
         &self.bytes[..self.len]
+    }
+
+    fn as_c_str(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
     }
 
     pub fn address(&self) -> u64 {
@@ -80,8 +84,7 @@ fn file_name(path: &[u8]) -> &[u8] {
 fn own_file(started_as: &[u8]) -> Path {
     Path::new(b"/proc/self/exe").link_target().unwrap_or_else(|| {
         let mut path = Path::new(b"");
-        let len = sys::call(nr::GETCWD, [sys::address_of_mut(&mut path.bytes), PATH_MAX as u64]);
-        path.len = sys::checked(len).map_or(0, |len| len as usize - 1);
+        path.len = kernel::current_folder(&mut path.bytes).unwrap_or(0);
         path.append(b"/");
         path.replace_name(started_as);
         const MOST_LINKS: usize = 40;
@@ -95,7 +98,6 @@ fn own_file(started_as: &[u8]) -> Path {
 
 /// Records where the libraries are, and opens the loader among them.
 pub fn open_loader(started_as: &[u8], loader: &[u8]) -> u64 {
-    const O_CLOEXEC: u64 = 0x8_0000;
     let mut folder = own_file(started_as);
     folder.replace_name(LIBRARY_FOLDER.as_bytes());
     // SAFETY: these strings of the program's image are written once, at start-up, before any is borrowed.
@@ -103,7 +105,7 @@ pub fn open_loader(started_as: &[u8], loader: &[u8]) -> u64 {
     let path = path_of_copy(loader);
     // SAFETY: these strings of the program's image are written once, at start-up, before any is borrowed.
     unsafe { poke(symbol!("tacit_loader_path"), path.bytes) };
-    sys::checked(sys::call(nr::OPENAT, [sys::AT_FDCWD, path.address(), O_CLOEXEC]))
+    kernel::open_to_read(path.as_c_str())
         .unwrap_or_else(|| stop!("cannot open {}; keep the hardened folder together", Text(path.text())))
 }
 
@@ -142,12 +144,12 @@ pub fn is_loader(address: u64) -> bool {
 }
 
 fn identity(path: &[u8]) -> Option<[u64; 2]> {
-    let mut status = [0u64; 18];
-    sys::checked(sys::call(nr::STAT, [path.as_ptr() as u64, sys::address_of_mut(&mut status)]))?;
+    let path = (path.len() < PATH_MAX).then(|| Path::new(path))?;
+    let status = kernel::status_of_path(path.as_c_str())?;
     Some([status[0], status[1]])
 }
 
-/// The rewritten copy of the library at `wanted`, which is followed by a NUL.
+/// The rewritten copy of the library at `wanted`.
 pub fn copy_of(wanted: &[u8]) -> Option<Path> {
     let (program, header) = modules::program();
     let redirects = (0..header.redirects.len).step_by(size_of::<Redirect>()).map(|offset| {

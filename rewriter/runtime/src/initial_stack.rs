@@ -12,7 +12,7 @@ use crate::modules::Module;
 use crate::raw::{peek, poke, string_at};
 use crate::regions::{Kind, Regions};
 use crate::sys::{self, address_of, nr, page_down, page_up};
-use crate::{layout, limits};
+use crate::{kernel, layout, limits};
 
 const AT_IGNORE: u64 = 1;
 pub const AT_PHDR: u64 = 3;
@@ -107,14 +107,14 @@ impl InitialStack {
         let strings = page_down(self.strings().into_iter().min().unwrap_or(0));
         // The half page below the strings has its masks in one page with theirs, which cannot be written.
         let lowering = (vectors_end + SHIFT).saturating_sub(strings).next_multiple_of(16);
-        let limit = limits::real(limits::RLIMIT_STACK)[0].clamp(FIRST_SIZE.start, FIRST_SIZE.end);
+        let limit = kernel::limit(limits::RLIMIT_STACK)[0].clamp(FIRST_SIZE.start, FIRST_SIZE.end);
         let size = page_down(limit).max(page_up(old_top - self.0 + lowering));
         let top = if layout::covers(self.0, old_top - self.0) {
             old_top
         } else {
             // The kernel lets it grow if the program raises its limit.
             let flags = sys::MAP_PRIVATE | sys::MAP_GROWSDOWN;
-            let start = sys::map_zeros(layout::top_of_moved_stack() - size, size, sys::READ_WRITE, flags);
+            let start = kernel::map_new(layout::top_of_moved_stack() - size, size, sys::READ_WRITE, flags);
             start.unwrap_or_else(|| limits::stop_at_shortage()) + size
         };
         let distance = top.wrapping_sub(old_top);
@@ -156,15 +156,16 @@ impl InitialStack {
         const KEEP_EXECUTABLE: u64 = 0xffff_ffff << 32;
         let (text, vector) = (program.header.text, self.auxiliary_vector());
         let code = program.base + text.start;
-        let (data, heap) = (program.base + program.header.writable.start, sys::call(nr::BRK, [0]));
+        let (data, heap) = (program.base + program.header.writable.start, kernel::current_break());
         let [arguments, environment, end] = self.strings();
         #[rustfmt::skip]
         let map = [
             code, code + text.len, data, program.original_end(), heap, heap, self.0,
             arguments, environment, environment, end, vector.start, (vector.end - vector.start) | KEEP_EXECUTABLE,
         ];
-        let result =
-            sys::call(nr::PRCTL, [PR_SET_MM, PR_SET_MM_MAP, address_of(&map), size_of_val(&map) as u64]);
+        let arguments = [PR_SET_MM, PR_SET_MM_MAP, address_of(&map), size_of_val(&map) as u64];
+        // SAFETY: the kernel reads the map, and changes only what it tells of this process.
+        let result = unsafe { sys::call(nr::PRCTL, arguments) };
         if !sys::failed(result) {
             MOVED_STRINGS[2].store(0, Relaxed);
         }

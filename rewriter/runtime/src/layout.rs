@@ -6,9 +6,11 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use tacit_abi::masks::{DISPLACEMENT, SHIFT};
 
+use crate::kernel::{self, Hint};
 use crate::limits;
+use crate::ranges::ShadowBytes;
 use crate::stop::stop;
-use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, nr, page_down, page_up};
+use crate::sys::{self, MAP_FIXED, MAP_PRIVATE, PAGE, PROT_READ, page_down, page_up, symbol};
 
 const TIB: u64 = 1 << 40;
 pub const TOP: u64 = 128 * TIB;
@@ -18,10 +20,13 @@ const LOWEST_BREAK: u64 = 0x5555_5555_4000;
 const SKEW: u64 = 0x5a_5000 + SHIFT;
 /// Leaves the lowest pages, which the kernel does not hand out, without masks.
 const MARGIN: u64 = 1 << 30;
+/// The room for what the runtime maps for itself. It holds the areas of over a million threads.
+const OWN_BYTES: u64 = 1 << 38;
 
 static OFFSET: AtomicU64 = AtomicU64::new(0);
 static START: AtomicU64 = AtomicU64::new(0);
 static END: AtomicU64 = AtomicU64::new(0);
+static OWN_START: AtomicU64 = AtomicU64::new(0);
 static NEXT_OWN: AtomicU64 = AtomicU64::new(0);
 static KEEPS_SECRECY: AtomicBool = AtomicBool::new(false);
 
@@ -44,15 +49,35 @@ pub fn shadows_of(address: u64) -> impl Iterator<Item = u64> {
     [mask_of(address)].into_iter().chain(secrecy_of(address))
 }
 
-/// Whether the range has masks.
-pub fn covers(start: u64, len: u64) -> bool {
-    start >= START.load(Relaxed) && start.checked_add(len).is_some_and(|end| end <= END.load(Relaxed))
+/// Where the runtime keeps its variables, and what it maps for itself, in order of address.
+fn own_memory() -> [Range<u64>; 2] {
+    let (variables, start) = (symbol!("tacit_image")..symbol!("tacit_code"), OWN_START.load(Relaxed));
+    let mapped = start..start + OWN_BYTES;
+    if variables.start < start { [variables, mapped] } else { [mapped, variables] }
 }
 
-/// The part of a range that has masks.
-pub fn covered_part(start: u64, len: u64) -> Range<u64> {
-    let clamp = |address: u64| address.clamp(START.load(Relaxed), END.load(Relaxed));
-    clamp(start)..clamp(start.saturating_add(len))
+/// Whether the range is the program's to use: it has masks, and none of it is the runtime's own.
+pub fn covers(start: u64, len: u64) -> bool {
+    let is_clear = |end: u64| own_memory().iter().all(|own| end <= own.start || own.end <= start);
+    start >= START.load(Relaxed)
+        && start.checked_add(len).is_some_and(|end| end <= END.load(Relaxed) && is_clear(end))
+}
+
+/// The parts of a range that are the program's to use.
+pub fn covered_parts(start: u64, len: u64) -> impl Iterator<Item = Range<u64>> {
+    let ([low, high], end) = (own_memory(), start.saturating_add(len));
+    let all = [START.load(Relaxed)..low.start, low.end..high.start, high.end..END.load(Relaxed)];
+    all.into_iter().map(move |part| part.start.max(start)..part.end.min(end)).filter(|part| !part.is_empty())
+}
+
+/// The pages that are reserved for masks, and for secrecy.
+fn shadow_pages() -> impl Iterator<Item = Range<u64>> {
+    let (start, end) = (START.load(Relaxed), END.load(Relaxed));
+    shadows_of(start).map(move |shadow| page_down(shadow)..page_up(shadow + (end - start)))
+}
+
+pub fn is_shadow(bytes: &Range<u64>) -> bool {
+    shadow_pages().any(|pages| pages.start <= bytes.start && bytes.end <= pages.end)
 }
 
 /// The address that a faulting instruction meant, if it faulted on one of that address's shadows.
@@ -78,22 +103,30 @@ pub fn reserve(image: u64, keeps_secrecy: bool) {
     };
     START.store(start, Relaxed);
     END.store(end, Relaxed);
-    NEXT_OWN.store(page_down(start + (end - start) / 8 * 5), Relaxed);
+    let own = page_down(start + (end - start) / 8 * 5);
+    OWN_START.store(own, Relaxed);
+    NEXT_OWN.store(own, Relaxed);
     OFFSET.store(offset, Relaxed);
     KEEPS_SECRECY.store(keeps_secrecy, Relaxed);
-    for shadow in shadows_of(start) {
-        let (first, len) = (page_down(shadow), page_up(shadow + (end - start)) - page_down(shadow));
-        if sys::map_zeros(first, len, PROT_READ, MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE) != Some(first) {
-            limits::stop_if_inherited();
-            stop_at_layout();
-        }
-        advise(first, len);
+    for pages in shadow_pages() {
+        claim(&pages, PROT_READ);
+        ShadowBytes::new(pages).spare_memory();
     }
+    claim(&(own..own + OWN_BYTES), sys::PROT_NONE);
     if start == 0 {
         fill_holes_above(end);
     }
     // SAFETY: the processor and kernel were checked, and nothing uses `gs` yet.
     unsafe { asm!("wrgsbase {}", in(reg) segment_base(), options(nostack)) };
+}
+
+/// Maps pages where nothing is yet, so that the kernel never offers them to the program.
+fn claim(pages: &Range<u64>, protection: u64) {
+    let flags = MAP_PRIVATE | sys::MAP_FIXED_NOREPLACE;
+    if kernel::map_new(pages.start, pages.end - pages.start, protection, flags) != Some(pages.start) {
+        limits::stop_if_inherited();
+        stop_at_layout();
+    }
 }
 
 fn stop_at_layout() -> ! {
@@ -102,17 +135,20 @@ fn stop_at_layout() -> ! {
     )
 }
 
-/// Maps memory that the runtime keeps, far from where the kernel puts the program's mappings. So a
-/// program that unmaps a range and then maps it again at a fixed address overwrites none of it.
+/// Maps whole pages that the runtime keeps for good, where no call of the program's can reach them.
 pub fn map_own(len: u64) -> u64 {
-    let hint = NEXT_OWN.fetch_add(len, Relaxed);
-    sys::map_zeros(hint, len, sys::READ_WRITE, MAP_PRIVATE).unwrap_or_else(|| limits::stop_at_shortage())
+    let start = NEXT_OWN.fetch_add(len, Relaxed);
+    if start + len > OWN_START.load(Relaxed) + OWN_BYTES {
+        stop!("the program has more threads at once than the runtime has room for");
+    }
+    // SAFETY: these pages were claimed for this, and are handed out once.
+    unsafe { sys::map_zeros(start, len, sys::READ_WRITE, MAP_PRIVATE | MAP_FIXED) }
+        .unwrap_or_else(|| limits::stop_at_shortage())
 }
 
 /// The zone for shared mappings. It lies just below the runtime's own memory.
 pub fn shared_zone() -> Range<u64> {
-    let (start, end) = (START.load(Relaxed), END.load(Relaxed));
-    let number = ((start + (end - start) / 8 * 5) >> tacit_abi::zone::BITS) - 1;
+    let number = (OWN_START.load(Relaxed) >> tacit_abi::zone::BITS) - 1;
     number << tacit_abi::zone::BITS..(number + 1) << tacit_abi::zone::BITS
 }
 
@@ -125,10 +161,11 @@ pub fn top_of_moved_stack() -> u64 {
 fn fill_holes_above(limit: u64) {
     let mut size = 32 * TIB;
     while size >= PAGE {
-        match sys::map_zeros(0, size, sys::PROT_NONE, MAP_PRIVATE) {
+        match kernel::map_new(0, size, sys::PROT_NONE, MAP_PRIVATE) {
             Some(address) if address >= limit => {}
             Some(address) => {
-                sys::call(nr::MUNMAP, [address, size]);
+                // SAFETY: it was only a trial.
+                unsafe { sys::unmap(address, size) };
                 size /= 2;
             }
             None => size /= 2,
@@ -136,30 +173,10 @@ fn fill_holes_above(limit: u64) {
     }
 }
 
-/// Both pieces of advice only save memory or disk, so a kernel may refuse them.
-pub fn advise(masks: u64, len: u64) {
-    const MADV_NOHUGEPAGE: u64 = 15;
-    const MADV_DONTDUMP: u64 = 16;
-    sys::call(nr::MADVISE, [masks, len, MADV_NOHUGEPAGE]);
-    sys::call(nr::MADVISE, [masks, len, MADV_DONTDUMP]);
-}
-
 /// Maps in one call the masks that the loader is about to read page by page, which is slow.
 /// A kernel before 5.14 refuses, which costs only that time.
 pub fn expect_reads(start: u64, end: u64) {
-    const MADV_POPULATE_READ: u64 = 22;
     const MOST_BYTES: u64 = 2 << 20;
     let len = end.saturating_sub(start).min(MOST_BYTES);
-    sys::call(nr::MADVISE, [page_down(mask_of(start)), len, MADV_POPULATE_READ]);
-}
-
-/// Replaces whole pages of masks by zeros. `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
-pub fn map_shadow(pages: &Range<u64>, protection: u64, sharing: u64) {
-    if pages.is_empty() {
-        return;
-    }
-    if sys::map_zeros(pages.start, pages.end - pages.start, protection, sharing | MAP_FIXED).is_none() {
-        limits::stop_at_shortage();
-    }
-    advise(pages.start, pages.end - pages.start);
+    kernel::hint(page_down(mask_of(start)), len, Hint::PopulateToRead);
 }

@@ -3,6 +3,8 @@
 //!
 //! It is not rewritten itself, so it reaches the program's memory only through `masks`. It runs on
 //! stacks of its own, and no handler of the program ever runs in the middle of it.
+//!
+//! `raw` and `sys` are unsafe, and work on any address. `ranges` and `kernel` are the checked ways to them.
 
 #![no_std]
 
@@ -14,12 +16,14 @@ mod elf;
 mod folder;
 mod gate;
 mod initial_stack;
+mod kernel;
 mod layout;
 mod limits;
 mod lock;
 mod masks;
 mod modules;
 mod probe;
+mod ranges;
 mod raw;
 mod regions;
 mod shadows;

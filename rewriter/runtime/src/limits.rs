@@ -4,10 +4,11 @@
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::kernel::{self, Limit};
 use crate::masks::{self, Fault};
 use crate::regions::{Kind, Region, Regions};
 use crate::stop::stop;
-use crate::sys::{self, PAGE, address_of, address_of_mut, nr};
+use crate::sys::{self, PAGE};
 use crate::{lock, modules, thread};
 
 pub const RLIMIT_STACK: u64 = 3;
@@ -15,9 +16,6 @@ const RLIMIT_DATA: u64 = 2;
 const RLIMIT_AS: u64 = 9;
 const KEPT: [u64; 2] = [RLIMIT_DATA, RLIMIT_AS];
 const UNLIMITED: u64 = !0;
-
-/// A soft limit and a hard one.
-type Limit = [u64; 2];
 
 /// The limits in `KEPT`, as the program believes them to be.
 pub struct Believed([[AtomicU64; 2]; KEPT.len()]);
@@ -42,7 +40,7 @@ impl Believed {
     /// Takes over the limits that the program was started with, and lifts the real ones as far as they go.
     pub fn inherit(&self) {
         for resource in KEPT {
-            let [soft, hard] = real(resource);
+            let [soft, hard] = kernel::limit(resource);
             self.set(resource, [soft, hard]);
             if soft != UNLIMITED && !set_real(resource, [UNLIMITED; 2]) {
                 set_real(resource, [hard; 2]);
@@ -51,20 +49,14 @@ impl Believed {
     }
 }
 
-pub fn real(resource: u64) -> Limit {
-    let mut limit = [0; 2];
-    sys::insist("prlimit64", nr::PRLIMIT, [0, resource, 0, address_of_mut(&mut limit)]);
-    limit
-}
-
 fn set_real(resource: u64, limit: Limit) -> bool {
-    !sys::failed(sys::call(nr::PRLIMIT, [0, resource, address_of(&limit), 0]))
+    !sys::failed(kernel::set_limit(resource, limit))
 }
 
 /// Whether the runtime, not the kernel, answers for this limit of this process.
 pub fn is_kept(process: u64, resource: u64) -> bool {
     let process = u64::from(process as u32);
-    KEPT.contains(&u64::from(resource as u32)) && (process == 0 || process == sys::call(nr::GETPID, []))
+    KEPT.contains(&u64::from(resource as u32)) && (process == 0 || process == kernel::process_id())
 }
 
 /// `prlimit` for a limit that `is_kept`.
@@ -81,11 +73,8 @@ pub fn exchange(resource: u64, new: u64, old: u64) -> Result<u64, Fault> {
 }
 
 fn may_raise_hard_limits() -> bool {
-    const CAPABILITIES_VERSION_3: u32 = 0x2008_0522;
     const CAP_SYS_RESOURCE: u32 = 24;
-    let (mut header, mut sets) = ([CAPABILITIES_VERSION_3, 0], [0u32; 6]);
-    sys::insist("capget", nr::CAPGET, [address_of_mut(&mut header), address_of_mut(&mut sets)]);
-    sets[0] >> CAP_SYS_RESOURCE & 1 != 0
+    kernel::capabilities() >> CAP_SYS_RESOURCE & 1 != 0
 }
 
 /// Runs `exec` under the believed limits, which the next program inherits. A hard limit cannot be lifted
@@ -95,9 +84,9 @@ pub fn bequeath(may_succeed: impl FnOnce() -> bool, exec: impl FnOnce() -> u64) 
     if KEPT.iter().all(|&resource| believed.get(resource)[0] == UNLIMITED) || !may_succeed() {
         return exec();
     }
-    let before = KEPT.map(real);
+    let before = KEPT.map(kernel::limit);
     for resource in KEPT {
-        sys::insist("prlimit64", nr::PRLIMIT, [0, resource, address_of(&believed.get(resource)), 0]);
+        sys::insist("prlimit64", kernel::set_limit(resource, believed.get(resource)));
     }
     let result = exec();
     // If one stays low, the next mapping stops the program with its name.
@@ -149,7 +138,7 @@ pub fn stop_if_inherited() {
     for (resource, name) in
         [(RLIMIT_AS, "RLIMIT_AS (`ulimit -v`)"), (RLIMIT_DATA, "RLIMIT_DATA (`ulimit -d`)")]
     {
-        if real(resource)[0] != UNLIMITED {
+        if kernel::limit(resource)[0] != UNLIMITED {
             stop!("the masks do not fit under the hard limit {name}; lift it, or set only a soft one");
         }
     }
@@ -162,12 +151,13 @@ pub fn stop_if_masks_are_to_blame() {
     const SPARE_MAPPINGS: usize = 8;
     stop_if_inherited();
     // Shared mappings never merge with their neighbours.
-    let trials = [(); SPARE_MAPPINGS].map(|()| sys::map_zeros(0, PAGE, sys::PROT_NONE, sys::MAP_SHARED));
+    let trials = [(); SPARE_MAPPINGS].map(|()| kernel::map_new(0, PAGE, sys::PROT_NONE, sys::MAP_SHARED));
     if trials.contains(&None) {
         stop!("the program and its masks need more mappings than vm.max_map_count allows; raise it");
     }
     for trial in trials.into_iter().flatten() {
-        sys::insist("munmap", nr::MUNMAP, [trial, PAGE]);
+        // SAFETY: it was only a trial.
+        unsafe { sys::unmap(trial, PAGE) };
     }
 }
 

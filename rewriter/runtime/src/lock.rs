@@ -3,11 +3,10 @@
 
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use crate::sys::{self, address_of, nr};
+use crate::kernel;
+use crate::sys::{self, address_of};
 use crate::thread::{self, Thread};
 
-const FUTEX_WAIT_PRIVATE: u64 = 128;
-const FUTEX_WAKE_PRIVATE: u64 = 129;
 /// Set beside the holder's id while another thread may be waiting.
 const CONTENDED: u32 = 1 << 31;
 
@@ -20,8 +19,7 @@ pub fn holding<T>(work: impl FnOnce() -> T) -> T {
         claim |= CONTENDED;
         let contend = |held: u32| (held != 0).then_some(held | CONTENDED);
         if let Ok(held) = LOCK.fetch_update(Ordering::Relaxed, Ordering::Relaxed, contend) {
-            // Whatever the result, the loop tries again.
-            sys::call(nr::FUTEX, [address_of(&LOCK), FUTEX_WAIT_PRIVATE, (held | CONTENDED).into()]);
+            kernel::wait(&LOCK, held | CONTENDED);
         }
     }
     let result = work();
@@ -31,7 +29,7 @@ pub fn holding<T>(work: impl FnOnce() -> T) -> T {
 
 fn release() {
     if LOCK.swap(0, Ordering::Release) & CONTENDED != 0 {
-        sys::insist("futex", nr::FUTEX, [address_of(&LOCK), FUTEX_WAKE_PRIVATE, 1]);
+        sys::insist("futex", kernel::wake(address_of(&LOCK), 1, true));
     }
 }
 

@@ -52,13 +52,16 @@ pub mod through_kernel {
         const NO_SUCH_OPERATION: u64 = 99;
         layout::covers(address, 1)
             && address >= PAGE
-            && sys::call(nr::SIGPROCMASK, [NO_SUCH_OPERATION, address & !7, 0, 8]) != sys::EFAULT
+            // SAFETY: the kernel only reads.
+            && unsafe { sys::call(nr::SIGPROCMASK, [NO_SUCH_OPERATION, address & !7, 0, 8]) } != sys::EFAULT
     }
 
     /// Overwrites some of the bytes, which start and end on a multiple of eight.
     pub fn can_overwrite(start: u64, len: u64) -> bool {
-        let overwrite =
-            |address| sys::call(nr::SIGPROCMASK, [sys::SIG_BLOCK, address_of(&0u64), address, 8]) == 0;
+        let overwrite = |address| {
+            // SAFETY: the kernel writes one word, and `passing_len` has found its page to be the program's.
+            unsafe { sys::call(nr::SIGPROCMASK, [sys::SIG_BLOCK, address_of(&0u64), address & !7, 8]) == 0 }
+        };
         start >= PAGE && passing_len(start, len, overwrite) == len
     }
 }

@@ -6,8 +6,9 @@
 use core::cell::UnsafeCell;
 use core::ops::Range;
 
+use crate::ranges::ShadowBytes;
 use crate::stop::stop;
-use crate::sys::{self, PROT_WRITE, nr};
+use crate::sys::{self, PROT_WRITE};
 use crate::{company, layout, lock, modules, shadows};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -166,8 +167,8 @@ impl Regions {
     }
 
     fn grow(&mut self) {
-        let old_bytes = size_of_val(self.room) as u64;
-        let bytes = (4 * old_bytes).max(sys::PAGE);
+        // The old room stays mapped. All old rooms together take a third of the new one.
+        let bytes = sys::page_up(4 * size_of_val(self.room) as u64).max(sys::PAGE);
         // SAFETY: the memory is new, and zeros are valid regions.
         let room = unsafe {
             core::slice::from_raw_parts_mut(
@@ -176,10 +177,7 @@ impl Regions {
             )
         };
         room[..self.count].copy_from_slice(self.all());
-        let old = core::mem::replace(&mut self.room, room);
-        if old_bytes != 0 {
-            sys::insist("munmap", nr::MUNMAP, [old.as_ptr() as u64, old_bytes]);
-        }
+        self.room = room;
     }
 
     /// Records a new mapping, and gives it zero masks.
@@ -265,7 +263,7 @@ impl Regions {
             return;
         }
         let masks = layout::mask_of(pages.start)..layout::mask_of(pages.end);
-        if self.within(&pages).any(|region| region.kind.is_entangled) || !shadows::is_zero(masks) {
+        if self.within(&pages).any(|region| region.kind.is_entangled) || !ShadowBytes::new(masks).is_zero() {
             stop!(
                 "the program moves or grows shared memory that is in use at {:#x}, or maps other memory against it, which its masks cannot follow",
                 pages.start

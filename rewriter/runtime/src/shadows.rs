@@ -13,11 +13,10 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tacit_abi::masks::SHIFT;
 
-use crate::raw::{peek, poke};
+use crate::layout;
+use crate::ranges::ShadowBytes;
 use crate::regions::{Kind, Regions};
-use crate::sys::{self, MAP_PRIVATE, MAP_SHARED, MREMAP_TO_FIXED, PAGE, PROT_READ, READ_WRITE};
-use crate::sys::{failed, nr, page_down, page_up};
-use crate::{layout, limits};
+use crate::sys::{MAP_PRIVATE, MAP_SHARED, PAGE, PROT_READ, READ_WRITE, page_down, page_up};
 
 static HAS_CLOSED_ANY: AtomicBool = AtomicBool::new(false);
 
@@ -40,8 +39,8 @@ fn shadows(pages: &Range<u64>) -> impl Iterator<Item = Shadow<'_>> {
 
 impl Shadow<'_> {
     /// The pages that are this shadow's alone.
-    fn inner(&self) -> Range<u64> {
-        self.span(|_| false)
+    fn inner(&self) -> ShadowBytes {
+        ShadowBytes::new(self.span(|_| false))
     }
 
     /// Those, and each edge for which `is_taken` says so.
@@ -85,17 +84,10 @@ pub fn has_closed_any() -> bool {
     HAS_CLOSED_ANY.load(Relaxed)
 }
 
-fn protect(pages: Range<u64>, is_writable: bool) {
-    let arguments = [pages.start, pages.end - pages.start, if is_writable { READ_WRITE } else { PROT_READ }];
-    if !pages.is_empty() && failed(sys::call(nr::MPROTECT, arguments)) {
-        limits::stop_at_shortage();
-    }
-}
-
 /// Gives the page of the shadow byte at `at` the permission that it should have, and says if that is to write.
 pub fn settle(regions: &Regions, at: u64) -> bool {
     let is_writable = is_open(regions, at);
-    protect(page_down(at)..page_down(at) + PAGE, is_writable);
+    ShadowBytes::page_of(at).protect(is_writable);
     is_writable
 }
 
@@ -104,7 +96,8 @@ pub fn follow(regions: &Regions, pages: &Range<u64>, kind: Kind, were_writable: 
     let is_writable = kind.changes_masks();
     for shadow in shadows(pages) {
         if is_writable != were_writable {
-            protect(shadow.span(|edge| is_open(regions, edge.bytes.start) == is_writable), is_writable);
+            let agreeing = shadow.span(|edge| is_open(regions, edge.bytes.start) == is_writable);
+            ShadowBytes::new(agreeing).protect(is_writable);
         }
         for at in shadow.edges().map(|edge| edge.bytes.start) {
             // The first stack keeps out of the half page below its strings.
@@ -129,7 +122,7 @@ pub fn reopen(regions: &Regions, pages: &Range<u64>) {
 pub fn wipe(regions: &Regions, pages: &Range<u64>) {
     for shadow in shadows(pages) {
         let free = shadow.span(|edge| regions.kind_at(edge.neighbour).is_none());
-        layout::map_shadow(&free, PROT_READ, MAP_PRIVATE);
+        ShadowBytes::new(free).map_zeros(PROT_READ, MAP_PRIVATE);
         // Beside shared masks lie those of the same memory, which another process may still have mapped.
         let is_own = |edge: &Edge| regions.kind_at(edge.neighbour).is_some_and(|kind| !kind.shares_masks());
         shadow.edges().filter(is_own).for_each(|edge| clear(regions, edge.bytes));
@@ -138,16 +131,14 @@ pub fn wipe(regions: &Regions, pages: &Range<u64>) {
 
 /// Gives `pages`, which have no neighbours, masks that a fork will share.
 pub fn share(pages: &Range<u64>) {
-    shadows(pages).for_each(|shadow| layout::map_shadow(&shadow.span(|_| true), READ_WRITE, MAP_SHARED));
+    shadows(pages)
+        .for_each(|shadow| ShadowBytes::new(shadow.span(|_| true)).map_zeros(READ_WRITE, MAP_SHARED));
 }
 
 /// Does to the masks what `advice` has done to `pages`, which now hold zeros.
 pub fn discard(regions: &Regions, pages: &Range<u64>, advice: u64) {
     for shadow in shadows(pages) {
-        let inner = shadow.inner();
-        if failed(sys::call(nr::MADVISE, [inner.start, inner.end - inner.start, advice])) {
-            limits::stop_at_shortage();
-        }
+        shadow.inner().advise(advice);
         shadow.edges().for_each(|edge| clear(regions, edge.bytes));
     }
 }
@@ -157,40 +148,29 @@ pub fn discard(regions: &Regions, pages: &Range<u64>, advice: u64) {
 pub fn transfer(regions: &Regions, old: &Range<u64>, new: &Range<u64>, kind: Kind) {
     for (from, to) in shadows(old).zip(shadows(new)) {
         let (source, destination) = (from.inner(), to.inner());
-        let (len, new_len) = (source.end - source.start, destination.end - destination.start);
         // The move takes in what is added, so that the masks stay one mapping, and can be moved again.
-        let arguments = [source.start, len, new_len, MREMAP_TO_FIXED, destination.start];
-        if len != 0 && failed(sys::call(nr::MREMAP, arguments)) {
+        if !destination.take_from(&source) {
             // The masks lie in several mappings, and the failed call may have removed the destination.
-            layout::map_shadow(&destination, READ_WRITE, MAP_PRIVATE);
-            for offset in (0..len).step_by(8) {
-                if let word @ 1.. = word_at(source.start + offset) {
-                    // SAFETY: these are pages of masks, which are never borrowed.
-                    unsafe { poke(destination.start + offset, word) };
+            destination.map_zeros(READ_WRITE, MAP_PRIVATE);
+            for offset in (0..source.len()).step_by(8) {
+                if let word @ 1.. = source.get::<u64>(offset) {
+                    destination.set(offset, &word.to_le_bytes());
                 }
             }
-            protect(destination, kind.changes_masks());
+            destination.protect(kind.changes_masks());
         }
-        for Edge { bytes, .. } in from.edges().filter(|edge| !is_zero(edge.bytes.clone())) {
-            // SAFETY: an edge is this long, and masks are never borrowed.
-            let half: [u8; SHIFT as usize] = unsafe { peek(bytes.start) };
-            write(regions, to.bytes.start + (bytes.start - from.bytes.start), &half);
+        for Edge { bytes, .. } in from.edges() {
+            let edge = ShadowBytes::new(bytes.clone());
+            if !edge.is_zero() {
+                let half: [u8; SHIFT as usize] = edge.get(0);
+                write(regions, to.bytes.start + (bytes.start - from.bytes.start), &half);
+            }
         }
     }
 }
 
-fn word_at(shadow: u64) -> u64 {
-    // SAFETY: every shadow byte can be read, and none is ever borrowed.
-    unsafe { peek(shadow) }
-}
-
-/// For shadow bytes that start and end on a multiple of eight.
-pub fn is_zero(bytes: Range<u64>) -> bool {
-    bytes.step_by(8).all(|at| word_at(at) == 0)
-}
-
 fn clear(regions: &Regions, edge: Range<u64>) {
-    if !is_zero(edge.clone()) {
+    if !ShadowBytes::new(edge.clone()).is_zero() {
         write(regions, edge.start, &[0; SHIFT as usize]);
     }
 }
@@ -198,24 +178,10 @@ fn clear(regions: &Regions, edge: Range<u64>) {
 /// Writes shadow bytes, whether their pages are writable or not.
 pub fn write(regions: &Regions, at: u64, bytes: &[u8]) {
     let (first, rest) = bytes.split_at(bytes.len().min((PAGE - at % PAGE) as usize));
-    let put = |to: u64| {
-        // SAFETY: the page is writable, and holds masks, which are never borrowed.
-        unsafe { core::ptr::copy_nonoverlapping(first.as_ptr(), to as *mut u8, first.len()) }
-    };
     if settle(regions, at) {
-        put(at);
+        ShadowBytes::page_of(at).set(at % PAGE, first);
     } else {
-        // Another thread's store must not find the page writable, so a changed copy takes its place.
-        let copy =
-            sys::map_zeros(0, PAGE, READ_WRITE, MAP_PRIVATE).unwrap_or_else(|| limits::stop_at_shortage());
-        // SAFETY: the copy is new, and the original holds masks.
-        unsafe { core::ptr::copy_nonoverlapping(page_down(at) as *const u8, copy as *mut u8, PAGE as usize) };
-        put(copy + at % PAGE);
-        layout::advise(copy, PAGE);
-        protect(copy..copy + PAGE, false);
-        if failed(sys::call(nr::MREMAP, [copy, PAGE, PAGE, MREMAP_TO_FIXED, page_down(at)])) {
-            limits::stop_at_shortage();
-        }
+        ShadowBytes::page_of(at).set_in_closed_page(at % PAGE, first);
     }
     if !rest.is_empty() {
         write(regions, at + first.len() as u64, rest);

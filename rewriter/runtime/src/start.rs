@@ -8,12 +8,13 @@ use tacit_abi::{ProgramHeader, tls};
 use crate::elf::{PT_LOAD, RewrittenFile, Segment};
 use crate::initial_stack::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_HWCAP2, AT_PHDR, AT_PHNUM, InitialStack};
 use crate::modules::Module;
+use crate::ranges::{ProgramPages, ShadowBytes};
 use crate::raw::{peek, poke, string_at};
 use crate::regions::{self, Kind, Regions};
 use crate::stop::stop;
-use crate::sys::{self, nr, symbol};
+use crate::sys::{self, symbol};
 use crate::thread::{Process, Thread};
-use crate::{cpu, folder, layout, limits, modules, signals, syscalls, thread};
+use crate::{cpu, folder, kernel, layout, limits, modules, signals, syscalls, thread};
 
 global_asm!(
     ".globl tacit_start",
@@ -49,7 +50,8 @@ extern "C" fn start(stack: InitialStack) -> Handover {
     let first_header = symbol!("tacit_first_header");
     PROCESS.limits.inherit();
     layout::reserve(first_header, header.keeps_secrecy != 0);
-    thread::prepare_first(first_header, Thread::in_new_area(&PROCESS));
+    // SAFETY: assembly defines this header, and no Rust variable.
+    unsafe { thread::prepare_first(first_header, Thread::in_new_area(&PROCESS)) };
     // SAFETY: the features were checked, and nothing uses `fs` yet.
     unsafe { asm!("wrfsbase {}", in(reg) first_header, options(nostack)) };
 
@@ -75,7 +77,7 @@ extern "C" fn start(stack: InitialStack) -> Handover {
         limits::stop_if_masks_are_to_blame();
         stop!("the loader in the hardened folder is damaged; run `tacit verify` on the folder");
     };
-    sys::insist("close", nr::CLOSE, [fd]);
+    kernel::close(fd);
     folder::LOADER.store(base, Relaxed);
     stack.set(AT_BASE, base);
     add_search_path(&program, &header);
@@ -88,9 +90,11 @@ fn activate(program: &Module, header: &ProgramHeader, regions: &mut Regions) {
     let masks = [program.base + program.header.text_masks, layout::mask_of(program.base + text.start)];
     let ([from, to], len) = (masks.map(sys::page_down), text.len + sys::PAGE);
     // The hole that the masks leave is filled, as the loader takes the program to have none.
-    if sys::failed(sys::call(nr::MREMAP, [from, len, len, sys::MREMAP_TO_FIXED, to]))
-        || sys::map_zeros(from, len, sys::PROT_READ, sys::MAP_PRIVATE | sys::MAP_FIXED).is_none()
-    {
+    let is_moved = ProgramPages::new(&(from..from + len)).is_some_and(|loaded| {
+        ShadowBytes::new(to..to + len).take_from_program(&loaded)
+            && loaded.map_zeros(sys::PROT_READ).is_some()
+    });
+    if !is_moved {
         stop!("cannot map the masks of the program's code; allow mremap");
     }
     for offset in (0..header.segments.len).step_by(size_of::<Segment>()) {

@@ -2,7 +2,7 @@
 
 use core::fmt::{self, Write};
 
-use crate::sys::{self, nr};
+use crate::{kernel, sys};
 
 macro_rules! stop {
     ($($message:tt)*) => { $crate::stop::with_message(format_args!($($message)*)) };
@@ -34,10 +34,10 @@ impl Write for Line {
 
 #[cold]
 pub fn with_message(message: fmt::Arguments) -> ! {
-    sys::call(nr::SIGPROCMASK, [sys::SIG_SETMASK, sys::address_of(&!0u64), 0, 8]);
+    kernel::try_signal_mask(!0);
     let mut line = Line { bytes: [0; 512], len: 0 };
     let _ = write!(line, "tacit: {message}");
     line.bytes[line.len] = b'\n';
-    sys::call(nr::WRITE, [2, line.bytes.as_ptr() as u64, line.len as u64 + 1]);
-    sys::die_of(sys::SIGABRT)
+    kernel::write(2, &line.bytes[..=line.len]);
+    kernel::die_of(sys::SIGABRT)
 }

@@ -52,11 +52,13 @@ pub fn page_up(address: u64) -> u64 {
     page_down(address.wrapping_add(PAGE - 1))
 }
 
-pub fn call<const N: usize>(number: u64, given: [u64; N]) -> u64 {
+/// # Safety
+/// The call writes, unmaps, moves or protects no memory that the runtime relies on, but what is lent to it. Any
+/// code or stack that it names to the kernel is fit for that use.
+pub unsafe fn call<const N: usize>(number: u64, given: [u64; N]) -> u64 {
     let argument = |index: usize| given.get(index).copied().unwrap_or(0);
     let result;
-    // SAFETY: callers pass the program's own requests, or buffers of the stated size. The memory
-    // that calls map and unmap is never borrowed by the runtime.
+    // SAFETY: as the caller promises.
     unsafe {
         asm!("syscall", inlateout("rax") number => result, in("rdi") argument(0), in("rsi") argument(1),
              in("rdx") argument(2), in("r10") argument(3), in("r8") argument(4), in("r9") argument(5),
@@ -65,9 +67,8 @@ pub fn call<const N: usize>(number: u64, given: [u64; N]) -> u64 {
     result
 }
 
-/// Makes a call of the runtime's own, without which it cannot go on. `name` is the call's.
-pub fn insist<const N: usize>(name: &str, number: u64, given: [u64; N]) -> u64 {
-    let result = call(number, given);
+/// Passes on the result of a call of the runtime's own, without which it cannot go on. `name` is the call's.
+pub fn insist(name: &str, result: u64) -> u64 {
     if failed(result) {
         crate::stop::stop!(
             "masking needs {name}, which failed with error {}; allow that system call",
@@ -86,31 +87,23 @@ pub fn address_of_mut<T>(value: &mut T) -> u64 {
 }
 
 /// Maps zero pages that cost nothing until written. `flags` says shared or private, and where.
-pub fn map_zeros(address: u64, len: u64, protection: u64, flags: u64) -> Option<u64> {
-    checked(call(nr::MMAP, [address, len, protection, flags | MAP_ANONYMOUS | MAP_NORESERVE, !0, 0]))
+///
+/// # Safety
+/// With `MAP_FIXED`, the runtime has no further use for what is there.
+pub unsafe fn map_zeros(address: u64, len: u64, protection: u64, flags: u64) -> Option<u64> {
+    // SAFETY: as the caller promises.
+    checked(unsafe {
+        call(nr::MMAP, [address, len, protection, flags | MAP_ANONYMOUS | MAP_NORESERVE, !0, 0])
+    })
 }
 
-pub fn read_at<T: Default + crate::raw::Plain>(fd: u64, offset: u64) -> Option<T> {
-    let mut value = T::default();
-    let len = size_of::<T>() as u64;
-    (call(nr::PREAD, [fd, address_of_mut(&mut value), len, offset]) == len).then_some(value)
-}
-
-/// Changes the real signal mask, and returns the one before.
-pub fn change_signal_mask(how: u64, mask: u64) -> u64 {
-    let mut previous = 0;
-    insist("rt_sigprocmask", nr::SIGPROCMASK, [how, address_of(&mask), address_of_mut(&mut previous), 8]);
-    previous
-}
-
-/// Takes the default, fatal action of `signal`.
-pub fn die_of(signal: u64) -> ! {
-    call(nr::SIGACTION, [signal, address_of(&[0u64; 4]), 0, 8]);
-    call(nr::TGKILL, [call(nr::GETPID, []), call(nr::GETTID, []), signal]);
-    call(nr::SIGPROCMASK, [SIG_SETMASK, address_of(&!(1u64 << (signal - 1))), 0, 8]);
-    loop {
-        call(nr::EXIT_GROUP, [128 + signal]);
-    }
+/// Unmaps pages that `kernel::map_new` gave the runtime.
+///
+/// # Safety
+/// It has no further use for them.
+pub unsafe fn unmap(start: u64, len: u64) {
+    // SAFETY: as the caller promises.
+    insist("munmap", unsafe { call(nr::MUNMAP, [start, len]) });
 }
 
 /// The address of a symbol that assembly or the linker script defines.

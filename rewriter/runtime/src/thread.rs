@@ -168,41 +168,50 @@ pub fn program_stack() -> u64 {
 }
 
 /// Makes the header at `pointer` ready to become the `fs` base of the first thread.
-pub fn prepare_first(pointer: u64, thread: &Thread) {
+///
+/// # Safety
+/// The header is never borrowed.
+pub unsafe fn prepare_first(pointer: u64, thread: &Thread) {
     let at = |offset: u32| pointer + u64::from(offset);
-    // SAFETY: the header is never borrowed.
+    // SAFETY: as the caller promises.
     unsafe {
         poke(at(tls::SOLO), !0u64);
         poke(at(tls::WIDENS), true);
         poke(at(tls::MASK_OFFSET), layout::mask_of(0));
         poke(at(tls::GATE), symbol!("tacit_gate"));
+        personalise(pointer, thread);
     }
-    personalise(pointer, thread);
 }
 
 /// Makes the header at `pointer` ready to become the `fs` base of `thread`, which is this thread or one
 /// that it starts.
 pub fn prepare(pointer: u64, thread: &Thread, program_stack: u64) {
-    // SAFETY: the header is never borrowed.
+    if !layout::covers(pointer, tls::END.into()) {
+        stop!("the program puts a thread's header at {pointer:#x}, where it has no memory");
+    }
+    // SAFETY: the header is the program's memory.
     unsafe {
         poke(pointer + u64::from(tls::START), get::<[u8; (tls::END - tls::START) as usize]>(tls::START));
         poke(pointer + u64::from(tls::PROGRAM_STACK), program_stack);
+        personalise(pointer, thread);
     }
-    personalise(pointer, thread);
 }
 
-fn personalise(pointer: u64, thread: &Thread) {
+/// # Safety
+/// The header at `pointer` is never borrowed.
+unsafe fn personalise(pointer: u64, thread: &Thread) {
     let at = |offset: u32| pointer + u64::from(offset);
-    // SAFETY: the header is never borrowed.
+    // SAFETY: as the caller promises.
     unsafe {
         poke(at(tls::THREAD_POINTER), pointer);
         poke(at(tls::RUNTIME_STACK), address_of(thread));
+        seed(at(tls::HOME));
     }
-    seed(at(tls::HOME));
 }
 
 pub fn reseed() {
-    seed(field(tls::HOME));
+    // SAFETY: the header is never borrowed.
+    unsafe { seed(field(tls::HOME)) };
 }
 
 /// Moves the generator far from where it was, without a system call.
@@ -211,12 +220,17 @@ pub fn reseed_home() {
     set(tls::XORSHIFT, [fresh_mask(), fresh_mask()]);
 }
 
-fn seed(home: u64) {
+/// The kernel writes the generator's state in place, so that no copy of it is left behind.
+///
+/// # Safety
+/// `home` lies in a header that is never borrowed.
+unsafe fn seed(home: u64) {
     // To Linux it makes no difference. The core model keeps such draws apart from the program's.
     const GRND_RANDOM: u64 = 2;
     let len = u64::from(tls::SOLO - tls::HOME);
     loop {
-        match sys::call(nr::GETRANDOM, [home, len, GRND_RANDOM]) {
+        // SAFETY: as the caller promises.
+        match unsafe { sys::call(nr::GETRANDOM, [home, len, GRND_RANDOM]) } {
             sys::EINTR => {}
             got if got == len => return,
             _ => stop!("cannot seed the masks, as getrandom failed; allow that system call"),

@@ -73,11 +73,7 @@ fn each_reserved() -> impl Iterator<Item = u64> {
 
 pub fn catch_reserved() {
     for signal in each_reserved() {
-        sys::insist(
-            "rt_sigaction",
-            nr::SIGACTION,
-            [signal, address_of(&wrap(signal, current(signal))), 0, 8],
-        );
+        sys::insist("rt_sigaction", install(signal, current(signal)));
     }
 }
 
@@ -95,12 +91,17 @@ pub fn with_true_ignoring(exec: impl FnOnce() -> u64) -> u64 {
 /// Has the kernel ignore a signal, or take its default action, whatever the runtime needs.
 pub fn set_real(signal: u64, handler: u64) {
     let action = Action { handler, ..Action::default() };
-    sys::insist("rt_sigaction", nr::SIGACTION, [signal, address_of(&action), 0, 8]);
+    assert!(!action.is_handler());
+    // SAFETY: the kernel reads the action, which names no code.
+    sys::insist("rt_sigaction", unsafe { sys::call(nr::SIGACTION, [signal, address_of(&action), 0, 8]) });
 }
 
 fn current(signal: u64) -> Action {
     let mut action = Action::default();
-    sys::insist("rt_sigaction", nr::SIGACTION, [signal, 0, address_of_mut(&mut action), 8]);
+    // SAFETY: the kernel writes an action.
+    sys::insist("rt_sigaction", unsafe {
+        sys::call(nr::SIGACTION, [signal, 0, address_of_mut(&mut action), 8])
+    });
     if action.handler == on_signal as *const () as u64 { recorded(signal) } else { action }
 }
 
@@ -121,7 +122,8 @@ fn wrap(signal: u64, action: Action) -> Action {
 }
 
 fn install(signal: u64, action: Action) -> u64 {
-    sys::call(nr::SIGACTION, [signal, address_of(&wrap(signal, action)), 0, 8])
+    // SAFETY: the kernel reads the action, which names no handler but the runtime's.
+    unsafe { sys::call(nr::SIGACTION, [signal, address_of(&wrap(signal, action)), 0, 8]) }
 }
 
 /// The action for a signal that is being delivered now.

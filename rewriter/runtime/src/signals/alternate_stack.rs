@@ -50,7 +50,8 @@ impl Stack {
 }
 
 pub fn install_own() {
-    sys::insist("sigaltstack", nr::SIGALTSTACK, [address_of(&Stack::own()), 0]);
+    // SAFETY: that stack is kept for this use, for as long as the thread runs.
+    sys::insist("sigaltstack", unsafe { sys::call(nr::SIGALTSTACK, [address_of(&Stack::own()), 0]) });
 }
 
 /// Sets the program's stack, by the kernel's rules for a thread whose stack pointer is `pointer`.

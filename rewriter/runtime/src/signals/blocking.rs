@@ -6,6 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::context::Info;
 use super::{CANCELLED, FAULTS, RESERVED, actions, bit, interruptible_call, state};
+use crate::kernel;
 use crate::masks::{self, Fault};
 use crate::stop::stop;
 use crate::sys::{self, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, address_of, address_of_mut, nr};
@@ -92,7 +93,8 @@ pub fn believe(mask: u64) -> u64 {
 fn change_unless_held(how: u64, mask: u64) -> Option<u64> {
     let mut previous = 0;
     let arguments = [how, address_of(&mask), address_of_mut(&mut previous), 8, 0, 0];
-    match interruptible_call(nr::SIGPROCMASK, &arguments) {
+    // SAFETY: the kernel reads one local word and writes another.
+    match unsafe { interruptible_call(nr::SIGPROCMASK, &arguments) } {
         CANCELLED => None,
         0 => Some(previous),
         _ => stop!("masking needs rt_sigprocmask, which failed; allow that system call"),
@@ -111,7 +113,7 @@ fn with_reserved_blocked(call: impl FnOnce() -> u64) -> u64 {
     }
     state().parked.release(state().blocked_reserved.get());
     let result = call();
-    sys::change_signal_mask(SIG_UNBLOCK, RESERVED);
+    kernel::change_signal_mask(SIG_UNBLOCK, RESERVED);
     result
 }
 

@@ -1,6 +1,7 @@
 //! The structures that the kernel puts on the stack for a signal.
 
 use super::alternate_stack::Stack;
+use crate::kernel;
 use crate::raw::{peek, plain, poke};
 use crate::sys::{self, nr};
 
@@ -112,8 +113,8 @@ impl Info {
 
     /// Sends the signal to this thread again.
     pub fn requeue(&self) {
-        let (process, thread) = (sys::call(nr::GETPID, []), sys::call(nr::GETTID, []));
-        let arguments = [process, thread, self.signal(), sys::address_of(self)];
-        sys::insist("rt_tgsigqueueinfo", nr::TGSIGQUEUEINFO, arguments);
+        let arguments = [kernel::process_id(), kernel::thread_id(), self.signal(), sys::address_of(self)];
+        // SAFETY: the kernel reads a `siginfo_t`, which this is.
+        sys::insist("rt_tgsigqueueinfo", unsafe { sys::call(nr::TGSIGQUEUEINFO, arguments) });
     }
 }

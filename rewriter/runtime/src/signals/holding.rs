@@ -11,10 +11,11 @@ use tacit_abi::{request, tls};
 use super::context::{Context, FLAGS, Info, RAX, RCX, RIP, RSP, TRAP_FLAG};
 use super::resumption::Watch;
 use super::{FAULTS, RESERVED, actions, bit, delivery, state};
+use crate::kernel;
 use crate::modules::{self, Described};
 use crate::raw::{peek, poke};
 use crate::stop::stop;
-use crate::sys::{self, address_of_mut, nr, symbol};
+use crate::sys::{self, symbol};
 use crate::thread;
 
 /// The result of a system call that must be made again, once any held signal has been handled. The kernel
@@ -59,8 +60,11 @@ unsafe extern "C" {
 }
 
 /// Makes a system call, unless a signal comes first or restarts it. Then the result is `CANCELLED`.
-pub fn interruptible_call(number: u64, arguments: &[u64; 6]) -> u64 {
-    // SAFETY: the call is the program's own, with some buffers replaced by decoded copies.
+///
+/// # Safety
+/// As for `sys::call`.
+pub unsafe fn interruptible_call(number: u64, arguments: &[u64; 6]) -> u64 {
+    // SAFETY: as the caller promises.
     unsafe { tacit_interruptible_call(number, arguments) }
 }
 
@@ -102,8 +106,7 @@ pub fn on_arrival(info: &Info, context: &mut Context) {
 
 /// Repeats a system call that was interrupted by a signal which the original would not have received.
 fn undo_interruption(context: &mut Context) {
-    let mut pending = 0u64;
-    sys::insist("rt_sigpending", nr::SIGPENDING, [address_of_mut(&mut pending), 8]);
+    let pending = kernel::pending_signals();
     if context.registers[RAX] != sys::EINTR || is_holding() || pending & !context.mask != 0 {
         return;
     }

@@ -92,13 +92,14 @@ pub fn move_out(pc: u64, context: &mut Context) -> bool {
 pub fn move_in(pc: u64, context: &mut Context) {
     for (slot, at) in slots(pc, context) {
         let (home, len) = (home_of(slot, at, context), u64::from(slot.bytes));
-        match slot.kind {
-            Resident::IN_PLACE => masks::unmask(at, len),
-            Resident::SALTED => {
-                thread::set(tls::salted_slot(slot.number.into()), thread::fresh_mask());
-                masks::decode_to(home, at, len);
-            }
-            _ => masks::decode_to(home, at, len),
+        if slot.kind == Resident::IN_PLACE {
+            masks::unmask(at, len);
+            continue;
         }
+        if slot.kind == Resident::SALTED {
+            thread::set(tls::salted_slot(slot.number.into()), thread::fresh_mask());
+        }
+        // SAFETY: the home has eight bytes, in the thread's header or among the saved vectors.
+        unsafe { masks::decode_to(home, at, len) };
     }
 }

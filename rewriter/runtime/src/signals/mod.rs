@@ -24,6 +24,7 @@ pub use faults::note_denied_execution;
 pub use holding::{CANCELLED, interruptible_call, is_holding};
 pub use resumption::sigreturn;
 
+use crate::kernel;
 use crate::sys::{self, SIGBUS, SIGSEGV, SIGTRAP};
 use crate::thread::{self, Thread};
 use context::{Context, Info};
@@ -78,8 +79,8 @@ pub fn init() {
     alternate_stack::install_own();
     actions::catch_reserved();
     // One that is pending arrives at once, and must find that it is blocked.
-    state().blocked_reserved.set(sys::change_signal_mask(sys::SIG_BLOCK, 0) & RESERVED);
-    sys::change_signal_mask(sys::SIG_UNBLOCK, RESERVED);
+    state().blocked_reserved.set(kernel::change_signal_mask(sys::SIG_BLOCK, 0) & RESERVED);
+    kernel::change_signal_mask(sys::SIG_UNBLOCK, RESERVED);
 }
 
 /// Gives a new thread, or a child of `vfork`, what it inherits from this one.
@@ -95,7 +96,7 @@ pub fn bequeath(child: &Thread, is_thread: bool) {
 /// Runs in that child, whose signals are all blocked until it gets `mask`.
 pub fn start_child(mask: u64) {
     alternate_stack::install_own();
-    sys::change_signal_mask(sys::SIG_SETMASK, mask);
+    kernel::change_signal_mask(sys::SIG_SETMASK, mask);
 }
 
 /// Runs in the child of a fork, which has one thread and no pending signals.

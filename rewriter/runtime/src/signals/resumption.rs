@@ -18,7 +18,7 @@ use crate::probe::through_kernel;
 use crate::raw::peek;
 use crate::stop::stop;
 use crate::sys::{self, address_of};
-use crate::{layout, thread};
+use crate::{kernel, layout, thread};
 
 /// The word that a store was writing when it faulted. The rest of its template relies on what it found.
 #[repr(C)]
@@ -205,7 +205,7 @@ fn read_context() -> Result<Context, Fault> {
 
 /// Returns only if another signal must be delivered first.
 pub fn sigreturn() -> u64 {
-    let Ok(mut context) = read_context() else { sys::die_of(sys::SIGSEGV) };
+    let Ok(mut context) = read_context() else { kernel::die_of(sys::SIGSEGV) };
     if blocking::block_all().is_none() {
         return CANCELLED;
     }

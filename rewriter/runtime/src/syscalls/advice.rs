@@ -2,9 +2,11 @@
 
 use super::Arguments;
 use super::mappings::{done_before_failure, pages};
+use crate::kernel::{self, Hint};
+use crate::ranges::ProgramPages;
 use crate::regions::{self, Kind, Region, Regions};
-use crate::sys::{self, PAGE, failed, nr};
-use crate::{layout, shadows};
+use crate::shadows;
+use crate::sys::{self, failed, nr};
 
 const DONTNEED: u64 = 4;
 const FREE: u64 = 8;
@@ -25,31 +27,28 @@ pub fn madvise(arguments: Arguments) -> u64 {
     match advice {
         // Access patterns, merging, huge pages, core files, reclaiming and populating.
         0..=3 | 12..=17 | COLD..=23 | 25 | SOFT_OFFLINE | NON_TRANSIENT => {
-            return sys::call(nr::MADVISE, arguments);
+            // SAFETY: none of these changes a byte.
+            return unsafe { sys::call(nr::MADVISE, arguments) };
         }
         DONTNEED | FREE | REMOVE | DONTFORK | DOFORK | WIPEONFORK | KEEPONFORK | DONTNEED_LOCKED => {}
         // As on a kernel that is too old for it. That includes guard pages, which would keep their masks.
         _ => return sys::EINVAL,
     }
-    let Some(pages) = pages(start, len) else { return sys::call(nr::MADVISE, [start, len, COLD]) };
-    if !layout::covers(start, pages.end - start) {
-        return if len == 0 { 0 } else { sys::ENOMEM };
-    }
+    let Some(pages) = pages(start, len) else { return kernel::hint(start, len, Hint::Cold) };
+    let Some(own) = ProgramPages::new(&pages) else { return if len == 0 { 0 } else { sys::ENOMEM } };
     regions::with(|regions| {
         if advice == FREE {
             // The kernel would drop a page and its masks at different times. It need not drop them at all.
             let is_refused =
                 regions.within(&pages).any(|region| !region.kind.has_masks || region.kind.is_shared);
-            return if is_refused { sys::EINVAL } else { sys::call(nr::MADVISE, [start, len, COLD]) };
+            return if is_refused { sys::EINVAL } else { kernel::hint(start, len, Hint::Cold) };
         }
         // With a hole in the range, the rest of it is still advised.
         let is_applied = |result: u64| !failed(result) || result == sys::ENOMEM;
-        let result = sys::call(nr::MADVISE, arguments);
+        let result = own.advise(advice);
         let done = match is_applied(result) {
             true => pages,
-            false => {
-                done_before_failure(&pages, |page| is_applied(sys::call(nr::MADVISE, [page, PAGE, advice])))
-            }
+            false => done_before_failure(&own, |page| is_applied(page.advise(advice))),
         };
         regions.change_within(&done, |regions, region| follow(regions, region, advice));
         result

@@ -9,7 +9,7 @@ use crate::raw::{peek, plain, poke};
 use crate::stop::stop;
 use crate::sys::{self, PAGE, nr, page_up};
 use crate::thread::Thread;
-use crate::{layout, limits, lock, masks, probe};
+use crate::{kernel, layout, limits, lock, masks, probe};
 
 /// An address at which the kernel finds nothing.
 pub const NOWHERE: u64 = 1;
@@ -62,8 +62,14 @@ pub fn outside_masks(address: u64) -> u64 {
 }
 
 /// Changes the protection of the pages of a copy that hold these bytes.
-fn restrict(start: u64, len: u64, protection: u64) {
-    if sys::failed(sys::call(nr::MPROTECT, [sys::page_down(start), start % PAGE + len, protection])) {
+///
+/// # Safety
+/// Nothing else lies on them.
+unsafe fn restrict(start: u64, len: u64, protection: u64) {
+    // SAFETY: as the caller promises.
+    if sys::failed(unsafe {
+        sys::call(nr::MPROTECT, [sys::page_down(start), start % PAGE + len, protection])
+    }) {
         limits::stop_at_shortage();
     }
 }
@@ -91,7 +97,8 @@ impl Buffers {
         while self.last_chunk != 0 {
             // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
             let chunk: Chunk = unsafe { peek(self.last_chunk) };
-            sys::insist("munmap", nr::MUNMAP, [self.last_chunk, chunk.len]);
+            // SAFETY: the call that used these copies has returned.
+            unsafe { sys::unmap(self.last_chunk, chunk.len) };
             self.last_chunk = chunk.previous;
         }
         self.used_end = self.space.start;
@@ -103,7 +110,7 @@ impl Buffers {
     fn map(&mut self, len: u64) -> u64 {
         let len = PAGE + page_up(len);
         // Without the lock, it might land where the masks of a moving mapping have just been.
-        let chunk = lock::holding(|| sys::map_zeros(0, len, sys::READ_WRITE, sys::MAP_PRIVATE))
+        let chunk = lock::holding(|| kernel::map_new(0, len, sys::READ_WRITE, sys::MAP_PRIVATE))
             .unwrap_or_else(|| limits::stop_at_shortage());
         // SAFETY: chunks and records lie in the thread's buffers, and are only ever copied.
         unsafe { poke(chunk, Chunk { previous: self.last_chunk, len }) };
@@ -142,9 +149,11 @@ impl Buffers {
         } else {
             self.map(start % PAGE + readable + PAGE) + start % PAGE
         };
-        masks::decode_to(address, start, readable);
+        // SAFETY: that room has just been set aside.
+        unsafe { masks::decode_to(address, start, readable) };
         if readable < len {
-            restrict(address + readable, 1, sys::PROT_NONE);
+            // SAFETY: a copy that ends early has pages of its own.
+            unsafe { restrict(address + readable, 1, sys::PROT_NONE) };
         }
         Copied { address, len: readable }
     }
@@ -205,7 +214,8 @@ impl Buffers {
         let copy = self.copy_to(start, len, writable < len);
         edit(self, copy);
         if writable < copy.len {
-            restrict(copy.address + writable, copy.len - writable, sys::PROT_READ);
+            // SAFETY: it was given pages of its own.
+            unsafe { restrict(copy.address + writable, copy.len - writable, sys::PROT_READ) };
         }
         let before = self.allocate(start, writable);
         // SAFETY: both are the runtime's own, and apart.
@@ -236,7 +246,8 @@ impl Buffers {
 
     pub fn write_back(&self) {
         for Update { original, copy, before, .. } in self.updates() {
-            masks::apply_changes(original, before, copy.address, copy.len);
+            // SAFETY: both copies have that length, and the call has returned.
+            unsafe { masks::apply_changes(original, before, copy.address, copy.len) };
         }
     }
 }

@@ -18,7 +18,8 @@ pub fn init(vdso: u64, is_hidden: bool) {
     if vdso != 0 && is_hidden {
         CLOCK_GETTIME.store(find(vdso, b"__vdso_clock_gettime").unwrap_or(0), Relaxed);
     } else if vdso != 0 {
-        sys::insist("mprotect", nr::MPROTECT, [vdso, vdso_len(vdso), sys::PROT_READ]);
+        // SAFETY: the runtime has not looked for its function there, and will not.
+        sys::insist("mprotect", unsafe { sys::call(nr::MPROTECT, [vdso, vdso_len(vdso), sys::PROT_READ]) });
     }
 }
 

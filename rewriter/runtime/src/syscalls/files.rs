@@ -7,10 +7,10 @@ use tacit_platform::calls::Effect;
 
 use super::transfer::Transfer;
 use super::{Arguments, Outcome};
-use crate::raw::{peek, poke, string_at};
+use crate::raw::string_at;
 use crate::stop::stop;
-use crate::sys::{self, address_of, address_of_mut, nr};
-use crate::{folder, masks, modules};
+use crate::sys::{self, nr};
+use crate::{folder, kernel, masks, modules};
 
 const O_DIRECT: u64 = 0o4_0000;
 
@@ -57,10 +57,9 @@ pub fn open(number: u64, effects: &[Effect], arguments: Arguments, is_loader: bo
     let fd = transfer.make();
     if !sys::failed(fd) && is_in_proc(fd) {
         // One that is open only for writing cannot be told from a masked one.
-        stop_if_masked(|to, from| {
-            if sys::call(nr::PREAD, [fd, to, MAGIC.len() as u64, from]) == sys::EBADF {
-                // SAFETY: this is the runtime's copy of the call's argument, to which no reference exists.
-                unsafe { poke(to, MAGIC) };
+        stop_if_masked(|address, word| {
+            if kernel::read_into(word, fd, address) == sys::EBADF {
+                *word = MAGIC;
             }
         });
     }
@@ -69,9 +68,7 @@ pub fn open(number: u64, effects: &[Effect], arguments: Arguments, is_loader: bo
 
 fn is_in_proc(fd: u64) -> bool {
     const PROC: u64 = 0x9fa0;
-    let mut status = [0u64; 15];
-    sys::insist("fstatfs", nr::FSTATFS, [fd, address_of_mut(&mut status)]);
-    status[0] == PROC
+    kernel::file_system_of(fd) == PROC
 }
 
 /// Looks at any other call, for what its effects do not say.
@@ -84,25 +81,21 @@ pub fn inspect(number: u64, [first, second, third, ..]: Arguments) {
     match number {
         nr::FCNTL if second as u32 == F_SETFL => note_flags(third),
         nr::PTRACE if matches!(first, PEEK_TEXT | PEEK_DATA | POKE_TEXT | POKE_DATA) => {
-            stop_if_masked(|to, from| {
-                sys::call(nr::PTRACE, [PEEK_DATA, second, from, to]);
-            })
+            stop_if_masked(|address, word| kernel::peek_traced(second, address, word))
         }
-        nr::PROCESS_VM_READV | nr::PROCESS_VM_WRITEV => stop_if_masked(|to, from| {
-            let [local, remote] = [to, from].map(|start| [start, MAGIC.len() as u64]);
-            sys::call(nr::PROCESS_VM_READV, [first, address_of(&local), 1, address_of(&remote), 1, 0]);
-        }),
+        nr::PROCESS_VM_READV | nr::PROCESS_VM_WRITEV => {
+            stop_if_masked(|address, word| kernel::peek_process(first, address, word))
+        }
         _ => {}
     }
 }
 
 /// Stops the program if the process that `fetch` reads eight bytes from is this one, or a fork of it.
-fn stop_if_masked(fetch: impl FnOnce(u64, u64)) {
+fn stop_if_masked(fetch: impl FnOnce(u64, &mut [u8; 8])) {
     let (program, _) = modules::program();
     let mut found = [0u8; MAGIC.len()];
-    fetch(address_of_mut(&mut found), program.base + program.header.address);
-    // SAFETY: `found` is a local that is not borrowed mutably.
-    if unsafe { peek::<[u8; 8]>(address_of(&found)) } == MAGIC {
+    fetch(program.base + program.header.address, &mut found);
+    if found == MAGIC {
         stop!(
             "the program reaches its own memory through the kernel (/proc, ptrace or process_vm_readv), which knows no masks"
         );

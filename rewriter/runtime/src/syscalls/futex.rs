@@ -1,19 +1,19 @@
 //! Futexes. A word keeps its mask, and the value that the kernel compares it with is masked instead.
 
-use core::sync::atomic::{AtomicU32, Ordering};
+use core::sync::atomic::Ordering;
 
 use tacit_platform::calls::Effect;
 
 use super::transfer::Transfer;
 use super::{Arguments, Outcome};
 use crate::masks::{self, Fault};
+use crate::ranges::Piece;
 use crate::raw::{peek, poke};
 use crate::stop::stop;
 use crate::sys::{self, nr};
-use crate::{company, layout, probe, thread};
+use crate::{company, kernel, probe, thread};
 
 const WAIT: u32 = 0;
-const WAKE: u32 = 1;
 const CMP_REQUEUE: u32 = 4;
 const WAKE_OP: u32 = 5;
 const LOCK_PI: u32 = 6;
@@ -26,7 +26,7 @@ const LOCK_PI2: u32 = 13;
 const PRIVATE: u64 = 128;
 
 fn mask_of_word(address: u64) -> u64 {
-    if layout::covers(address, 4) { masks::applied(address, 4) } else { 0 }
+    masks::applied(address, 4)
 }
 
 /// For a word that the kernel itself changes.
@@ -101,15 +101,15 @@ fn wake_op([word, flags, count, second_count, second_word, encoded]: Arguments) 
         let results = [operand, old.wrapping_add(operand), old | operand, old & !operand, old ^ operand];
         results.get((change & !SHIFTS) as usize).map(|new| new ^ mask)
     };
-    // SAFETY: the word is aligned and writable.
-    let cell = unsafe { AtomicU32::from_ptr(second_word as *mut u32) };
+    let piece = Piece::new(second_word, 4).ok_or(Fault)?;
+    let cell = piece.as_futex().ok_or(Fault)?;
     let Ok(masked) = cell.fetch_update(Ordering::SeqCst, Ordering::SeqCst, changed) else {
         return Ok(sys::ENOSYS);
     };
     let old = (masked ^ mask) as i32;
     let verdicts = [old == bound, old != bound, old < bound, old <= bound, old > bound, old >= bound];
     let Some(&wakes_second) = verdicts.get(comparison as usize) else { return Ok(sys::ENOSYS) };
-    let wake = |word: u64, count: u64| sys::call(nr::FUTEX, [word, flags & PRIVATE | u64::from(WAKE), count]);
+    let wake = |word: u64, count: u64| kernel::wake(word, count, flags & PRIVATE != 0);
     let woken = wake(word, count);
     Ok(if wakes_second && !sys::failed(woken) { woken + wake(second_word, second_count) } else { woken })
 }

@@ -5,23 +5,21 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::regions::{self, Region};
-use crate::sys::{self, failed, nr};
-use crate::{limits, probe};
+use crate::sys::{self, failed};
+use crate::{kernel, limits, probe};
 
 const CURRENT: u64 = 1;
 const FUTURE: u64 = 2;
 const ON_FAULT: u64 = 4;
-const MLOCK_ONFAULT: u64 = 1;
 
 /// The flags of the last `mlockall`.
 static FLAGS: AtomicU64 = AtomicU64::new(0);
 
 fn lock(pages: &Range<u64>, flags: u64) -> u64 {
-    let len = pages.end - pages.start;
-    let result = sys::call(nr::MLOCK2, [pages.start, len, MLOCK_ONFAULT]);
+    let result = kernel::lock_pages(pages, true);
     if !failed(result) && flags & ON_FAULT == 0 {
         // Like `mlockall`, this ignores pages that cannot be brought in.
-        sys::call(nr::MLOCK, [pages.start, len]);
+        kernel::lock_pages(pages, false);
     }
     result
 }
@@ -49,7 +47,7 @@ pub fn mlockall(flags: u64) -> u64 {
         return sys::EINVAL;
     }
     // This locks nothing, and fails if the program may lock nothing.
-    let permission = sys::call(nr::MLOCK, [0, 0]);
+    let permission = kernel::lock_pages(&(0..0), false);
     if failed(permission) {
         return permission;
     }
@@ -62,7 +60,7 @@ pub fn mlockall(flags: u64) -> u64 {
                 probe::readable_len(pages.start, 1);
             }
             if failed(lock(&pages, flags)) {
-                sys::call(nr::MUNLOCKALL, []);
+                kernel::unlock_all_pages();
                 return sys::ENOMEM;
             }
         }
@@ -73,7 +71,7 @@ pub fn mlockall(flags: u64) -> u64 {
 
 pub fn munlockall() -> u64 {
     forget();
-    sys::call(nr::MUNLOCKALL, [])
+    kernel::unlock_all_pages()
 }
 
 /// A child inherits no locks.

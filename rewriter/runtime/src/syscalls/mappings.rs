@@ -6,11 +6,12 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::{Arguments, locking};
 use crate::elf::RewrittenFile;
 use crate::modules::Described;
+use crate::ranges::ProgramPages;
 use crate::regions::{self, Kind, Regions};
 use crate::stop::stop;
 use crate::sys::{self, MAP_ANONYMOUS, MAP_FIXED, MAP_SHARED, PAGE, PROT_EXEC, PROT_READ, PROT_WRITE};
 use crate::sys::{failed, nr, page_up};
-use crate::{company, folder, layout, limits, modules, signals};
+use crate::{company, folder, kernel, layout, limits, modules, signals};
 
 const MAP_DENYWRITE: u64 = 0x800;
 
@@ -52,16 +53,28 @@ fn deny_execution() -> u64 {
 
 /// After a call has failed on a range, finds how far it got, by repeating it on one page after another.
 /// The call must be one that can be repeated.
-pub fn done_before_failure(pages: &Range<u64>, mut succeeds_on: impl FnMut(u64) -> bool) -> Range<u64> {
-    pages.start..pages.clone().step_by(PAGE as usize).find(|&page| !succeeds_on(page)).unwrap_or(pages.end)
+pub fn done_before_failure(pages: &ProgramPages, succeeds_on: impl Fn(&ProgramPages) -> bool) -> Range<u64> {
+    let failing = pages.each().find(|page| !succeeds_on(page));
+    pages.range().start..failing.map_or(pages.range().end, |page| page.range().start)
 }
 
 fn is_zero_device(fd: u64) -> bool {
     const CHARACTER_DEVICE: u64 = 0o2_0000;
     const ZERO: u64 = 0x105;
-    let mut status = [0u64; 18];
-    let result = sys::call(nr::FSTAT, [fd, sys::address_of_mut(&mut status)]);
-    !failed(result) && status[3] & 0o17_0000 == CHARACTER_DEVICE && status[5] == ZERO
+    kernel::status_of(fd).is_some_and(|status| status[3] & 0o17_0000 == CHARACTER_DEVICE && status[5] == ZERO)
+}
+
+/// Makes the program's `mmap`, unless that would replace memory which is not the program's.
+fn map(arguments: Arguments) -> u64 {
+    let [start, len, _, flags, ..] = arguments;
+    if flags & MAP_FIXED != 0
+        && let Some(pages) = len.checked_next_multiple_of(page_size(flags)).and_then(|len| pages(start, len))
+        && !pages.is_empty()
+    {
+        require_masks(start, pages.end - start);
+    }
+    // SAFETY: it replaces only the program's pages, or the kernel refuses the range.
+    unsafe { sys::call(nr::MMAP, arguments) }
 }
 
 /// The size of the pages that these flags ask for.
@@ -84,7 +97,7 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
     let is_fixed = flags & (MAP_FIXED | sys::MAP_FIXED_NOREPLACE) != 0;
     let len = len.checked_next_multiple_of(page_size(flags)).unwrap_or(0);
     let Some(fixed) = pages(if is_fixed { hint } else { 0 }, len).filter(|_| len != 0) else {
-        return sys::call(nr::MMAP, arguments);
+        return map(arguments);
     };
     if flags & MAP_TYPE == MAP_DROPPABLE {
         // The kernel would drop a page and not its masks. Before Linux 6.11 it had no such type.
@@ -135,7 +148,7 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
             .then(|| company::room_in_zone(regions, len, page_size(flags)))
             .flatten();
         arguments[0] = room.unwrap_or(arguments[0]);
-        let start = sys::call(nr::MMAP, arguments);
+        let start = map(arguments);
         if start == sys::ENOMEM && len > LARGEST_CERTAIN && protection & PROT_WRITE == 0 {
             stop!(
                 "the program reserves {} TiB of address space, for which the masks leave no room",
@@ -160,7 +173,7 @@ pub fn mmap(mut arguments: Arguments, is_loader: impl Fn() -> bool) -> u64 {
 /// The loader's first mapping of a library, which spans all of it.
 fn map_module(arguments: Arguments, len: u64, file: &RewrittenFile) -> u64 {
     regions::with(|regions| {
-        let start = sys::call(nr::MMAP, arguments);
+        let start = map(arguments);
         if failed(start) {
             return refused(start);
         }
@@ -175,7 +188,7 @@ fn map_module(arguments: Arguments, len: u64, file: &RewrittenFile) -> u64 {
 fn map_segment(arguments: Arguments, pages: &Range<u64>) -> u64 {
     let [_, _, protection, flags, ..] = arguments;
     regions::with(|regions| {
-        let start = sys::call(nr::MMAP, arguments);
+        let start = map(arguments);
         if failed(start) {
             return refused(start);
         }
@@ -190,8 +203,13 @@ fn map_segment(arguments: Arguments, pages: &Range<u64>) -> u64 {
 pub fn mprotect(number: u64, arguments: Arguments) -> u64 {
     const PROT_GROWSDOWN: u64 = 0x100_0000;
     let [start, len, protection, key, ..] = arguments;
+    // A range that ends beyond all addresses has a hole, but the kernel would change what lies before that.
+    if start.is_multiple_of(PAGE) && len != 0 && pages(start, len).is_none() {
+        return sys::ENOMEM;
+    }
     let Some(pages) = pages(start, len).filter(|pages| !pages.is_empty()) else {
-        return sys::call(number, arguments);
+        // SAFETY: the kernel refuses these arguments, or finds nothing to do.
+        return unsafe { sys::call(number, arguments) };
     };
     regions::with(|regions| {
         if protection & PROT_WRITE != 0 {
@@ -205,20 +223,17 @@ pub fn mprotect(number: u64, arguments: Arguments) -> u64 {
                 "the program protects a whole stack with PROT_GROWSDOWN, which is not supported under masking"
             );
         }
-        if !layout::covers(start, pages.end - start) {
-            return sys::ENOMEM;
-        }
+        let Some(own) = ProgramPages::new(&pages) else { return sys::ENOMEM };
         let becomes_data =
             |kind: Kind| protection & PROT_WRITE != 0 && !kind.is_writable() && !kind.is_shared;
         let gained = regions.within(&pages).filter(|it| becomes_data(it.kind)).map(|it| it.len()).sum();
         if gained != 0 && !limits::allow_data(regions, gained) {
             return sys::ENOMEM;
         }
-        let result = sys::call(number, arguments);
+        let key = (number == nr::PKEY_MPROTECT).then_some(key);
+        let result = own.protect(protection, key);
         let done = match failed(result) {
-            true => {
-                done_before_failure(&pages, |page| !failed(sys::call(number, [page, PAGE, protection, key])))
-            }
+            true => done_before_failure(&own, |page| !failed(page.protect(protection, key))),
             false => pages.clone(),
         };
         regions.change_within(&done, |regions, region| regions.protect(region, protection));
@@ -227,21 +242,23 @@ pub fn mprotect(number: u64, arguments: Arguments) -> u64 {
     })
 }
 
+/// Where the masks and the runtime's memory are, the original has nothing to unmap.
 fn unmap(regions: &mut Regions, pages: &Range<u64>) -> u64 {
-    let result = sys::call(nr::MUNMAP, [pages.start, pages.end - pages.start]);
-    if !failed(result) {
-        regions.remove(pages);
+    for part in ProgramPages::all_in(pages) {
+        let result = part.unmap();
+        if failed(result) {
+            return refused(result);
+        }
+        regions.remove(part.range());
     }
-    refused(result)
+    0
 }
 
 pub fn munmap([start, len, ..]: Arguments) -> u64 {
-    if pages(start, len).is_none_or(|pages| pages.is_empty()) {
-        return sys::EINVAL;
+    match pages(start, len).filter(|pages| !pages.is_empty()) {
+        Some(pages) => regions::with(|regions| unmap(regions, &pages)),
+        None => sys::EINVAL,
     }
-    // Where the masks are, the original has nothing to unmap.
-    let pages = layout::covered_part(start, page_up(len));
-    if pages.is_empty() { 0 } else { regions::with(|regions| unmap(regions, &pages)) }
 }
 
 pub fn brk(wanted: u64) -> u64 {
@@ -249,7 +266,7 @@ pub fn brk(wanted: u64) -> u64 {
     let kind = Kind::private(sys::READ_WRITE);
     regions::with(|regions| {
         let old = match BREAK.load(Relaxed) {
-            0 => sys::call(nr::BRK, [0]),
+            0 => kernel::current_break(),
             known => known,
         };
         if !layout::covers(old, 0) || !layout::covers(wanted, PAGE) {
@@ -259,11 +276,13 @@ pub fn brk(wanted: u64) -> u64 {
         if growth != 0 && !limits::allow(regions, growth, kind, &(0..0)) {
             return old;
         }
-        let mut new = sys::call(nr::BRK, [wanted]);
+        // SAFETY: the heap is the program's, and the kernel lets it replace no other mapping.
+        let move_break = |to: u64| unsafe { sys::call(nr::BRK, [to]) };
+        let mut new = move_break(wanted);
         if new == old && growth != 0 {
             limits::stop_if_masks_are_to_blame();
         } else if growth != 0 && !locking::lock_if_asked(&(page_up(old)..page_up(new))) {
-            new = sys::call(nr::BRK, [old]);
+            new = move_break(old);
         }
         BREAK.store(new, Relaxed);
         if page_up(new) > page_up(old) {
@@ -276,7 +295,6 @@ pub fn brk(wanted: u64) -> u64 {
 }
 
 pub fn shmat(arguments: Arguments) -> u64 {
-    const IPC_STAT: u64 = 2;
     const SHM_RDONLY: u64 = 0o1_0000;
     const SHM_REMAP: u64 = 0o4_0000;
     const SHM_EXEC: u64 = 0o10_0000;
@@ -284,13 +302,10 @@ pub fn shmat(arguments: Arguments) -> u64 {
     if flags & SHM_EXEC != 0 {
         return deny_execution();
     }
-    // This needs the permission to read, as attaching does, and fails with the same errors.
-    let mut status = [0u64; 14];
-    let result = sys::call(nr::SHMCTL, [segment, IPC_STAT, sys::address_of_mut(&mut status)]);
-    if failed(result) {
-        return result;
-    }
-    let len = page_up(status[6]);
+    let len = match kernel::segment_len(segment) {
+        Ok(len) => page_up(len),
+        Err(error) => return error,
+    };
     if address != 0 {
         require_masks(address, len);
     }
@@ -302,9 +317,9 @@ pub fn shmat(arguments: Arguments) -> u64 {
         }
         let room =
             (address == 0 && flags & SHM_REMAP == 0).then(|| company::room_in_zone(regions, len, PAGE));
-        let in_zone =
-            room.flatten().and_then(|room| sys::checked(sys::call(nr::SHMAT, [segment, room, flags])));
-        let start = in_zone.unwrap_or_else(|| sys::call(nr::SHMAT, arguments));
+        // SAFETY: it replaces pages only at an address that was asked for, and found to be the program's.
+        let attach = |at: u64| unsafe { sys::call(nr::SHMAT, [segment, at, flags]) };
+        let start = room.flatten().map(attach).and_then(sys::checked).unwrap_or_else(|| attach(address));
         if !failed(start) {
             require_masks(start, len);
             regions.add(&(start..start + len), Kind { attached_at: start / PAGE, ..kind });
@@ -315,7 +330,8 @@ pub fn shmat(arguments: Arguments) -> u64 {
 
 pub fn shmdt(start: u64) -> u64 {
     regions::with(|regions| {
-        let result = sys::call(nr::SHMDT, [start]);
+        // SAFETY: only the program attaches such memory.
+        let result = unsafe { sys::call(nr::SHMDT, [start]) };
         if !failed(result) {
             regions.change_within(&(start..u64::MAX), |regions, region| {
                 if region.kind.attached_at == start / PAGE {

@@ -3,7 +3,7 @@
 use tacit_abi::tls;
 use tacit_platform::calls::Effect;
 
-use super::buffers::Buffers;
+use super::buffers::{Buffers, outside_masks};
 use super::transfer::Transfer;
 use super::{Arguments, advice, locking};
 use crate::gate::Frame;
@@ -13,7 +13,7 @@ use crate::signals::{self, CANCELLED};
 use crate::stop::stop;
 use crate::sys::{self, address_of, nr};
 use crate::thread::{self, Process, Thread};
-use crate::{company, limits, lock, modules, regions};
+use crate::{company, kernel, limits, lock, modules, regions};
 
 const CLONE_VM: u64 = 0x100;
 const CLONE_PIDFD: u64 = 0x1000;
@@ -79,7 +79,7 @@ pub fn clone(arguments: Arguments, frame: &Frame) -> u64 {
         (true, false) => child.start_thread(frame),
         (true, true) => child.vfork(frame),
     };
-    sys::change_signal_mask(sys::SIG_SETMASK, signal_mask);
+    kernel::change_signal_mask(sys::SIG_SETMASK, signal_mask);
     result
 }
 
@@ -105,7 +105,9 @@ impl Child {
         // No other thread may be half-way through a change that the child would inherit.
         regions::with(|regions| {
             regions.entangle(&(0..u64::MAX));
-            let result = sys::call(nr::CLONE, [flags, 0, parent_id, child_id, header]);
+            let [parent_id, child_id] = [parent_id, child_id].map(outside_masks);
+            // SAFETY: the child gets a copy of this stack, and the kernel writes only the program's two words.
+            let result = unsafe { sys::call(nr::CLONE, [flags, 0, parent_id, child_id, header]) };
             if result == 0 {
                 thread::reseed();
                 thread::set(tls::PROGRAM_STACK, self.stack);
@@ -128,6 +130,7 @@ impl Child {
         let stack = address_of(thread) - size_of::<Frame>() as u64;
         // SAFETY: the new thread's stack is not in use yet.
         unsafe { poke(stack, own) };
+        let [parent_id, child_id] = [parent_id, child_id].map(outside_masks);
         // SAFETY: the child has a stack of its own, and never returns here.
         unsafe { tacit_clone(flags, stack, parent_id, child_id, header, self.signal_mask) }
     }
@@ -165,11 +168,9 @@ impl Child {
 }
 
 pub fn exec(number: u64, effects: &[Effect], arguments: Arguments) -> u64 {
-    const X_OK: u64 = 1;
     let transfer = Transfer::prepare(number, effects, arguments);
     let path = transfer.kernel[0];
-    let may_succeed =
-        || number == nr::EXECVEAT || !sys::failed(sys::call(nr::FACCESSAT, [sys::AT_FDCWD, path, X_OK]));
+    let may_succeed = || number == nr::EXECVEAT || kernel::may_execute(path);
     transfer.make_through(|call| signals::across_exec(|| limits::bequeath(may_succeed, call)))
 }
 
@@ -184,7 +185,9 @@ pub fn exit(status: u64) -> u64 {
 
 /// `set_tid_address` and `set_robust_list`, whose memory the kernel uses when the thread ends.
 pub fn name_kernel_words(number: u64, [address, len, ..]: Arguments) -> u64 {
-    let result = sys::call(number, [address, len]);
+    assert!(matches!(number, nr::SET_TID_ADDRESS | nr::SET_ROBUST_LIST));
+    // SAFETY: the kernel writes only when this thread has ended, and where the program could itself.
+    let result = unsafe { sys::call(number, [address, len]) };
     let words = &thread::current().kernel_words;
     if !sys::failed(result) {
         let (word, len) =
@@ -213,7 +216,8 @@ pub fn arch_prctl(code: u64, address: u64) -> Result<u64, Fault> {
                 clear_header(address);
                 thread::prepare(address, thread::current(), thread::program_stack());
             }
-            Ok(sys::call(nr::ARCH_PRCTL, [code, address]))
+            // SAFETY: that header holds all that the runtime keeps behind `fs`.
+            Ok(unsafe { sys::call(nr::ARCH_PRCTL, [code, address]) })
         }
         GET_FS => masks::write(address, thread::field(0)).map(|()| 0),
         // Shadow stacks, AMX and the like: as on a kernel without them.

@@ -13,7 +13,8 @@ pub fn mremap(mut arguments: Arguments) -> u64 {
     const MREMAP_DONTUNMAP: u64 = 4;
     let [start, old_len, new_len, flags, target, _] = arguments;
     let (Some(old), Some(_)) = (pages(start, old_len), pages(0, new_len)) else {
-        return sys::call(nr::MREMAP, arguments);
+        // SAFETY: the kernel refuses these arguments.
+        return unsafe { sys::call(nr::MREMAP, arguments) };
     };
     let (old_len, new_len) = (page_up(old_len), page_up(new_len));
     if !layout::covers(start, old_len) {
@@ -51,7 +52,8 @@ pub fn mremap(mut arguments: Arguments) -> u64 {
         {
             (arguments[3], arguments[4]) = (MREMAP_TO_FIXED, room);
         }
-        let new = sys::call(nr::MREMAP, arguments);
+        // SAFETY: the old pages, and any that are replaced, were found to be the program's.
+        let new = unsafe { sys::call(nr::MREMAP, arguments) };
         if failed(new) {
             // Without MREMAP_MAYMOVE, that error only says that the next pages are taken.
             return if flags == 0 { new } else { refused(new) };

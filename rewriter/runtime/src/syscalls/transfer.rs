@@ -223,7 +223,8 @@ impl<'a> Transfer<'a> {
     pub fn make_through(self, wrap: impl FnOnce(&mut dyn FnMut() -> u64) -> u64) -> u64 {
         let state = &thread::current().signals;
         state.waiting_mask.set(self.waiting_mask);
-        let result = wrap(&mut || signals::interruptible_call(self.number, &self.kernel));
+        // SAFETY: the call is the program's own, and each pointer in it leads to the program's memory or to a copy.
+        let result = wrap(&mut || unsafe { signals::interruptible_call(self.number, &self.kernel) });
         state.waiting_mask.set(None);
         self.buffers.write_back();
         if !sys::failed(result) {
@@ -274,7 +275,8 @@ impl<'a> Transfer<'a> {
         match effect {
             _ if self.is_vague || outside_masks(start) != start => {}
             Effect::Writes(_, len) if given != start => {
-                masks::encode_from(start, given, measure(len, &self.arguments))
+                // SAFETY: `result_space` set that much room aside, and the call has returned.
+                unsafe { masks::encode_from(start, given, measure(len, &self.arguments)) }
             }
             Effect::Writes(_, len) => masks::clear(start, measure(len, &self.arguments)),
             Effect::Fills(_, len) => masks::clear(start, self.filled(len, result)),
