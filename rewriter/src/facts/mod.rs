@@ -9,6 +9,7 @@ mod jump_tables;
 mod liveness;
 mod loops;
 mod partition;
+pub mod procedures;
 mod provenance;
 mod ranges;
 mod registers;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::assembler::{Relocatable, Target};
-use super::{Lower, Original, Outcome};
+use super::{Lower, Original, Outcome, Stretch};
 use crate::facts::{BlockId, Exit, Facts, Graph, loops};
 
 /// Blocks are emitted in runs of whole functions of about this many instructions.
@@ -117,19 +117,21 @@ impl Chunk {
         let mut outcomes = Vec::with_capacity(instructions.len());
         for block in blocks.clone() {
             let is_fallen_into = block != blocks.start && graph.blocks[block - 1].next == Some(block);
-            entrances.push(lower.enter(block, is_fallen_into, hot_loops[block]));
             let indices = graph.blocks[block].instructions.clone();
             for (index, live) in indices.clone().zip(facts.liveness.through(graph, block).windows(2)) {
+                let original = Original { block, index, live_before: live[0], live_after: live[1] };
+                if index == indices.start {
+                    let stretch = Stretch { first: original, is_fallen_into, is_hot_loop: hot_loops[block] };
+                    entrances.push(lower.enter(stretch));
+                }
                 let start = lower.assembler().position();
                 cold_starts.push(lower.assembler().len() - start);
-                outcomes.push(lower.instruction(Original {
-                    block,
-                    index,
-                    live_before: live[0],
-                    live_after: live[1],
-                }));
+                outcomes.push(lower.instruction(original));
                 if index + 1 == indices.end {
-                    lower.leave(block, block + 1 < blocks.end && graph.blocks[block].next == Some(block + 1));
+                    lower.leave(
+                        original,
+                        block + 1 < blocks.end && graph.blocks[block].next == Some(block + 1),
+                    );
                 }
                 extents.push(start..lower.assembler().position());
             }

@@ -1,15 +1,19 @@
-//! Emits a module's new code. `blocks` walks the original, and a `Lower` says what takes each instruction's place.
+//! Emits a module's new code. `blocks` walks all of the original and `detours` a part of it, and a `Lower` says what
+//! takes each instruction's place.
 
 pub mod assembler;
 mod blocks;
+mod detours;
+pub mod dual_path;
 pub mod masking;
 
 use assembler::{Assembler, Label};
 pub use blocks::{Chunk, Lowered};
+pub use detours::{Diverted, divert};
 
 use crate::facts::{BlockId, Registers};
 
-/// The two ways into a block's new code.
+/// The two ways into a stretch's new code.
 #[derive(Clone, Copy)]
 pub struct Entrances {
     /// For code that knows nothing of the state that the new code keeps in registers.
@@ -27,6 +31,15 @@ pub struct Original {
     pub live_after: Registers,
 }
 
+/// The start of some instructions that run one after another: a block, or a detour.
+#[derive(Clone, Copy)]
+pub struct Stretch {
+    pub first: Original,
+    /// Whether the new code just before runs on into it.
+    pub is_fallen_into: bool,
+    pub is_hot_loop: bool,
+}
+
 /// What became of one instruction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
@@ -39,16 +52,15 @@ pub enum Outcome {
     Failed,
 }
 
-/// A way to rewrite code. It is given the blocks of some whole functions, in order of address.
+/// A way to rewrite code. It is given stretches of instructions, in order of address.
 pub trait Lower {
     /// Where the new code goes.
     fn assembler(&mut self) -> &mut Assembler;
 
-    /// Starts a block. `is_fallen_into` says whether the code just before runs on into it.
-    fn enter(&mut self, block: BlockId, is_fallen_into: bool, is_hot_loop: bool) -> Entrances;
+    fn enter(&mut self, stretch: Stretch) -> Entrances;
 
     fn instruction(&mut self, original: Original) -> Outcome;
 
-    /// Goes on to the block that followed in the original. If `is_next`, that one will be emitted next.
-    fn leave(&mut self, block: BlockId, is_next: bool);
+    /// Goes on to what followed `last` in the original. If `is_next`, that will be emitted next.
+    fn leave(&mut self, last: Original, is_next: bool);
 }

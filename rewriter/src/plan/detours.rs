@@ -1,14 +1,14 @@
-//! Finds room in the original code for a jump to each protected branch's gate.
+//! Finds room in the original code for a jump to new code, where the rest of a module stays as it is.
 //!
 //! A jump takes five bytes, and a branch often has two, so its neighbours move with it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use iced_x86::{Code as Opcode, FlowControl, Mnemonic};
+use iced_x86::{Code as Opcode, FlowControl, Instruction, Mnemonic};
 
+use crate::facts::procedures::Code;
 use crate::facts::{Exit, falls_through};
-use crate::passes::dual_path::program::Code;
 
 pub const NEAR_JUMP: u64 = 5;
 pub const SHORT_JUMP: u64 = 2;
@@ -29,6 +29,10 @@ pub struct Detours<'a> {
 impl<'a> Detours<'a> {
     pub fn new(code: &'a Code<'a>) -> Self {
         Self { code, all: BTreeMap::new() }
+    }
+
+    pub fn moved(&self, detour: &Detour) -> &'a [Instruction] {
+        &self.code.graph.instructions[detour.instructions.clone()]
     }
 
     /// Moves the branch at `address`. Returns whether there was room.

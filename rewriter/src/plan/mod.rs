@@ -1,4 +1,5 @@
-//! Decides what each access of a masked module does. A plan is data, and is made without emitting any code.
+//! Decides what each access of a masked module does, or in `dual_path`, which branches run both ways. A plan is data,
+//! and is made without emitting any code.
 //!
 //! Every load decodes and every store maintains its mask, unless the code proves that it need not. So results never
 //! depend on training, which decides only which stores draw a fresh mask, and what is worth making faster.
@@ -7,6 +8,8 @@ mod arithmetic;
 mod arrays;
 mod constants;
 mod copies;
+mod detours;
+pub mod dual_path;
 mod forms;
 mod homes;
 mod preludes;
@@ -19,6 +22,7 @@ mod tests;
 mod vector_forms;
 mod wide_loops;
 
+pub use detours::{Detours, NEAR_JUMP, SHORT_JUMP};
 pub use forms::{Class, Form, chases_pointer, has_bit_offset, memory_operand, register_class};
 pub use homes::{Home, Homes, Household};
 use iced_x86::{Instruction, Register};

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register, UsedMemory};
 
+use super::procedure::{Node, NodeId};
+use super::program::Code;
 use super::values::{Access, State, Value, ValueId, Values};
 use super::{ARGUMENTS, RBP, REGISTERS, RSP, inputs, members};
 use crate::facts::{Gpr, Registers, Vector};
-use crate::passes::dual_path::procedure::{Node, NodeId};
-use crate::passes::dual_path::program::Code;
 
 impl Values {
     /// A program that is not position-independent holds its addresses as plain numbers.

@@ -10,9 +10,9 @@ use iced_x86::{
 use rustc_hash::FxHashMap;
 use tacit_profile::SiteCounts;
 
-use super::flow::{Location, Value, ValueId, Values};
 use super::program::{Callee, Code, Program, Site};
 use super::tails::merge_tails;
+use super::values::{Location, Value, ValueId, Values};
 use crate::facts::{Block, Effects, Exit, Registers, falls_through};
 
 pub type NodeId = usize;

@@ -11,7 +11,7 @@ use tacit_profile::Module as Trained;
 
 use super::procedure::Procedure;
 use crate::error::Problem;
-use crate::facts::{Block, BlockId, Exit, Facts, Graph, Registers};
+use crate::facts::{Block, BlockId, Exit, Facts, Graph, Liveness, Registers};
 
 /// Functions of the C and C++ libraries that never return to their caller.
 const ENDINGS: &str = "abort exit _exit _Exit quick_exit err errx verr verrx pthread_exit thrd_exit longjmp \
@@ -78,6 +78,7 @@ pub struct Code<'a> {
     pub linkage: Linkage<'a>,
     pub graph: Graph,
     pub trained: &'a Trained,
+    pub liveness: Liveness,
     /// What is live before each instruction.
     pub live: Vec<Registers>,
     /// Whether training ran each instruction.
@@ -135,6 +136,7 @@ impl<'a> Code<'a> {
             image,
             linkage,
             graph,
+            liveness,
             trained,
         };
         code.find_returns();

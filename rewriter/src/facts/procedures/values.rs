@@ -8,10 +8,10 @@ use std::rc::Rc;
 use iced_x86::Mnemonic;
 use rustc_hash::FxHashMap;
 
+use super::procedure::{Node, NodeId};
+use super::program::{Code, Program};
 use super::{REGISTERS, RSP};
 use crate::facts::Registers;
-use crate::passes::dual_path::procedure::{Node, NodeId};
-use crate::passes::dual_path::program::{Code, Program};
 
 pub type ValueId = u32;
 

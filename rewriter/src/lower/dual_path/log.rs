@@ -5,11 +5,10 @@ use iced_x86::{Code, ConditionCode, MemoryOperand, Register, UsedMemory};
 
 use super::Emitter;
 use super::routines::{entry, frame, thread};
+use crate::facts::procedures::{Bulk, Node};
 use crate::facts::{Gpr, Registers};
 use crate::lower::assembler::{Heat, Label, Memory, Target, emit};
-use crate::passes::dual_path::procedure::Node;
-use crate::passes::dual_path::program::Bulk;
-use crate::passes::dual_path::region::RED_ZONE;
+use crate::plan::dual_path::RED_ZONE;
 
 const LINK: Gpr = Gpr(8);
 /// What the routines on the log change.

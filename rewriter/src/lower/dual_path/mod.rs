@@ -3,7 +3,6 @@
 //! A gate leads to the region only on a processor that runs both paths. On any other, the original
 //! code goes on, so threads, signals and exceptions never meet the log.
 
-mod detours;
 mod log;
 mod paths;
 mod routines;
@@ -15,20 +14,18 @@ use std::rc::Rc;
 use iced_x86::Code::*;
 use iced_x86::{Instruction, Register};
 use rustc_hash::FxHashMap;
-use tacit_hints::{DualPath, SecureJump};
+use tacit_hints::DualPath;
 
-use super::plan::Plan;
-use super::procedure::Step;
-use super::program::{Program, Site};
-use super::region::{RED_ZONE, Region};
-use crate::error::{ModuleFailure, Problem};
+use super::{Entrances, Lower, Original, Outcome, Stretch};
 use crate::facts::falls_through;
+use crate::facts::procedures::{Program, Site, Step};
 use crate::lower::assembler::{Assembler, Label, Memory, Target, emit};
-use detours::{Detours, NEAR_JUMP, SHORT_JUMP};
+use crate::plan::Detours;
+use crate::plan::dual_path::{Plan, RED_ZONE, Region};
 use log::Nesting;
 use paths::Scope;
-use routines::{Routines, data, thread};
-use tacit_elf::{Editor, PAGE};
+pub use routines::data;
+use routines::{Routines, thread};
 
 /// It comes before each copy of a callee, to show a caller in another module that the copy is there.
 const COPY_MARK: i32 = i32::from_le_bytes([0x0f, 0x1f, 0x40, 0x54]);
@@ -47,79 +44,97 @@ pub struct Emitter<'a> {
     program: &'a Program<'a>,
     plan: &'a Plan,
     module: usize,
-    editor: Editor<'a>,
-    asm: Assembler,
+    /// The protected branches, by address.
+    regions: &'a BTreeMap<u64, Rc<Region>>,
+    pub asm: Assembler,
     routines: Routines,
     /// The address of the added data.
-    data: u64,
-    detours: Detours<'a>,
+    pub data: u64,
     /// Where each instruction that moved now is.
     moved: FxHashMap<u64, Label>,
-    copies: FxHashMap<Version, Label>,
+    /// The gates of the present detour, whose regions follow it.
+    gates: Vec<([Label; 2], &'a Region)>,
+    pub copies: FxHashMap<Version, Label>,
     pending: Vec<Version>,
     /// The dynamic symbols whose copies it calls.
     pub imports: Vec<(u32, Version)>,
     /// Each with the address of the original branch.
-    secure_jumps: Vec<(Label, u64)>,
-    joins: Vec<Label>,
-    /// The parts of the code, each with the address that it was copied from.
-    parts: Vec<(Range<usize>, u64)>,
+    pub secure_jumps: Vec<(Label, u64)>,
+    pub joins: Vec<Label>,
+    /// The code of each copy of a callee, with the address that it was copied from.
+    pub copied: Vec<(Range<usize>, u64)>,
+}
+
+impl Lower for Emitter<'_> {
+    fn assembler(&mut self) -> &mut Assembler {
+        &mut self.asm
+    }
+
+    fn enter(&mut self, stretch: Stretch) -> Entrances {
+        let label = self.moved[&self.instruction_of(stretch.first).ip()];
+        Entrances { outer: label, body: label }
+    }
+
+    fn instruction(&mut self, original: Original) -> Outcome {
+        let instruction = self.instruction_of(original);
+        self.asm.bind(self.moved[&instruction.ip()]);
+        if let Some(region) = self.regions.get(&instruction.ip()) {
+            let gate = self.gate();
+            self.gates.push((gate, region));
+        }
+        if instruction.is_jcc_short_or_near() || instruction.is_jmp_short_or_near() {
+            self.asm.branch(instruction.code().as_near_branch(), self.place_of(instruction.near_branch64()));
+        } else {
+            self.original(instruction);
+        }
+        if self.asm.failed { Outcome::Failed } else { Outcome::Done }
+    }
+
+    fn leave(&mut self, last: Original, is_next: bool) {
+        let last = self.instruction_of(last);
+        if falls_through(last) && !(is_next && self.gates.is_empty()) {
+            self.asm.jump(self.place_of(last.next_ip()));
+        }
+        for (gate, region) in std::mem::take(&mut self.gates) {
+            self.outermost(gate, region);
+        }
+    }
 }
 
 impl<'a> Emitter<'a> {
-    pub fn new(program: &'a Program<'a>, plan: &'a Plan, module: usize) -> Result<Self, Problem> {
-        let code = program.code(module);
-        let (editor, mut asm) = (Editor::new(code.image.data)?, Assembler::default());
+    /// `detours` move the branches of `regions`. `data` is where the added data will be.
+    pub fn new(
+        program: &'a Program<'a>,
+        module: usize,
+        plan: &'a Plan,
+        regions: &'a BTreeMap<u64, Rc<Region>>,
+        detours: &Detours,
+        data: u64,
+    ) -> Self {
+        let mut asm = Assembler::default();
         let routines = Routines::emit(&mut asm);
-        Ok(Self {
+        let moved = detours.all.values().flat_map(|detour| detours.moved(detour));
+        Self {
             program,
             plan,
             module,
-            data: editor.next_address(),
-            editor,
+            regions,
+            data,
+            moved: moved.map(|instruction| (instruction.ip(), asm.new_label())).collect(),
             asm,
-            detours: Detours::new(code),
-            moved: FxHashMap::default(),
+            gates: Vec::new(),
             copies: FxHashMap::default(),
             pending: Vec::new(),
             imports: Vec::new(),
             secure_jumps: vec![(routines.probe, 0)],
             joins: vec![routines.probe_join],
-            parts: Vec::new(),
+            copied: Vec::new(),
             routines,
-        })
+        }
     }
 
-    /// Protects the branches at these addresses. Returns those for which there was no room.
-    pub fn protect(&mut self, regions: &BTreeMap<u64, Rc<Region>>) -> Vec<u64> {
-        let cramped = regions.keys().copied().filter(|&address| !self.detours.add(address)).collect();
-        let instructions = &self.program.code(self.module).graph.instructions;
-        let runs: Vec<_> =
-            self.detours.all.values().map(|detour| &instructions[detour.instructions.clone()]).collect();
-        for instruction in runs.iter().copied().flatten() {
-            self.moved.insert(instruction.ip(), self.asm.new_label());
-        }
-        for run in runs {
-            let (start, mut gates) = (self.asm.position(), Vec::new());
-            for instruction in run {
-                self.asm.bind(self.moved[&instruction.ip()]);
-                gates.extend(regions.get(&instruction.ip()).map(|region| (self.gate(), region)));
-                if instruction.is_jcc_short_or_near() || instruction.is_jmp_short_or_near() {
-                    self.asm.branch(
-                        instruction.code().as_near_branch(),
-                        self.place_of(instruction.near_branch64()),
-                    );
-                } else {
-                    self.original(instruction);
-                }
-            }
-            let next =
-                run.last().filter(|last| falls_through(last)).map(|last| self.place_of(last.next_ip()));
-            next.into_iter().for_each(|next| self.asm.jump(next));
-            gates.into_iter().for_each(|(gate, region)| self.outermost(gate, region));
-            self.parts.push((start..self.asm.position(), run[0].ip()));
-        }
-        cramped
+    fn instruction_of(&self, original: Original) -> &'a Instruction {
+        &self.program.code(self.module).graph.instructions[original.index]
     }
 
     fn place_of(&self, address: u64) -> Target {
@@ -214,85 +229,8 @@ impl<'a> Emitter<'a> {
             self.asm.bind(self.copies[&version]);
             let start = self.asm.position();
             self.callee(version);
-            self.parts.push((start..self.asm.position(), version.entry.address));
+            self.copied.push((start..self.asm.position(), version.entry.address));
         }
         has_work
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.parts.is_empty()
-    }
-
-    fn data_len(&self) -> u64 {
-        data::IMPORTS + data::IMPORT_BYTES * self.imports.len() as u64
-    }
-
-    fn address_of(&self, label: Label) -> u64 {
-        (self.data + self.data_len()).next_multiple_of(PAGE) + self.asm.offset_of(label) as u64
-    }
-
-    /// How far each copy lies from its original.
-    pub fn distances(&self) -> impl Iterator<Item = (Version, u64)> {
-        self.copies.iter().map(|(&version, &label)| (version, self.address_of(label) - version.entry.address))
-    }
-
-    /// The rewritten file and its hints. `name` gives the function at an original address.
-    pub fn finish(
-        mut self,
-        distances: &FxHashMap<Version, u64>,
-        name: impl Fn(u64) -> Option<String>,
-    ) -> Result<(Vec<u8>, DualPath), ModuleFailure> {
-        if self.asm.failed {
-            return Err(ModuleFailure::Bug("encode an instruction of a secret region again".into()));
-        }
-        let mut data = vec![0; data::IMPORTS as usize];
-        for (symbol, version) in &self.imports {
-            self.editor.bind_import(self.data + data.len() as u64, *symbol);
-            data.extend([0, distances[version]].into_iter().flat_map(u64::to_le_bytes));
-        }
-        self.editor.add_data(&data);
-        let (start, mut code) = (self.editor.next_address(), vec![0; self.asm.len()]);
-        self.asm.link(
-            &mut code,
-            start,
-            |target| if let Target::Original(address) = target { address } else { start },
-        );
-        self.editor.add_code(&code);
-        let routines = self.parts.first().map_or(0, |part| part.0.start as u64);
-        self.editor.name_function("tacit.dual_path".into(), start, routines);
-        for (range, original) in &self.parts {
-            let name = name(*original).unwrap_or_else(|| format!("{original:#x}"));
-            self.editor.name_function(
-                format!("{name}.dual_path"),
-                start + range.start as u64,
-                range.len() as u64,
-            );
-        }
-        self.patch_original()?;
-        let jumps = self
-            .secure_jumps
-            .iter()
-            .map(|&(label, original)| SecureJump { address: self.address_of(label), original });
-        let hints = DualPath {
-            jumps: jumps.collect(),
-            ends: self.joins.iter().map(|&label| self.address_of(label)).collect(),
-        };
-        Ok((self.editor.finish()?, hints))
-    }
-
-    fn patch_original(&mut self) -> Result<(), Problem> {
-        let instructions = &self.program.code(self.module).graph.instructions;
-        let (mut traps, mut jumps) = (Vec::new(), Vec::new());
-        for detour in self.detours.all.values() {
-            let address = instructions[detour.instructions.start].ip();
-            traps.push((address, vec![INT3; self.detours.bytes(&detour.instructions) as usize]));
-            let at = detour.island.unwrap_or(address);
-            let distance = self.address_of(self.moved[&address]).wrapping_sub(at + NEAR_JUMP) as u32;
-            jumps.push((at, [&[0xe9], &distance.to_le_bytes()[..]].concat()));
-            jumps.extend(
-                detour.island.map(|_| (address, vec![0xeb, at.wrapping_sub(address + SHORT_JUMP) as u8])),
-            );
-        }
-        traps.iter().chain(&jumps).try_for_each(|(address, bytes)| self.editor.patch(*address, bytes))
     }
 }

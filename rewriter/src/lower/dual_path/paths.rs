@@ -22,12 +22,10 @@ use tacit_hints::DualPath;
 use super::log::{Nesting, Side, scratch};
 use super::routines::data;
 use super::{COPY_MARK, Emitter, Version};
+use crate::facts::procedures::{Callee, NodeId, Procedure, Slot, Step};
 use crate::facts::{Gpr, Registers};
 use crate::lower::assembler::{Label, Memory, Target, emit};
-use crate::passes::dual_path::flow::Slot;
-use crate::passes::dual_path::procedure::{NodeId, Procedure, Step};
-use crate::passes::dual_path::program::Callee;
-use crate::passes::dual_path::region::Region;
+use crate::plan::dual_path::Region;
 
 /// What the code being copied runs within.
 #[derive(Clone)]

@@ -1,7 +1,7 @@
 //! The routines of `routines.s`, and the layout of the state that they share with the regions.
 
 use crate::lower::assembler::{Assembler, Label};
-use crate::passes::dual_path::region::RED_ZONE;
+use crate::plan::dual_path::RED_ZONE;
 
 /// A thread's state, as offsets from `fs`. It lies in memory because the core restores registers.
 pub mod thread {

@@ -6,7 +6,7 @@ use tacit_abi::request;
 use super::{Masker, Removal, Step};
 use crate::facts::{BlockId, Contents, Exit, Facts, Graph, Liveness, Registers, SlotSet, falls_through};
 use crate::lower::assembler::{Assembler, Target};
-use crate::lower::{Entrances, Lower, Lowered, Original, Outcome};
+use crate::lower::{Entrances, Lower, Lowered, Original, Outcome, Stretch};
 use crate::options::Options;
 use crate::plan::{Action, Freshness, Household, Plan, WideLoop};
 
@@ -51,7 +51,8 @@ impl Lower for Masking<'_> {
         &mut self.masker.asm
     }
 
-    fn enter(&mut self, id: BlockId, is_fallen_into: bool, is_hot_loop: bool) -> Entrances {
+    fn enter(&mut self, Stretch { first, is_fallen_into, is_hot_loop }: Stretch) -> Entrances {
+        let id = first.block;
         let block = &self.graph.blocks[id];
         let masker = &mut self.masker;
         masker.reserve(self.plan.homes.of_function(block.function));
@@ -135,8 +136,8 @@ impl Lower for Masking<'_> {
         }
     }
 
-    fn leave(&mut self, id: BlockId, is_next: bool) {
-        let block = &self.graph.blocks[id];
+    fn leave(&mut self, last: Original, is_next: bool) {
+        let block = &self.graph.blocks[last.block];
         self.masker.settle();
         if let Some(next) = block.next {
             let target = self.approach(next);

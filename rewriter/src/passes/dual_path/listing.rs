@@ -7,11 +7,10 @@ use serde::Serialize;
 use tacit_elf::{Frame, Image, Symboliser};
 use tacit_profile::Module as Trained;
 
-use super::plan::Evidence;
-use super::program::Site;
-use super::refusal::Refusal;
 use crate::defense::Defense;
+use crate::facts::procedures::Site;
 use crate::folder::{Source, Summary};
+use crate::plan::dual_path::{Evidence, Refusal};
 
 /// Of each list, so many are printed. `--summary` has them all.
 const MOST_PRINTED: usize = 50;

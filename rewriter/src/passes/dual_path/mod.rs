@@ -1,17 +1,8 @@
 //! The pass that makes secret branches run both ways, after SeMPE. `docs/dual-path.md` describes it.
 //!
-//! `plan` chooses the branches, from their `region`s and the data's `flow`. `emit` writes the code.
+//! It takes all modules through the four stages together, as a region may call into any of them.
 
-mod emit;
-mod flow;
 mod listing;
-mod plan;
-mod procedure;
-mod program;
-mod refusal;
-mod region;
-mod scope;
-mod tails;
 
 use std::collections::BTreeMap;
 
@@ -21,13 +12,15 @@ use rustc_hash::FxHashMap;
 use tacit_profile::Module as Trained;
 
 use crate::error::{Failure, OfFile, Problem};
+use crate::facts::procedures::{Code, Program, Site};
 use crate::folder::Draft;
-use emit::Emitter;
+use crate::link::dual_path::Addition;
+use crate::lower::divert;
+use crate::lower::dual_path::Emitter;
+use crate::plan::Detours;
+use crate::plan::dual_path::{Evidence, Plan, Refusal};
 use listing::{Locator, Verdicts};
-use plan::{Evidence, Plan};
-use program::{Code, Program, Site};
-use refusal::Refusal;
-use tacit_elf::Image;
+use tacit_elf::{Editor, Image};
 
 pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
     let (profile, sources, untrained) = (&draft.job.profile, &draft.sources.all, Trained::default());
@@ -82,20 +75,27 @@ pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
         }
     }
 
-    let mut emitters = BTreeMap::new();
-    for (module, _) in program.modules() {
-        let mut emitter =
-            Emitter::new(&program, &plan, module).map_err(|problem| problem.of(&sources[module].path))?;
-        for address in emitter.protect(&regions[module]) {
+    let mut all_detours = BTreeMap::new();
+    for (module, code) in program.modules() {
+        let detours = all_detours.entry(module).or_insert(Detours::new(code));
+        for &address in regions[module].keys().filter(|&&address| !detours.add(address)) {
             verdicts.entry(Site { module, address }).and_modify(|listed| listed.1 = Some(Refusal::NoRoom));
         }
-        emitters.insert(module, emitter);
     }
-    copy_callees(&mut emitters);
-    let distances: FxHashMap<_, _> = emitters.values().flat_map(Emitter::distances).collect();
+    let mut additions = BTreeMap::new();
+    for (&module, detours) in &all_detours {
+        let editor =
+            Editor::new(&sources[module].data).map_err(|problem| problem.of(&sources[module].path))?;
+        let mut emitter =
+            Emitter::new(&program, module, &plan, &regions[module], detours, editor.next_address());
+        let diverted = divert(program.code(module), detours, &mut emitter);
+        additions.insert(module, Addition { editor, detours, diverted, emitter });
+    }
+    copy_callees(&mut additions);
+    let distances: FxHashMap<_, _> = additions.values().flat_map(Addition::distances).collect();
     let locator = Locator::new(sources.iter().zip(trained));
-    for (module, emitter) in emitters.into_iter().filter(|(_, emitter)| !emitter.is_empty()) {
-        let finished = emitter.finish(&distances, |address| locator.symbol(Site { module, address }));
+    for (module, addition) in additions.into_iter().filter(|(_, addition)| !addition.is_empty()) {
+        let finished = addition.link(&distances, |address| locator.symbol(Site { module, address }));
         let (bytes, hints) = finished.map_err(|problem| problem.of(&sources[module].path))?;
         draft.outputs[module].bytes = Some(bytes);
         draft.outputs[module].hints.set(&hints);
@@ -125,13 +125,13 @@ fn tests_for_end_of_file(file: &[u8], branch: u64) -> bool {
 }
 
 /// Copies what the regions call, and what that calls, in whichever module it is.
-fn copy_callees(emitters: &mut BTreeMap<usize, Emitter>) {
+fn copy_callees(additions: &mut BTreeMap<usize, Addition>) {
     loop {
-        let imports: Vec<_> = emitters.values().flat_map(|emitter| emitter.imports.clone()).collect();
+        let imports: Vec<_> = additions.values().flat_map(|it| it.emitter.imports.clone()).collect();
         for (_, version) in imports {
-            emitters.entry(version.entry.module).and_modify(|emitter| _ = emitter.request(version));
+            additions.entry(version.entry.module).and_modify(|it| _ = it.emitter.request(version));
         }
-        if emitters.values_mut().map(Emitter::copy_callees).filter(|&copied| copied).count() == 0 {
+        if additions.values_mut().map(|it| it.emitter.copy_callees()).filter(|&copied| copied).count() == 0 {
             return;
         }
     }

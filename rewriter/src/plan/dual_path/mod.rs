@@ -2,18 +2,21 @@
 //!
 //! Protecting a branch makes more of them secret, so this goes round until nothing is added.
 
+mod guesses;
+mod refusal;
+mod region;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::flow::{Pointees, Secrecy, Taint};
-use super::procedure::{NodeId, Procedure};
-use super::program::{Program, Site};
-use super::refusal::{MOST_DEPTH, Refusal};
-use super::region::Region;
-use super::scope::CallGraph;
+use crate::facts::procedures::{CallGraph, NodeId, Procedure, Program, Site};
+use guesses::{Pointees, Secrecy, Taint};
+use refusal::MOST_DEPTH;
+pub use refusal::Refusal;
+pub use region::{RED_ZONE, Region};
 
 /// Code that both paths of a nested branch reach is copied for each, which can multiply.
 const MOST_COPIED: usize = 50_000;

@@ -2,8 +2,7 @@
 
 use iced_x86::{FlowControl, Mnemonic, OpKind, Register};
 
-use super::procedure::{Node, Step};
-use super::program::{Callee, Program, Site};
+use crate::facts::procedures::{Callee, Node, Program, Site, Step};
 
 /// How many regions the core can have open.
 pub const MOST_DEPTH: usize = tacit_hints::DualPath::MOST_DEPTH;

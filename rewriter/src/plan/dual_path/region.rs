@@ -5,10 +5,11 @@ use std::rc::Rc;
 use iced_x86::{Mnemonic, RflagsBits};
 use rustc_hash::FxHashSet;
 
-use super::flow::{Difference, Pointees, Slot, Value, ValueId};
-use super::procedure::{Node, NodeId, Procedure, Step};
-use super::program::{Callee, Program};
+use super::guesses::Pointees;
 use super::refusal::{Obstacle, Refusal};
+use crate::facts::procedures::{
+    Callee, Difference, Node, NodeId, Procedure, Program, Slot, Step, Value, ValueId,
+};
 use crate::facts::{Gpr, Registers};
 
 /// The bytes below the stack pointer that a function may use.

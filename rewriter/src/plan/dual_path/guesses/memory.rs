@@ -8,9 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::pointees::{Object, Pointee, Pointees};
 use super::uses::lengths_and_pointers;
-use super::{ARGUMENTS, RDI};
-use crate::passes::dual_path::procedure::{Node, NodeId, Procedure, is_marker};
-use crate::passes::dual_path::program::{Callee, Program};
+use crate::facts::procedures::{ARGUMENTS, Callee, Node, NodeId, Procedure, Program, RDI, is_marker};
 
 /// The displacement in the NOP of `tacit_declassify`.
 const DECLASSIFY: u64 = u32::from_le_bytes(*b"TACP") as u64;

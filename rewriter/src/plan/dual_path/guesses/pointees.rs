@@ -7,11 +7,11 @@ use std::rc::Rc;
 use iced_x86::Mnemonic;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::values::{Slot, Value, ValueId};
-use super::{ARGUMENTS, RAX, RDI, RSP};
 use crate::facts::addresses_taken;
-use crate::passes::dual_path::procedure::{NodeId, Procedure};
-use crate::passes::dual_path::program::{Callee, Code, Program, Site};
+use crate::facts::procedures::{
+    ARGUMENTS, Callee, Code, NodeId, Procedure, Program, RAX, RDI, REGISTERS, RSP, Site, Slot, Value,
+    ValueId, members,
+};
 
 const ALLOCATORS: [&str; 7] =
     ["malloc", "calloc", "realloc", "free", "memalign", "aligned_alloc", "posix_memalign"];
@@ -209,9 +209,7 @@ impl Pointees {
             Value::Load { address, size: 8 } => {
                 of(address).flat_map(|pointee| self.loaded(program, pointee)).collect()
             }
-            Value::Calculated { mnemonic, ref inputs, output }
-                if output < 16 || output == super::REGISTERS =>
-            {
+            Value::Calculated { mnemonic, ref inputs, output } if output < 16 || output == REGISTERS => {
                 let all = inputs.iter().flat_map(|&input| of(input));
                 match mnemonic {
                     Mnemonic::Add | Mnemonic::Sub | Mnemonic::And => moved(all),
@@ -295,7 +293,7 @@ fn static_starts(code: &Code) -> BTreeSet<u64> {
 fn local_starts(procedure: &Procedure) -> BTreeSet<Slot> {
     let values = &procedure.values;
     let held = procedure.nodes.iter().zip(&values.after).flat_map(|(node, state)| {
-        let written = super::members(node.effects.writes).filter(|&register| register != RSP);
+        let written = members(node.effects.writes).filter(|&register| register != RSP);
         written.map(|register| state.registers[register])
     });
     let indexed = values.all.iter().filter_map(|value| match *value {

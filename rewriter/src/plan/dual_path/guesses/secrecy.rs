@@ -11,12 +11,12 @@ use super::memory::{Parts, Survey, declassifies};
 use super::pointees::{Object, Pointee, Pointees};
 use super::taint::{State, Taint};
 use super::uses::shown_public;
-use super::values::{Access, Difference, Value, ValueId};
-use super::{RAX, RCX, RDI, RDX, REGISTERS, RSI, RSP, inputs, members};
 use crate::facts::Registers;
-use crate::passes::dual_path::procedure::{NodeId, Procedure, Step};
-use crate::passes::dual_path::program::{Bulk, Callee, Program, Site};
-use crate::passes::dual_path::region::Region;
+use crate::facts::procedures::{
+    Access, Bulk, Callee, Difference, NodeId, Procedure, Program, RAX, RCX, RDI, RDX, REGISTERS, RSI, RSP,
+    Site, Step, Value, ValueId, inputs, members,
+};
+use crate::plan::dual_path::Region;
 
 /// The C library's functions whose result depends on what their first two arguments point to.
 const COMPARISONS: [&str; 6] = ["memcmp", "bcmp", "strcmp", "strncmp", "strlen", "strnlen"];

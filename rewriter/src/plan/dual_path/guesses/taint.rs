@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::values::Slot;
-use super::{REGISTERS, members};
 use crate::facts::Registers;
+use crate::facts::procedures::{REGISTERS, Slot, members};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Taint(u8);

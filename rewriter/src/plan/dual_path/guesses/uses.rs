@@ -6,9 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tacit_profile::Module as Trained;
 
 use super::pointees::{Pointee, Pointees};
-use super::values::{Value, ValueId};
-use super::{inputs, members};
-use crate::passes::dual_path::procedure::{Procedure, Step};
+use crate::facts::procedures::{Procedure, Step, Value, ValueId, inputs, members};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Use {
