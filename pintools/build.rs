@@ -12,7 +12,7 @@ use tacit_platform::cpuid;
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
 const CACHE_NAME: &str = "dynamorio-11.90.1";
 const LIBRARY: &str = "libdynamorio.so";
-const CLIENT_SOURCES: [&str; 11] = [
+const CLIENT_SOURCES: [&str; 12] = [
     "blocks.c",
     "client.c",
     "entries.c",
@@ -22,6 +22,7 @@ const CLIENT_SOURCES: [&str; 11] = [
     "stepping.c",
     "stream.c",
     "syscalls.c",
+    "timers.c",
     "values.c",
     "writes.c",
 ];

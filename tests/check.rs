@@ -10,11 +10,13 @@ const PROGRAM: &str = r#"
     #include <fcntl.h>
     #include <immintrin.h>
     #include <pthread.h>
+    #include <signal.h>
     #include <stdint.h>
     #include <stdio.h>
     #include <stdlib.h>
     #include <string.h>
     #include <sys/mman.h>
+    #include <time.h>
     #include <unistd.h>
     #define APART __attribute__((noipa))
     uint8_t key[32], other[32], copy[200];
@@ -37,6 +39,16 @@ const PROGRAM: &str = r#"
     APART void planted(void) { __atomic_exchange_n(&word, key[3], __ATOMIC_SEQ_CST); }
     APART void branch(void) { if (key[0] & 1) word = 3; }
     static void *idle(void *nothing) { return nothing; }
+    APART void churn(void) { for (int i = 0; i < 1000000; i++) words[i % 8] = key[i % 32] * i; }
+    void watched(long nanoseconds) {
+        timer_t timer;
+        struct itimerspec left;
+        timer_create(CLOCK_THREAD_CPUTIME_ID, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL}, &timer);
+        timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = nanoseconds}, 0);
+        if (timer_gettime(timer, &left) || left.it_value.tv_sec || left.it_value.tv_nsec > nanoseconds) exit(1);
+        churn();
+        timer_delete(timer);
+    }
     int main(int argc, char **argv) {
         pthread_t thread;
         if (read(open(argv[1], O_RDONLY), key, 32) != 32) return 1;
@@ -55,6 +67,8 @@ const PROGRAM: &str = r#"
             case 'o': read(open(argv[3], O_RDONLY), other, 32), words[0] = other[0] ^ other[1]; break;
             case 'w': printf("%02x\n", key[5] ^ key[6]); break;
             case 'e': puts(realpath("/proc/self/exe", 0)); break;
+            case 'W': watched(50000000); break;
+            case 'A': if (getenv("DYNAMORIO_OPTIONS") && strstr(getenv("DYNAMORIO_OPTIONS"), "prng_seed")) return 1; break;
             case 'T': pthread_create(&thread, 0, idle, 0), pthread_join(thread, 0); break;
             case 'S': mmap(0, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0); break;
         }
@@ -137,6 +151,19 @@ fn timing_leaks_and_output_are_set_apart() {
     assert!(result["passed"] == true && result["timing"][0]["function"] == "branch", "{result:#}");
     assert!(list(&result["secrets"][0]["open"]).iter().all(|site| site["part"] == "output"), "{result:#}");
     assert_eq!(check(&scratch, "--secret-file b.key --fail-on branch", "b.key j")["passed"], false);
+}
+
+#[test]
+fn a_watchdog_does_not_count_the_audits_work() {
+    assert_eq!(check(&hardened(), "--secret-file b.key", "b.key W")["passed"], true);
+}
+
+#[test]
+fn a_failure_under_the_audit_alone_is_not_blamed_on_the_copy() {
+    let result = check(&hardened(), "--secret-file b.key", "b.key mA");
+    assert!(result["passed"] == false && result["results"] == "same", "{result:#}");
+    assert_eq!(result["secrets"][0]["verdict"], "unchecked");
+    assert!(result["unchecked"][0].as_str().unwrap().contains("failed under the audit"), "{result:#}");
 }
 
 #[test]

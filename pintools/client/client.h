@@ -135,6 +135,10 @@ void stepping_enter_block(struct thread *thread, int run_bytes);
 /* syscalls.c */
 void syscalls_init(uint64 denied_inode);
 
+/* timers.c */
+void timers_note_creation(const uint64 *arguments);
+bool timers_emulate(uint64 number, const uint64 *arguments, long *result);
+
 /* values.c */
 void values_init(const char *path);
 void values_search(struct thread *thread, const byte *start, size_t bytes);

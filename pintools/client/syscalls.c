@@ -105,7 +105,7 @@ static bool emulate(const struct thread *thread, long *result) {
     /* DynamoRIO would let this one replace its own gs base. */
     else if (number == SYS_arch_prctl && arguments[0] == ARCH_SET_GS)
         *result = machine_set_gs_base(arguments[1]) ? 0 : -EPERM;
-    else return repeatable_emulate(number, arguments, result);
+    else return timers_emulate(number, arguments, result) || repeatable_emulate(number, arguments, result);
     return true;
 }
 
@@ -167,6 +167,7 @@ static void after_syscall(void *context, int number) {
         if (number == SYS_openat) report_opening(thread, result, (char *)arguments[1]);
         if (number == SYS_mmap) report_mapping(thread, result);
         if (number == SYS_pipe || number == SYS_pipe2) report_channel(thread, (int *)arguments[0]);
+        if (number == SYS_timer_create) timers_note_creation(arguments);
         if (number == SYS_socketpair) report_channel(thread, (int *)arguments[3]);
     }
     EMIT(thread, RECORD_SYSCALL_EXIT, NULL, 0, result);

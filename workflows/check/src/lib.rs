@@ -86,8 +86,22 @@ pub fn check(folder: &Path, arguments: &[OsString], trainer: &Trainer) -> Result
     let after = match trainer.run(&hardened, Some(audit.watch()), ExecutableMemory::Allowed) {
         Ok(record) => Some(record.profile),
         Err(tacit_train::Error::Run(Failure::Run(cause))) if is_programs_fault(&cause) => {
-            results = Results::Different;
-            unchecked.push(format!("The hardened program failed where the original did not: {cause}."));
+            // A server has not yet run without the audit.
+            if results == Results::Driven {
+                rewind()?;
+                match trainer.train(&hardened, ExecutableMemory::Allowed) {
+                    Err(tacit_train::Error::Run(Failure::Run(cause))) if is_programs_fault(&cause) => {
+                        results = Results::Different;
+                    }
+                    other => drop(other?),
+                }
+            }
+            unchecked.push(match results {
+                Results::Different => format!("The hardened program failed where the original did not: {cause}."),
+                _ => format!(
+                    "The hardened program works, but failed under the audit: {cause}. The audit slows it a hundredfold or more, so lengthen its timeouts and those of any --drive command."
+                ),
+            });
             None
         }
         Err(error) => return Err(error.into()),
