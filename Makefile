@@ -3,7 +3,7 @@ BUILD_PACKAGES := gcc g++ cmake perl binutils libc6-dev
 WORKLOAD_PACKAGES := libsodium-dev libmbedtls-dev libssl-dev libwolfssl-dev libbearssl-dev
 TEST_PACKAGES := $(WORKLOAD_PACKAGES) clang lld elfutils gdb strace
 TEST_PACKAGES += openssl openssh-client minisign oathtool nginx-light sqlite3 xz-utils
-TEST_PACKAGES += libjpeg-turbo-progs musl-tools
+TEST_PACKAGES += libjpeg-turbo-progs musl-tools valgrind golang-go
 # The suites of `test-same`, and the programs in tests/same/debian/commands.txt that Debian may lack.
 SAME_PACKAGES := python3.11 libpython3.11-testsuite libglib2.0-tests debian-archive-keyring
 SAME_PACKAGES += bc bsdextrautils bzip2 e2fsprogs ed file gettext git gpg groff-base jq less llvm-14 lz4 mawk
@@ -12,7 +12,7 @@ SAME_PACKAGES += mesa-utils-bin ninja-build patch pkgconf ripgrep stress-ng tcl8
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
 
-.PHONY: build demo test test-long test-same test-released test-packages bench deb test-install fuzz lint
+.PHONY: build demo test test-long test-same test-memcheck test-released test-packages bench deb test-install fuzz lint
 
 build:
 	@$(INSTALL)
@@ -30,12 +30,16 @@ test: test-packages
 
 test-long: test-packages
 	@$(INSTALL) chromium time
-	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture --skip suite_
+	cargo test --workspace --locked --no-fail-fast -- --ignored --nocapture --skip suite_ --skip libraries::
 
 # Compares whole suites with their hardened copies. `make test-same SUITE=glib` runs one.
 test-same: test-packages
 	@$(INSTALL) $(SAME_PACKAGES)
 	cargo test --release --locked --test same -- $(SUITE) --ignored --nocapture --test-threads 1
+
+# Runs libsecp256k1's and Kyber's tests of constant time under both memcheck and tacit.
+test-memcheck: test-packages
+	cargo test --locked --test memcheck -- --include-ignored --nocapture
 
 deb: build
 	scripts/make-deb $(TACIT) target
@@ -53,7 +57,7 @@ lint: test-packages
 	@# Linting links nothing, so libFuzzer need not be built.
 	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --workspace --all-targets --locked -- -D warnings
 	git ls-files 'samples/*.c' tests/same/calls/calls.c tests/same/glibcs/version.c tests/released/program.c | \
-	    xargs cc -fsyntax-only -Wall -Wextra -Werror -Isamples -Isamples/behaviour
+	    xargs cc -fsyntax-only -Wall -Wextra -Werror -march=x86-64-v4 -Isamples -Isamples/behaviour
 	scripts/lint-python
 
 # Loads the kernel module in an emulated machine, never in this one.
@@ -61,6 +65,13 @@ lint: test-packages
 test-kernel-module: build
 	@$(INSTALL) qemu-system-x86 linux-headers-amd64 busybox-static cpio
 	kernel/test-in-qemu $(TACIT) target/kernel-module
+
+# Checks the analysis of AVX-512 in an emulated machine, so that any machine can.
+.PHONY: test-avx512
+test-avx512: build
+	@$(INSTALL) bochs bochs-term bochsbios vgabios busybox-static cpio isolinux syslinux-common genisoimage jq
+	tests/avx512/in-bochs $(TACIT) "$$(cargo test --release --locked -p tacit-analyzer --lib --no-run \
+	    --message-format json | jq -r '.executable // empty')" target/avx512
 
 # Opens the files of the released tacit with today's, and compiles its src/ against today's crates.
 test-released: build
@@ -74,7 +85,7 @@ BENCH_PARTS := masking protection analysis branch-traces dual-path non-transient
 bench: bench-masking
 
 $(BENCH_PARTS:%=bench-%): bench-%: test-packages
-	@$(INSTALL) time valgrind llvm curl haproxy gawk zstd
+	@$(INSTALL) time llvm curl haproxy gawk zstd
 	cargo build --release --locked -p tacit -p tacit-bench
 	@target/release/tacit-bench --tacit $(TACIT) --plots docs $* $(TABLES)
 

@@ -10,14 +10,17 @@ use tacit_platform::calls::{self, Effect, Position};
 use tacit_platform::cpuid;
 
 /// Names the cache. Change it with the version of `dynamorio-sys` or the CMake options.
-const CACHE_NAME: &str = "dynamorio-11.90.1";
+const CACHE_NAME: &str = "dynamorio-11.90.1-2";
 const LIBRARY: &str = "libdynamorio.so";
-const CLIENT_SOURCES: [&str; 12] = [
+const CLIENT_SOURCES: [&str; 15] = [
     "blocks.c",
+    "captures.c",
     "client.c",
     "entries.c",
     "machine.c",
+    "operands.c",
     "repeatable.c",
+    "requests.c",
     "shelf.c",
     "stepping.c",
     "stream.c",
@@ -38,13 +41,16 @@ fn main() {
 
 /// The tables that the client shares with the rest of Tacit, as initialisers for C.
 fn generated_header() -> String {
-    let features = cpuid::ALLOWED.iter().map(|row| {
+    let row_at = |level: cpuid::Level, row: &cpuid::Allowance| {
         let subleaf = row.subleaf.map_or(-1, i64::from);
-        let [eax, ebx, ecx, edx] = row.bits;
+        let [eax, ebx, ecx, edx] = level.bits_of(row);
         format!(
             "{{{}u, {}u, {subleaf}, {{{eax}u, {ebx}u, {ecx}u, {edx}u}}}}, ",
             row.first_leaf, row.last_leaf
         )
+    };
+    let features = cpuid::Level::ALL.into_iter().map(|level| {
+        format!("{{{}}}, ", cpuid::ALLOWED.iter().map(|row| row_at(level, row)).collect::<String>())
     });
     let transfers = calls::rows().iter().filter_map(|row| {
         let has_offset = row.position? == Position::Given;
@@ -60,7 +66,8 @@ fn generated_header() -> String {
         Some(format!("[{}] = {{{direction}, {shape}, {has_offset}}}, ", row.number))
     });
     format!(
-        "#define ALLOWED_CPUID {}\n#define TRANSFERS {}\n#define TRACER_STEP ({})\n",
+        "#define ROWS_PER_LEVEL {}\n#define ALLOWED_CPUID {}\n#define TRANSFERS {}\n#define TRACER_STEP ({})\n",
+        cpuid::ALLOWED.len(),
         features.collect::<String>(),
         transfers.collect::<String>(),
         tacit_abi::TRACER_STEP
@@ -92,6 +99,8 @@ fn build_dynamorio(cache: &Path) {
         config.define(format!("BUILD_{part}"), "OFF");
     }
     config
+        // It would take Valgrind's requests out of the blocks that the client is shown.
+        .define("ANNOTATIONS", "OFF")
         .define("DISABLE_ZLIB", "ON")
         .define("DISABLE_WARNINGS", "ON")
         .define("CMAKE_ASM_COMPILER", "as")

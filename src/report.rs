@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
-use tacit_profile::{Kind, Profile};
+use tacit_profile::{Kind, Profile, Record};
 use tacit_report::{BASELINE_HEADER, Format, Options, Pattern, Report, parse_kinds};
 
 use crate::output::{OutputFile, deliver, format_of};
@@ -15,7 +15,8 @@ use crate::{Verdict, say};
 #[derive(clap::Args)]
 #[command(after_help = "\
 A suppression is a line such as: branch,address function:bn_* module:libcrypto.so*
-Its conditions are function:, under: (a caller), file:, module:, part: and max:.
+Its conditions are function:, by: (the next caller), under: (any caller), file:, line:, module:, part:,
+max: and calls:. Valgrind's .supp files are read too.
 
 Examples:
   tacit report sign.profile -o report.html
@@ -32,9 +33,15 @@ pub struct ReportArgs {
     /// In text, show every finding in full
     #[arg(long)]
     all: bool,
-    /// Exit with 1 on findings of these kinds: any of branch,address,latency,collision, or all
+    /// Report only these kinds: any of branch,address,latency,collision, or all
+    #[arg(long, value_name = "KINDS", value_parser = kinds)]
+    kinds: Vec<Vec<Kind>>,
+    /// Exit with 1 on findings of these kinds, and if no secret was seen or something ran unchecked
     #[arg(long, value_name = "KINDS", value_parser = kinds)]
     fail_on: Vec<Vec<Kind>>,
+    /// Let --fail-on pass although a started program, generated code or a crashed process was not checked
+    #[arg(long, requires = "fail_on")]
+    allow_unchecked: bool,
     /// Leave out the findings that the rules in this file match
     #[arg(long, value_name = "FILE")]
     suppress: Vec<PathBuf>,
@@ -65,9 +72,14 @@ pub fn kinds(list: &str) -> Result<Vec<Kind>, &'static str> {
 }
 
 pub fn run(arguments: &ReportArgs) -> Result<Verdict> {
-    let profile = Profile::load(&arguments.profile)?;
-    arguments.check_outputs(&profile)?;
-    let report = Report::new(&profile, &arguments.options()?)?;
+    let record = Record::load(&arguments.profile)?;
+    arguments.check_outputs(&record.profile)?;
+    let mut report = Report::of_record(&record, &arguments.options()?)?;
+    // A kind that is not shown still fails the gate.
+    let causes = causes_of_failure(&report, arguments);
+    if !arguments.kinds.is_empty() {
+        report.keep_only(&arguments.kinds.concat());
+    }
     let (format, baseline) = (arguments.format(), &arguments.write_baseline);
     let rendered = report.render(format)?;
 
@@ -83,10 +95,15 @@ pub fn run(arguments: &ReportArgs) -> Result<Verdict> {
     if let Some(path) = baseline {
         say(&format!("Wrote the baseline {0}. Use it with --suppress {0}.", path.display()));
     }
-    Ok(judge(&report, &arguments.fail_on.concat()))
+    if causes.is_empty() {
+        return Ok(Verdict::Clean);
+    }
+    say(&format!("Failed: {}.", causes.join("; ")));
+    Ok(Verdict::Failed)
 }
 
-fn judge(report: &Report, fail_on: &[Kind]) -> Verdict {
+fn causes_of_failure(report: &Report, arguments: &ReportArgs) -> Vec<String> {
+    let fail_on = arguments.fail_on.concat();
     let failing = Kind::ALL.into_iter().filter(|kind| fail_on.contains(kind) && report.count(&[*kind]) > 0);
     let mut causes: Vec<String> =
         failing.map(|kind| format!("{} {}", report.count(&[kind]), kind.name())).collect();
@@ -94,11 +111,14 @@ fn judge(report: &Report, fail_on: &[Kind]) -> Verdict {
         causes = vec![format!("--fail-on found {}", causes.join(", "))];
     }
     causes.extend(report.unreached_functions.iter().map(|name| format!("no secret reached {name}")));
-    if causes.is_empty() {
-        return Verdict::Clean;
+    if !fail_on.is_empty() && !report.saw_secret {
+        causes.push("no secret was seen".into());
     }
-    say(&format!("Failed: {}.", causes.join("; ")));
-    Verdict::Failed
+    if !fail_on.is_empty() && !report.unchecked().is_empty() && !arguments.allow_unchecked {
+        let gaps = report.unchecked().join(" ");
+        causes.push(format!("not all was checked. {gaps} Analyse started programs with --follow-exec, or pass --allow-unchecked"));
+    }
+    causes
 }
 
 impl ReportArgs {

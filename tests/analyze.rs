@@ -240,7 +240,7 @@ fn what_is_not_a_program_is_refused() {
     let patched = |offset: usize, byte: u8| [&program[..offset], &[byte], &program[offset + 1..]].concat();
     for (contents, mode, cause) in [
         (Vec::new(), 0o755, "not an ELF file"),
-        (b"#!/bin/sh\n".to_vec(), 0o755, "is a script"),
+        (b"#!./bad\n".to_vec(), 0o755, "is a script"),
         (program[..10].to_vec(), 0o755, "truncated"),
         (program[..program.len() / 2].to_vec(), 0o755, "truncated"),
         (patched(4, 1), 0o755, "32-bit"),

@@ -344,3 +344,25 @@ fn memory_does_not_follow_the_length_of_the_run() {
     });
     assert!((0..2).all(|command| long[command] < short[command] * 11 / 10), "{short:?} KiB grew to {long:?}");
 }
+
+#[test]
+fn two_keys_confirm_a_table_look_up_and_the_picture_marks_a_difference() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "main.c",
+        r#"#include "report/sample.h"
+        static volatile char table[256 * 64], bit;
+        APART void look_up(uint64_t key) { for (int i = 0; i < 8; i++) table[(key >> 8 * i & 255) * 64]; }
+        APART void within_a_line(uint64_t key) { table[(-(uintptr_t)table & 63) + (key & 63)]; }
+        APART void spell(uint64_t key) { for (int i = 0; i < 64; i++) bit = key >> i & 1; }
+        int main(int argc, char **argv) { uint64_t key = read_word(argv[1]); look_up(key), within_a_line(key), spell(key); }"#,
+    );
+    scratch.succeed("cc -O1 -g -I\"$SAMPLES\" main.c -o sample");
+    trace_both(&scratch, "trace", "./sample");
+    let (leaks, result) = diff(&scratch, "a.trace b.trace");
+    let loads = list(&result["sites"]).iter().filter(|site| site["reason"] == "loads-differ");
+    assert_eq!(Vec::from_iter(loads.map(|site| &site["function"])), ["look_up"]);
+    assert!(leaks && !diff(&scratch, "a.trace a.trace").0);
+    let page = text(&scratch.run("\"$TACIT\" diff --format html a.trace b.trace").stdout);
+    assert!(page.contains("<path class=\"differs\""));
+}

@@ -5,25 +5,26 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use tacit_pintools::{Block, Event, Observer, Origin, Run, Runs};
-use tacit_profile::{Conduct, Module, Profile, Record};
+use tacit_pintools::{Answer, Block, Event, Observer, Origin, Request, Run, Runs};
+use tacit_profile::{Conduct, Coverage, Kind, Module, Profile, Record};
 
-use crate::Error;
 use crate::blocks::AnalysedBlock;
 use crate::channels::Channels;
 use crate::conduct::Witness;
 use crate::execution::Engine;
 use crate::export::add_evidence;
-use crate::modules::Modules;
+use crate::modules::{ModuleId, Modules};
 use crate::process::Process;
 use crate::residence::Residents;
 use crate::sources::{Secrets, Source, Sources};
 use crate::syscalls::Kernel;
-use crate::taint::Unsupported;
+use crate::taint::{PUBLIC, Precision, Unsupported};
+use crate::{Error, Method, host_level, is_shell, requests, sizes};
 
 pub struct Analysis {
     program: PathBuf,
-    /// Only the processes that run `program`.
+    method: Method,
+    /// Only the processes that run `program`, unless the method follows the others.
     processes: HashMap<u32, Process>,
     /// Copies that wait for their child's first event, each with the thread that forked.
     forks: HashMap<u64, (Process, u32)>,
@@ -31,6 +32,8 @@ pub struct Analysis {
     modules: Modules,
     kernel: Kernel,
     executed_programs: BTreeSet<PathBuf>,
+    /// Those that `program` itself has loaded.
+    own_modules: BTreeSet<ModuleId>,
     residents: Residents,
     pub witness: Witness,
     threaded: bool,
@@ -39,13 +42,15 @@ pub struct Analysis {
 
 impl Analysis {
     /// `program` is a canonical path.
-    pub fn new(program: &Path, secrets: &Secrets) -> Result<Self, Error> {
+    pub fn new(program: &Path, secrets: &Secrets, method: Method) -> Result<Self, Error> {
+        let precision = if method.is_coarse { Precision::Bytes } else { Precision::Bits };
         let sources = Sources::new(secrets)?;
         Ok(Self {
             program: program.to_owned(),
+            method,
             processes: HashMap::new(),
             forks: HashMap::new(),
-            engine: Engine::new(sources.intrinsic()),
+            engine: Engine::new(sources.intrinsic(), precision),
             modules: Modules::new(&secrets.declassified),
             kernel: Kernel {
                 sources,
@@ -54,6 +59,7 @@ impl Analysis {
                 unmasked_sources: BTreeSet::new(),
             },
             executed_programs: BTreeSet::new(),
+            own_modules: BTreeSet::new(),
             residents: Residents::default(),
             witness: Witness::default(),
             threaded: false,
@@ -79,6 +85,11 @@ impl Analysis {
         if let Some(name) = self.modules.declassified.iter().filter(|it| !*it.1).map(|it| it.0).min() {
             return Err(Error::UnknownFunction(name.clone()));
         }
+        let mut coverage = Coverage::default();
+        coverage.cpu_levels.insert(self.method.level.min(host_level()).name().to_owned());
+        if self.method.follows_exec {
+            coverage.followed_programs = std::mem::take(&mut self.executed_programs);
+        }
         let mut profile = Profile {
             program: self.program,
             secret_syscalls: self.kernel.secret_syscalls,
@@ -87,7 +98,10 @@ impl Analysis {
             threaded: self.threaded,
             ..Profile::default()
         };
-        for file in self.modules.files {
+        for (id, file) in self.modules.files.into_iter().enumerate() {
+            if !self.own_modules.contains(&id) && !coverage.followed_programs.is_empty() {
+                coverage.foreign_modules.insert(file.path.clone());
+            }
             let (path, opened_as, sha256) = (file.path, file.opened_as, file.sha256);
             profile.modules.push(Module { path, opened_as, sha256, ..Module::default() });
         }
@@ -96,6 +110,7 @@ impl Analysis {
                 Some((Some(id), bias)) => {
                     let module = &mut profile.modules[id];
                     block.add_to(module, bias);
+                    coverage.avx512_modules.extend(block.summary.uses_avx512.then(|| module.path.clone()));
                     let branches =
                         block.wide_branches().map(|site| (module.path.clone(), site.wrapping_sub(bias)));
                     conduct.wide_branches.extend(branches);
@@ -104,12 +119,15 @@ impl Analysis {
                 None => profile.ran_generated_code = true,
             }
         }
+        coverage.shortened_stacks = blocks.all.iter().map(|block| block.evidence.shortened_stacks()).sum();
         add_evidence(&mut profile, &blocks, &self.kernel.sources);
         for mut process in self.processes.into_values() {
             self.residents.add(process.layout, &mut process.memory);
         }
         self.residents.export(&mut profile);
-        Ok(Record::new(profile, conduct))
+        let mut record = Record::new(profile, conduct);
+        record.coverage = coverage;
+        Ok(record)
     }
 
     fn end_process(&mut self, id: u32) {
@@ -121,9 +139,13 @@ impl Analysis {
     fn start_program(&mut self, origin: Origin, path: &Path) {
         let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         self.end_process(origin.process);
-        if path == self.program {
-            self.processes.insert(origin.process, Process::default());
-        } else {
+        if path == self.program || self.method.follows_exec {
+            let is_passing_on = self.method.follows_exec && is_shell(&path);
+            let process =
+                Process { is_first_program: path == self.program, is_passing_on, ..Process::default() };
+            self.processes.insert(origin.process, process);
+        }
+        if path != self.program {
             self.executed_programs.insert(path);
         }
     }
@@ -146,6 +168,7 @@ impl Analysis {
         let Some(id) = self.modules.find(path) else { return };
         process.layout.place(id, &self.modules.files[id], address, offset);
         self.modules.files[id].opened_as.extend(opened_as);
+        self.own_modules.extend(process.is_first_program.then_some(id));
         // The kernel opens the loader, under the name that the program gives.
         if self.modules.files[id].path == self.program
             && let Some(interpreter) = self.modules.files[id].interpreter.clone()
@@ -157,7 +180,7 @@ impl Analysis {
 
     fn define(&mut self, origin: Origin, block: &Block) {
         let Some(process) = self.processes.get_mut(&origin.process) else { return };
-        match AnalysedBlock::new(block, &process.layout) {
+        match AnalysedBlock::new(block, &process.layout, self.engine.precision) {
             Ok(analysed) => {
                 process.blocks.define(block.id, self.engine.blocks.all.len());
                 self.engine.blocks.all.push(analysed);
@@ -186,9 +209,10 @@ impl Analysis {
     ) {
         if let Some(process) = self.processes.get_mut(&origin.process)
             && !bytes.is_empty()
+            && !process.is_passing_on
             && let Some(source) = read(&mut self.kernel.sources)
         {
-            process.memory.fill(bytes, source.taint);
+            process.memory.classify(bytes, source.taint);
             self.kernel.unmasked_sources.insert(source.name.clone());
         }
     }
@@ -209,7 +233,14 @@ impl Analysis {
                 self.end_process(origin.process);
             }
             Event::Forking { fork } => _ = self.forks.insert(fork, (process.clone(), origin.thread)),
-            Event::SyscallEntry(call) => self.kernel.enter(process, origin.thread, call),
+            Event::SyscallEntry(call) => {
+                let (thread, by_bits) = (process.thread(origin.thread), !self.method.is_coarse);
+                let extents = sizes::extents(call).into_iter();
+                let taint =
+                    extents.fold(PUBLIC, |all, register| all | thread.registers.taint_of(register, by_bits));
+                self.engine.blocks.leak_at_end(thread, Kind::Address, taint);
+                self.kernel.enter(process, origin.thread, call);
+            }
             Event::SyscallExit { call, result } => {
                 self.kernel.exit(process, origin.thread, call, result, &self.modules)
             }
@@ -241,6 +272,20 @@ impl Observer for Analysis {
         if let Some(process) = self.processes.get(&origin.process) {
             self.witness.observe_redirection(from, to, &process.layout, &self.modules);
         }
+    }
+
+    fn request(&mut self, origin: Origin, request: Request<'_>) -> Answer {
+        let Some(process) = self.processes.get_mut(&origin.process) else { return Answer::default() };
+        let marks = matches!(request, Request::MakeSecret(_) | Request::SetBits(..));
+        let source = marks.then(|| self.kernel.sources.read_marked()).flatten();
+        self.kernel.unmasked_sources.extend(source.map(|source| source.name.clone()));
+        requests::serve(
+            request,
+            process,
+            origin.thread,
+            &mut self.engine,
+            source.map_or(PUBLIC, |source| source.taint),
+        )
     }
 
     fn runs(&mut self, origin: Origin, runs: &mut Runs) {

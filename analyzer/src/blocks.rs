@@ -6,8 +6,11 @@ use tacit_profile::{Kind, Module, Place};
 use crate::calls::{BlockIndex, CallStack, Role};
 use crate::evidence::{Evidence, FirstSight, FirstSights};
 use crate::modules::{Layout, Placement};
+use crate::process::Thread;
 use crate::repeats::Repeats;
-use crate::taint::{NARROW, Observed, ReadOnly, SiteCounts, Summary, Taint, Unsupported, compile, repeat};
+use crate::taint::{
+    Leak, NARROW, Observed, Precision, ReadOnly, SiteCounts, Summary, Taint, Unsupported, compile, repeat,
+};
 
 const RDI: Captured = Captured::General(7);
 const RSI: Captured = Captured::General(6);
@@ -67,6 +70,7 @@ impl Blocks {
         }
         for leak in observed.leaks.drain(..) {
             if leak.kind == Kind::Address
+                && leak.address != 0
                 && self.pointers.is_new(leak.taint)
                 && !read_only.contains(leak.address)
             {
@@ -90,6 +94,36 @@ impl Blocks {
         calls.use_secret(|caller| self.all[caller].led_to_secret = true);
     }
 
+    /// Records a leak, if there is one, at the instruction with which the thread's last run ended.
+    pub fn leak_at_end(&mut self, thread: &Thread, kind: Kind, taint: Taint) {
+        if let Some(block) = thread.last_block {
+            self.leak_at_end_of(block, &thread.calls, kind, taint);
+        }
+    }
+
+    /// Records a leak, if there is one, at the call that has just been made.
+    pub fn leak_at_call(&mut self, calls: &CallStack, kind: Kind, taint: Taint) {
+        if taint & NARROW != 0
+            && let Some((caller, outer)) = calls.before_last_call()
+        {
+            self.leak_at_end_of(caller, &outer, kind, taint);
+        }
+    }
+
+    fn leak_at_end_of(&mut self, index: BlockIndex, calls: &CallStack, kind: Kind, taint: Taint) {
+        let AnalysedBlock { evidence, summary, counts, used_secret, .. } = &mut self.all[index];
+        if let Some(site) = summary
+            .sites
+            .len()
+            .checked_sub(1)
+            .filter(|_| taint & NARROW != 0 && calls.scope.hiding_depth == 0)
+        {
+            evidence.record(&[Leak::new(kind, site as u16, taint)], calls, summary, &[]);
+            counts[site].secret_addresses += u64::from(kind == Kind::Address);
+            *used_secret = true;
+        }
+    }
+
     /// Notes that the function which was just called is given a length with this taint.
     pub fn pass_length(&mut self, taint: Taint, calls: &CallStack) {
         if self.lengths.is_new(taint)
@@ -102,8 +136,8 @@ impl Blocks {
 }
 
 impl AnalysedBlock {
-    pub fn new(source: &Block, layout: &Layout) -> Result<Self, Unsupported> {
-        let summary = compile(source, u64::MAX)?;
+    pub fn new(source: &Block, layout: &Layout, precision: Precision) -> Result<Self, Unsupported> {
+        let summary = compile(source, u64::MAX, precision)?;
         Ok(Self {
             source: source.clone(),
             counts: vec![SiteCounts::default(); summary.sites.len()],

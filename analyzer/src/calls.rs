@@ -13,7 +13,7 @@ use crate::taint::{self, PUBLIC, Registers, Scope, Shadow, Taint};
 /// How far below its return address a function's stack is taken to reach.
 const STACK_REACH: u64 = 1 << 20;
 /// A deeper stack keeps its innermost calls.
-const MAX_RECORDED_CALLS: usize = 64;
+pub const MAX_RECORDED_CALLS: usize = 64;
 /// Enough for a chain of tail calls through lazily bound stubs.
 const MAX_JUMPS_PER_FRAME: usize = 24;
 
@@ -32,6 +32,9 @@ pub enum Role {
     /// Its third argument is a number of bytes.
     TakesLength,
     ResolvesTakesLength,
+    /// It takes a length in this register, searches beyond that, and then drops what it found there.
+    Searches(Register),
+    ResolvesSearches(Register),
 }
 
 /// Which arguments give the size of the block that an allocator function returns.
@@ -59,23 +62,26 @@ impl Role {
     }
 
     pub fn of_length_taker(name: &str, is_resolver: bool) -> Option<Self> {
-        let names = ["memcpy", "memmove", "mempcpy", "memset", "memcmp", "memchr", "strncmp", "strncpy"];
-        names.contains(&name).then_some(if is_resolver {
-            Self::ResolvesTakesLength
-        } else {
-            Self::TakesLength
-        })
+        let roles = match name {
+            "memchr" => [Self::Searches, Self::ResolvesSearches].map(|role| role(Register::RDX)),
+            "strnlen" => [Self::Searches, Self::ResolvesSearches].map(|role| role(Register::RSI)),
+            "memcpy" | "memmove" | "mempcpy" | "memset" | "memcmp" | "strncmp" | "strncpy" => {
+                [Self::TakesLength, Self::ResolvesTakesLength]
+            }
+            _ => return None,
+        };
+        Some(roles[usize::from(is_resolver)])
     }
 
     /// The taint of the length that a function with this role is being given.
-    pub fn length_taint(self, registers: &Registers) -> Taint {
+    pub fn length_taint(self, registers: &Registers, by_bits: bool) -> Taint {
+        let taint_of = |register| registers.taint_of(register, by_bits);
         match self {
-            Self::Allocator(Size::First) => registers.taint_of(Register::RDI),
-            Self::Allocator(Size::Second) | Self::Reallocator => registers.taint_of(Register::RSI),
-            Self::Allocator(Size::Product) => {
-                registers.taint_of(Register::RDI) | registers.taint_of(Register::RSI)
-            }
-            Self::TakesLength => registers.taint_of(Register::RDX),
+            Self::Allocator(Size::First) => taint_of(Register::RDI),
+            Self::Allocator(Size::Second) | Self::Reallocator => taint_of(Register::RSI),
+            Self::Allocator(Size::Product) => taint_of(Register::RDI) | taint_of(Register::RSI),
+            Self::TakesLength => taint_of(Register::RDX),
+            Self::Searches(length) => taint_of(length),
             _ => PUBLIC,
         }
     }
@@ -97,6 +103,7 @@ struct Frame {
     heap_call: Option<HeapCall>,
     opens_allocator_scope: bool,
     is_declassified: bool,
+    is_excused: bool,
     /// The role of the function whose address this one returns.
     resolves: Option<Role>,
 }
@@ -129,6 +136,22 @@ impl CallStack {
     /// The blocks that made the calls in progress, innermost first.
     pub fn callers(&self) -> Vec<BlockIndex> {
         self.frames.iter().rev().take(MAX_RECORDED_CALLS).map(|frame| frame.caller).collect()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.frames.len()
+    }
+
+    /// The block that made the innermost call, and the calls that were in progress then.
+    pub fn before_last_call(&self) -> Option<(BlockIndex, Self)> {
+        let mut outer = self.clone();
+        outer.frames.pop().map(|frame| (frame.caller, outer))
+    }
+
+    /// As `fingerprint`, for only so many of the innermost calls.
+    pub fn inner_fingerprint(&self, calls: usize) -> u64 {
+        let inner = self.frames.iter().rev().take(calls);
+        inner.fold(!0, |hash, frame| FxBuildHasher.hash_one((hash, frame.caller)))
     }
 
     #[inline]
@@ -180,6 +203,7 @@ impl CallStack {
             heap_call: None,
             opens_allocator_scope: false,
             is_declassified: false,
+            is_excused: false,
             resolves: None,
         });
     }
@@ -213,7 +237,16 @@ impl CallStack {
             }
             Role::ResolvesDeclassified => frame.resolves = Some(Role::Declassified),
             Role::ResolvesTakesLength => frame.resolves = Some(Role::TakesLength),
-            Role::TakesLength => {}
+            Role::ResolvesSearches(length) => frame.resolves = Some(Role::Searches(length)),
+            Role::TakesLength | Role::Searches(_) => {}
+        }
+    }
+
+    /// The running function has no findings, and its result causes none.
+    pub fn excuse(&mut self) {
+        if let Some(frame) = self.frames.last_mut().filter(|frame| !frame.is_excused) {
+            frame.is_excused = true;
+            self.scope.hiding_depth = self.scope.hiding_depth.saturating_add(1);
         }
     }
 
@@ -238,6 +271,9 @@ impl CallStack {
         if let Some(call) = frame.heap_call {
             effects.layout.finish_heap_call(call, frame.call_site, result, effects.memory);
         }
+        if frame.is_excused {
+            effects.registers.excuse(Register::RAX);
+        }
         if frame.is_declassified {
             effects.registers.declassify(&[Register::RAX, Register::RDX, Register::YMM0, Register::YMM1]);
             let own_stack = stack_below(frame.slot);
@@ -249,7 +285,9 @@ impl CallStack {
         }
         match frame.resolves {
             // One implementation can serve two names, and declassifying it matters more.
-            Some(Role::TakesLength) => _ = effects.layout.roles.entry(result).or_insert(Role::TakesLength),
+            Some(role @ (Role::TakesLength | Role::Searches(_))) => {
+                _ = effects.layout.roles.entry(result).or_insert(role)
+            }
             Some(role) => _ = effects.layout.roles.insert(result, role),
             None => {}
         }
@@ -265,5 +303,6 @@ impl CallStack {
         if frame.is_declassified {
             self.scope.secret_writes = None;
         }
+        self.scope.hiding_depth = self.scope.hiding_depth.saturating_sub(frame.is_excused.into());
     }
 }

@@ -1,13 +1,16 @@
 //! Tallies the leaks of one block, by instruction and by call stack, in bounded memory.
 
+use rustc_hash::FxHashMap;
 use tacit_profile::Kind;
 
-use crate::calls::{BlockIndex, CallStack};
+use crate::calls::{BlockIndex, CallStack, MAX_RECORDED_CALLS};
 use crate::taint::{Leak, NARROW, Summary, Taint};
 
 /// Arithmetic helpers store secrets under hundreds of stacks, which no reader wants.
 const MAX_STACKS_FOR_COLLISIONS: usize = 8;
-const MAX_STACKS: usize = 64;
+/// Further stacks of a timing leak keep only their innermost calls, of which a program has a bounded number.
+const MAX_WHOLE_STACKS: usize = 256;
+const CALLS_OF_SHORTENED_STACK: usize = 6;
 
 pub struct Tally {
     /// The first leak, with the taint and the properties of all later ones added.
@@ -17,7 +20,7 @@ pub struct Tally {
 }
 
 pub struct Context {
-    fingerprint: u64,
+    is_shortened: bool,
     pub callers: Vec<BlockIndex>,
     /// For each tally that existed when the block last ran here.
     pub counts: Vec<u64>,
@@ -29,6 +32,8 @@ pub struct Evidence {
     index: Vec<[Option<u16>; Kind::ALL.len()]>,
     pub tallies: Vec<Tally>,
     pub contexts: Vec<Context>,
+    /// Their indices, by fingerprint.
+    known: FxHashMap<u64, usize>,
 }
 
 impl Evidence {
@@ -66,23 +71,42 @@ impl Evidence {
         }
     }
 
-    /// The index of the context for these calls, unless there is no room for another.
+    /// The index of the context for these calls. Only collisions may find no room.
     #[inline(always)]
     pub fn context(&mut self, has_timing_leak: bool, calls: &CallStack) -> Option<usize> {
-        let fingerprint = calls.fingerprint();
-        let known = self.contexts.iter().position(|context| context.fingerprint == fingerprint);
-        let limit = if has_timing_leak { MAX_STACKS } else { MAX_STACKS_FOR_COLLISIONS };
-        known.or_else(|| (self.contexts.len() < limit).then(|| self.add_context(calls)))
+        let known = self.known.get(&calls.fingerprint()).copied();
+        known.or_else(|| {
+            (has_timing_leak || self.contexts.len() < MAX_STACKS_FOR_COLLISIONS)
+                .then(|| self.add_context(calls))
+        })
     }
 
     #[cold]
     fn add_context(&mut self, calls: &CallStack) -> usize {
-        self.contexts.push(Context {
-            fingerprint: calls.fingerprint(),
-            callers: calls.callers(),
-            counts: Vec::new(),
-        });
-        self.contexts.len() - 1
+        let (fingerprint, kept) = match self.contexts.len() {
+            ..MAX_WHOLE_STACKS => (calls.fingerprint(), MAX_RECORDED_CALLS),
+            _ => (calls.inner_fingerprint(CALLS_OF_SHORTENED_STACK), CALLS_OF_SHORTENED_STACK),
+        };
+        *self.known.entry(fingerprint).or_insert_with(|| {
+            let callers = calls.callers().into_iter().take(kept).collect();
+            self.contexts.push(Context { is_shortened: calls.depth() > kept, callers, counts: Vec::new() });
+            self.contexts.len() - 1
+        })
+    }
+
+    fn timing_tallies(&self) -> impl Iterator<Item = (usize, &Tally)> {
+        self.tallies.iter().enumerate().filter(|(_, tally)| tally.leak.kind != Kind::Collision)
+    }
+
+    pub fn timing_leaks(&self) -> u64 {
+        self.timing_tallies().map(|(_, tally)| tally.count).sum()
+    }
+
+    /// How many stacks with a timing leak lack their outer calls.
+    pub fn shortened_stacks(&self) -> u64 {
+        let has_leak =
+            |context: &&Context| self.timing_tallies().any(|(index, _)| context.counts.get(index) > Some(&0));
+        self.contexts.iter().filter(|context| context.is_shortened).filter(has_leak).count() as u64
     }
 }
 

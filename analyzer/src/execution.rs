@@ -1,19 +1,24 @@
 //! Applies a thread's runs to its taint and its call stack, each by the quickest means that serves.
 
 use tacit_pintools::{Run, Runs};
+use tacit_profile::Kind;
 
 use crate::blocks::Blocks;
-use crate::calls::{BlockIndex, Effects};
+use crate::calls::{BlockIndex, Effects, Role};
 use crate::modules::Layout;
 use crate::process::Thread;
 use crate::repeats::Replays;
-use crate::taint::{Entry, Exit, Intrinsic, Machine, Observed, Outcome, ReplayId, Shadow, Summary, compile};
+use crate::sizes::searches_only_public_bytes;
+use crate::taint::{
+    Entry, Exit, Gates, Intrinsic, Machine, Observed, Outcome, Precision, ReplayId, Shadow, Summary, compile,
+};
 
 /// What the runs of all processes share.
 pub struct Engine {
     pub blocks: Blocks,
     replays: Replays,
     intrinsic: Intrinsic,
+    pub precision: Precision,
     /// Empty between runs; kept for its allocation.
     observed: Observed,
 }
@@ -48,14 +53,26 @@ impl BlockTable {
 }
 
 impl Engine {
-    pub fn new(intrinsic: Intrinsic) -> Self {
-        Self { blocks: Blocks::default(), replays: Replays::new(), intrinsic, observed: Observed::default() }
+    pub fn new(intrinsic: Intrinsic, precision: Precision) -> Self {
+        Self {
+            blocks: Blocks::default(),
+            replays: Replays::new(),
+            intrinsic,
+            precision,
+            observed: Observed::default(),
+        }
     }
 
     /// Returns the blocks with their counts and evidence complete.
     pub fn finish(mut self) -> Blocks {
         self.replays.settle(&mut self.blocks.all);
         self.blocks
+    }
+
+    /// How many there have been so far.
+    pub fn timing_leaks(&self) -> u64 {
+        self.blocks.all.iter().map(|block| block.evidence.timing_leaks()).sum::<u64>()
+            + self.replays.timing_leaks()
     }
 
     pub fn run_all(&mut self, mut executor: Executor, runs: &mut Runs) {
@@ -81,7 +98,7 @@ impl Engine {
         if !block.summary.sites.contains(&end) {
             self.run_one(index, run, &mut executor);
             self.leave(index, run.words, &mut executor);
-        } else if let Ok(summary) = compile(&block.source, end) {
+        } else if let Ok(summary) = compile(&block.source, end, self.precision) {
             self.apply(index, run.words, Some(&summary), &mut executor);
         }
     }
@@ -89,7 +106,8 @@ impl Engine {
     /// Goes as far as compiled code can. Returns the replay that it has applied to the next run, if any.
     #[inline(never)]
     fn run_native(&mut self, executor: &mut Executor, runs: &mut Runs) -> Option<ReplayId> {
-        let native = self.replays.native.as_mut()?;
+        let native =
+            self.replays.native.as_mut().filter(|_| executor.thread.calls.scope.hiding_depth == 0)?;
         let Executor { thread: Thread { registers, calls, .. }, memory, layout, table } = executor;
         loop {
             let (words, outcome) =
@@ -121,11 +139,21 @@ impl Engine {
     fn run_one(&mut self, index: BlockIndex, run: Run, executor: &mut Executor) {
         let (block, thread) = (&self.blocks.all[index], &mut *executor.thread);
         // The last run before a system call is always one of these.
-        thread.position = block.source.address;
+        (thread.position, thread.last_block) = (block.source.address, Some(index));
         let role = block.role;
         if let Some(role) = role {
             let arguments = block.arguments(run.words);
-            self.blocks.pass_length(role.length_taint(&thread.registers), &thread.calls);
+            let length = role.length_taint(&thread.registers, block.summary.by_bits);
+            if let Role::Searches(length) = role
+                && searches_only_public_bytes(block, run.words, length, &thread.registers, executor.memory)
+            {
+                thread.calls.excuse();
+            }
+            self.blocks.pass_length(length, &thread.calls);
+            // Inside the allocator nothing is secret, so its branches cannot show this.
+            if !matches!(role, Role::TakesLength | Role::Searches(_)) {
+                self.blocks.leak_at_call(&thread.calls, Kind::Address, length);
+            }
             thread.calls.enter(role, arguments, &mut thread.registers);
         }
         let Some(replay) = self.apply(index, run.words, None, executor) else { return };
@@ -146,6 +174,7 @@ impl Engine {
         executor: &mut Executor,
     ) -> Option<ReplayId> {
         let (block, thread) = (&mut self.blocks.all[index], &mut *executor.thread);
+        let is_hiding = thread.calls.scope.hiding_depth > 0;
         let mut machine = Machine {
             registers: &mut thread.registers,
             memory: executor.memory,
@@ -155,17 +184,19 @@ impl Engine {
             observed: &mut self.observed,
             counts: &mut block.counts,
             words,
+            gates: Gates::default(),
         };
-        if let Some(part) = part {
-            machine.run(part);
+        if part.is_some() || is_hiding {
+            machine.run(part.unwrap_or(&block.summary));
         } else if let replay @ Some(_) = self.replays.apply(&mut block.repeats, &mut machine) {
             return replay;
         } else if self.replays.wants_recording(&mut block.repeats, &block.summary) {
-            self.replays.record(index, &mut block.repeats, &block.summary, &mut machine);
+            self.replays.record(index, &mut block.repeats, &mut block.summary, &mut machine);
         } else {
             machine.run(&block.summary);
         }
         block.runs += 1;
+        self.observed.leaks.retain(|_| !is_hiding);
         self.blocks.record(index, &mut self.observed, &mut thread.calls, words, &executor.layout.read_only);
         None
     }

@@ -1,4 +1,4 @@
-//! Runs a program under the tracer, follows its secrets byte by byte, and returns a profile.
+//! Runs a program under the tracer, follows its secrets, and returns a profile.
 //!
 //! [`Training`] is the way in. `docs/analysis.md` describes the sources, the rules and their limits.
 
@@ -10,11 +10,15 @@ mod conduct;
 mod evidence;
 mod execution;
 mod export;
+mod hex;
+mod method;
 mod modules;
 mod process;
 mod program;
 mod repeats;
+mod requests;
 mod residence;
+mod sizes;
 mod sources;
 mod syscalls;
 mod taint;
@@ -25,9 +29,11 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 
+pub use method::{Method, host_level, is_shell};
 pub use program::check_program;
 pub use sources::{Randomness, SecretFile, SecretValue, Secrets};
 pub use tacit_pintools::{ExecutableMemory, WriteWatch};
+pub use tacit_platform::cpuid::Level;
 pub use training::{Failure, Training};
 
 /// Each message is one line: the cause, then the remedy.
@@ -55,7 +61,7 @@ pub enum Error {
     )]
     UnknownFunction(String),
     #[error(
-        "cannot follow taint through `{instruction}` at {place}; use a build of the program without AVX-512"
+        "cannot follow taint through `{instruction}` at {place}; use a build of the program without that instruction"
     )]
     Unsupported { instruction: String, place: String },
     #[error("the tracer could not start the program; check that it runs without tacit")]

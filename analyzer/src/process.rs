@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use iced_x86::Register;
 use tacit_pintools::FileId;
 
-use crate::calls::CallStack;
+use crate::calls::{BlockIndex, CallStack};
 use crate::execution::{BlockTable, Executor};
 use crate::modules::Layout;
 use crate::taint::{PUBLIC, Registers, Shadow};
@@ -27,6 +27,10 @@ pub struct Process {
     /// What the next thread inherits.
     pub registers_at_clone: Registers,
     pub heap_end: u64,
+    /// Whether it runs the program that was started, and not one that was followed.
+    pub is_first_program: bool,
+    /// A shell whose arguments and variables are secret only to the programs that it starts.
+    pub is_passing_on: bool,
 }
 
 #[derive(Clone, Default)]
@@ -37,6 +41,8 @@ pub struct Thread {
     pub is_vfork: bool,
     /// The address of the last block run.
     pub position: u64,
+    /// That block.
+    pub last_block: Option<BlockIndex>,
     /// A write to a channel that has not returned yet, and its length.
     pub pending_write: Option<(FileId, u64)>,
     /// The name of the file that an `mmap` in progress maps.

@@ -9,7 +9,7 @@ use crate::blocks::AnalysedBlock;
 use crate::calls::{BlockIndex, CallStack};
 use crate::evidence::{Evidence, add_at};
 use crate::taint::{
-    Bases, Entry, Footprint, MAX_REPLAYS, Machine, Native, Replay, ReplayId, Source, Summary,
+    Bases, Entry, Footprint, MAX_REPLAYS, Machine, Native, Replay, ReplayId, Source, Summary, blunt_varying,
 };
 
 /// Recording costs many plain runs, so only one in this many is recorded, and fewer once replays are dropped.
@@ -98,6 +98,13 @@ impl Replays {
         self.all[id].uses + self.native.as_ref().map_or(0, |native| native.runs(id))
     }
 
+    /// How many timing leaks the replayed runs have had.
+    pub fn timing_leaks(&self) -> u64 {
+        let in_one_run =
+            |replay: &Replay| replay.leaks.iter().filter(|leak| leak.kind != Kind::Collision).count() as u64;
+        self.all.iter().enumerate().map(|(id, counted)| self.uses(id) * in_one_run(&counted.replay)).sum()
+    }
+
     /// Whether to record the plain run that is about to start.
     pub fn wants_recording(&self, repeats: &mut Repeats, summary: &Summary) -> bool {
         repeats.plain_runs += 1;
@@ -113,13 +120,16 @@ impl Replays {
         &mut self,
         block: BlockIndex,
         repeats: &mut Repeats,
-        summary: &Summary,
+        summary: &mut Summary,
         machine: &mut Machine,
     ) {
         let footprint = repeats.footprint.as_ref().expect("the block wants recording");
         self.bases.resolve(footprint, machine.words);
         let replay = Box::new(Replay::record(machine, summary, footprint, &self.bases));
         if repeats.replays.len() == MAX_REPLAYS_PER_BLOCK {
+            if blunt_varying(summary, repeats.replays.iter().map(|&id| &*self.all[id].replay)) {
+                return *repeats = Repeats { footprint: repeats.footprint.take(), ..Repeats::default() };
+            }
             self.rank(repeats);
             repeats.replays.pop();
             repeats.dropped_replays += 1;

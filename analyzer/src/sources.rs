@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use tacit_pintools::{File, FileId};
 
-use crate::Error;
 use crate::taint::{Intrinsic, NARROW, PUBLIC, Taint, of_source};
+use crate::{Error, hex};
 
 /// `/dev/random` and `/dev/urandom`.
 const RANDOM_DEVICES: [u64; 2] = [libc::makedev(1, 8), libc::makedev(1, 9)];
@@ -54,18 +54,15 @@ pub struct SecretValue {
 }
 
 impl SecretValue {
-    /// Reads hex digits. White space and colons between them, as OpenSSL prints keys, are ignored.
+    /// Reads hex digits, as `xxd -p` and OpenSSL print them, or as an initialiser in source code has them.
     pub fn from_hex_file(path: &Path) -> Result<Self, Error> {
         let mut text = Vec::new();
         fs::File::open(path)
             .and_then(|file| file.take(MAX_HEX_FILE_BYTES).read_to_end(&mut text))
             .map_err(|cause| Error::SecretFile { path: path.to_owned(), cause })?;
-        let digits = text.iter().filter(|&&it| !it.is_ascii_whitespace() && it != b':');
-        let digits: Option<Vec<u32>> = digits.map(|&it| char::from(it).to_digit(16)).collect();
-        let digits = digits
-            .filter(|digits| digits.len() % 2 == 0 && VALUE_BYTES.contains(&(digits.len() / 2)))
+        let bytes = hex::parse(&encoding_rs::UTF_8.decode(&text).0)
+            .filter(|bytes| VALUE_BYTES.contains(&bytes.len()))
             .ok_or_else(|| Error::NotHex(path.to_owned()))?;
-        let bytes = digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect();
         Ok(Self { path: path.to_owned(), bytes })
     }
 }
@@ -89,6 +86,7 @@ enum Provenance {
     Value(usize),
     Random,
     Classified,
+    Marked,
 }
 
 pub struct Source {
@@ -163,15 +161,19 @@ impl Sources {
             add(Provenance::Random, "random numbers".into(), secrets.random == Randomness::Secret);
         }
         add(Provenance::Classified, "bytes given to tacit_classify".into(), false);
+        add(Provenance::Marked, "bytes marked undefined for memcheck".into(), false);
         Ok(Self(sources))
     }
 
     /// One name for each label in `taint`. A label that several sources share names them all.
     pub fn names(&self, taint: Taint) -> impl Iterator<Item = String> {
         let labels = self.0.chunk_by(|one, next| one.taint == next.taint);
-        labels
-            .filter(move |sharing| sharing[0].taint & taint & NARROW != 0)
-            .map(|sharing| sharing.iter().map(|source| source.name.as_str()).collect::<Vec<_>>().join(" or "))
+        labels.filter(move |sharing| sharing[0].taint & taint & NARROW != 0).map(|sharing| {
+            let possible = sharing
+                .iter()
+                .filter(|source| source.was_read || !matches!(source.place, Provenance::Marked));
+            possible.map(|source| source.name.as_str()).collect::<Vec<_>>().join(" or ")
+        })
     }
 
     pub fn first_unread(&self) -> Option<&str> {
@@ -211,9 +213,13 @@ impl Sources {
         }
     }
 
-    /// Each of these four notes that the program has the source, and returns it if it is secret.
+    /// Each of these notes that the program has the source, and returns it if it is secret.
     pub fn read_random(&mut self) -> Option<&Source> {
         self.read(|place| matches!(place, Provenance::Random))
+    }
+
+    pub fn read_marked(&mut self) -> Option<&Source> {
+        self.read(|place| matches!(place, Provenance::Marked))
     }
 
     pub fn read_variable(&mut self, name: &OsStr) -> Option<&Source> {

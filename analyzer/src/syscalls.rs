@@ -34,7 +34,7 @@ fn fill_buffers(memory: &mut Shadow, buffers: &[Range<u64>], part: Range<u64>, t
     for buffer in buffers {
         let length = buffer.end - buffer.start;
         let address = |offset: u64| buffer.start + offset.saturating_sub(before).min(length);
-        memory.fill(address(part.start)..address(part.end), taint);
+        memory.classify(address(part.start)..address(part.end), taint);
         before = before.saturating_add(length);
     }
 }
@@ -141,7 +141,7 @@ impl Kernel {
             (libc::SYS_getrandom, ..) => {
                 let is_material = result > 0 && !is_housekeeping(process, thread, call, modules);
                 let source = if is_material { self.sources.read_random() } else { None };
-                process.memory.fill(span(first, result), source.map_or(PUBLIC, |source| source.taint));
+                process.memory.classify(span(first, result), source.map_or(PUBLIC, |source| source.taint));
                 self.secret_syscalls.extend(source.map(|_| call.number as u32));
             }
             (libc::SYS_mmap, _, file) => {
@@ -151,7 +151,7 @@ impl Kernel {
                 for (part, source) in
                     file.map(|file| self.sources.read_file(file, second)).unwrap_or_default()
                 {
-                    process.memory.fill(result + part.start..result + part.end, source.taint);
+                    process.memory.classify(result + part.start..result + part.end, source.taint);
                     self.unmasked_sources.insert(format!("{}, which the program maps", source.name));
                 }
             }

@@ -7,12 +7,14 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tacit_pintools::{Event, ExecutableMemory, Launch, Observer, Origin, Progress, Runs, Tracer, WriteWatch};
+use tacit_pintools::{
+    Answer, Event, ExecutableMemory, Launch, Observer, Origin, Progress, Request, Runs, Tracer, WriteWatch,
+};
 use tacit_profile::{Profile, Record};
 
 use crate::analysis::Analysis;
 use crate::workers::Workers;
-use crate::{Error, Secrets};
+use crate::{Error, Method, Secrets};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a server must be quiet to count as ready, once it listens and if it never does.
@@ -79,6 +81,10 @@ impl Observer for Watcher {
         self.analysis.redirection(origin, from, to);
     }
 
+    fn request(&mut self, origin: Origin, request: Request<'_>) -> Answer {
+        self.analysis.request(origin, request)
+    }
+
     fn runs(&mut self, origin: Origin, runs: &mut Runs) {
         self.analysis.runs(origin, runs);
     }
@@ -138,9 +144,16 @@ impl Training<'_> {
 
     /// As `run`, and also returns what the program asked of the kernel.
     pub fn record(&self, executable_memory: ExecutableMemory) -> Result<Record, Failure> {
-        let analysis = Analysis::new(&self.program, &self.secrets)?;
+        self.record_by(Method { executable_memory, ..Method::default() })
+    }
+
+    /// As `record`, with a say on all of how the run is analysed.
+    pub fn record_by(&self, method: Method) -> Result<Record, Failure> {
+        // One who watches the writes has no use for findings.
+        let method = Method { is_coarse: method.is_coarse || self.watch.is_some(), ..method };
+        let analysis = Analysis::new(&self.program, &self.secrets, method)?;
         let mut watcher = Watcher { analysis, workers: Workers::default(), listening_since: None };
-        let outcome = self.supervise(&mut watcher, executable_memory)?;
+        let outcome = self.supervise(&mut watcher, method)?;
         if !watcher.analysis.has_seen_code() {
             return Err(if outcome.timed_out { Error::TimedOut } else { Error::NotStarted }.into());
         }
@@ -160,11 +173,7 @@ impl Training<'_> {
         if self.show_output { Stdio::inherit() } else { Stdio::null() }
     }
 
-    fn supervise(
-        &self,
-        watcher: &mut Watcher,
-        executable_memory: ExecutableMemory,
-    ) -> Result<Outcome, Error> {
+    fn supervise(&self, watcher: &mut Watcher, method: Method) -> Result<Outcome, Error> {
         let launch = Launch {
             program: self.program.clone(),
             arguments: self.arguments.clone(),
@@ -173,7 +182,7 @@ impl Training<'_> {
             values: self.secrets.values.iter().map(|value| value.bytes.clone()).collect(),
             watch: self.watch.clone(),
         };
-        let mut tracer = Tracer::start_with(launch, executable_memory)?;
+        let mut tracer = Tracer::start_under(launch, method.setup())?;
         let (started, mut last_event) = (Instant::now(), Instant::now());
         let (mut driver, mut outcome) = (None::<Driver>, Outcome::default());
         loop {

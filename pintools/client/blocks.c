@@ -1,148 +1,90 @@
-/* Instruments each block to record its id and the registers from which its addresses follow.
+/* Instruments each block to record its id, and the registers and operands that the reader needs.
  *
- * A register is captured before the first instruction that needs it, and again only once it has
- * changed. The inserted code leaves the flags alone and has restored every register by the time a
- * program instruction runs, so a fault needs no repair. */
+ * A register is captured before the first instruction that needs it, and again only once it has changed. */
 #include "client.h"
 
-#define GPR(name) (1ull << (DR_REG_##name - DR_REG_RAX))
-#define GPR_COUNT 16
-#define FS_BASE_BIT 16
-#define GS_BASE_BIT 17
-#define FIRST_VECTOR_BIT 32
-#define VECTOR_COUNT 16
-#define VECTOR_WORDS 4
 #define MAX_INSTRUCTION_BYTES 15
+/* A definition lists vectors in banks of so many, with a word for each bank that a capture uses. */
+#define BANK_VECTORS 16
+#define BANKS 4
 
 #define REG opnd_create_reg
 #define INSERT(instruction) instrlist_meta_preinsert(block, where, instruction)
 
 struct capture {
     instr_t *before; /* NULL for the block's end */
-    uint64 registers;
+    uint offset;
+    struct needs needs;
 };
 
 struct plan {
-    struct capture captures[MAX_INSTRUCTIONS + 1];
-    uint capture_count, run_words, code_bytes;
-    /* The definition's tail: a word for each capture, then the code. */
-    uint64 tail[MAX_INSTRUCTIONS + 1 + (MAX_INSTRUCTIONS * MAX_INSTRUCTION_BYTES + 7) / 8];
+    /* The first is at the block's start, and may be empty. */
+    struct capture captures[MAX_INSTRUCTIONS + 2];
+    uint capture_count, entry_count, run_words, code_bytes;
+    uint64 busy; /* the general registers that the block uses */
+    uint64 unchanged; /* those that it has not written since the last capture */
+    /* The definition's tail: the words that list the captures, then the code. */
+    uint64 tail[BANKS * MAX_INSTRUCTIONS + 2 + (MAX_INSTRUCTIONS * MAX_INSTRUCTION_BYTES + 7) / 8];
 };
 
 static uint next_block_id;
 
-static uint64 register_bit(reg_id_t reg) {
-    if (reg_is_gpr(reg)) return 1ull << (reg_to_pointer_sized(reg) - DR_REG_RAX);
-    if (reg == DR_SEG_FS) return 1ull << FS_BASE_BIT;
-    if (reg == DR_SEG_GS) return 1ull << GS_BASE_BIT;
-    if (reg >= DR_REG_XMM0 && reg <= DR_REG_XMM15) return 1ull << (FIRST_VECTOR_BIT + reg - DR_REG_XMM0);
-    if (reg >= DR_REG_YMM0 && reg <= DR_REG_YMM15) return 1ull << (FIRST_VECTOR_BIT + reg - DR_REG_YMM0);
-    return 0;
+/* Each capture costs a borrowed register, so one that is there already takes all that it can. */
+static void plan_capture(struct plan *plan, instr_t *before, struct needs needs) {
+    struct capture *last = &plan->captures[plan->capture_count - 1];
+    /* The code that claims the run makes the first capture on its way, if that leaves out rcx. */
+    uint64 early = needs.scalars & plan->unchanged & ~GPR(RSP) & ~(plan->capture_count == 1 ? GPR(RCX) : 0);
+    if (plan->code_bytes == 0 && !needs.vectors && !(needs.scalars & (GPR(RCX) | ~(uint64)UINT16_MAX)))
+        early = needs.scalars;
+    last->needs.scalars |= early;
+    needs.scalars &= ~early;
+    if (!needs.scalars && !needs.vectors) return;
+    plan->captures[plan->capture_count++] = (struct capture){before, plan->code_bytes, needs};
+    plan->unchanged = UINT16_MAX;
 }
 
-static uint64 address_registers(opnd_t operand) {
-    if (!opnd_is_memory_reference(operand)) return 0;
-    uint64 registers = register_bit(opnd_get_segment(operand));
-    if (opnd_is_base_disp(operand))
-        registers |= register_bit(opnd_get_base(operand)) | register_bit(opnd_get_index(operand));
-    return registers;
+static void list_capture(struct plan *plan, const struct capture *capture) {
+    for (uint64 bank = 0; bank < BANKS; bank++) {
+        uint64 vectors = capture->needs.vectors >> bank * BANK_VECTORS & UINT16_MAX;
+        uint64 listed = vectors << 32 | (bank ? 0 : capture->needs.scalars);
+        if (listed) plan->tail[plan->entry_count++] = (listed | bank << 30) << 16 | capture->offset;
+    }
+    plan->run_words += words_of(capture->needs);
 }
 
-static uint64 needed_registers(instr_t *instruction) {
-    int opcode = instr_get_opcode(instruction);
-    if (opcode == OP_lea) return 0;
+static uint64 general_registers_in(opnd_t operand) {
     uint64 registers = 0;
-    for (int i = 0; i < instr_num_srcs(instruction); i++)
-        registers |= address_registers(instr_get_src(instruction, i));
-    for (int i = 0; i < instr_num_dsts(instruction); i++)
-        registers |= address_registers(instr_get_dst(instruction, i));
-    /* Padding is common, and only the markers of tacit.h mean their operand. */
-    if (opcode == OP_nop_modrm) return registers == (GPR(RDI) | GPR(RSI)) ? registers : 0;
-    if (instr_is_rep_string_op(instruction)) registers |= GPR(RCX);
-    if (opcode == OP_enter) registers |= GPR(RBP);
-    if (opcode == OP_xsave32 || opcode == OP_xsave64 || opcode == OP_xsavec32 || opcode == OP_xsavec64 ||
-        opcode == OP_xsaveopt32 || opcode == OP_xsaveopt64 || opcode == OP_xrstor32 || opcode == OP_xrstor64)
-        registers |= GPR(RAX);
-    if (registers && (opcode == OP_bt || opcode == OP_bts || opcode == OP_btr || opcode == OP_btc))
-        for (int i = 0; i < instr_num_srcs(instruction); i++) /* the bit offset moves the address */
-            if (opnd_is_reg(instr_get_src(instruction, i)))
-                registers |= register_bit(opnd_get_reg(instr_get_src(instruction, i)));
-    if (instr_is_return(instruction)) registers |= GPR(RAX);
+    for (int i = 0; i < opnd_num_regs_used(operand); i++)
+        if (reg_is_gpr(opnd_get_reg_used(operand, i)))
+            registers |= 1ull << (reg_to_pointer_sized(opnd_get_reg_used(operand, i)) - DR_REG_RAX);
     return registers;
-}
-
-/* Whether the instruction changes rsp by an amount that the reader can tell from its code. */
-static bool steps_stack(instr_t *instruction) {
-    int opcode = instr_get_opcode(instruction);
-    if (opcode == OP_push || opcode == OP_push_imm) return true;
-    if (opcode != OP_pop && opcode != OP_add && opcode != OP_sub) return false;
-    opnd_t target = instr_get_dst(instruction, 0);
-    if (opcode == OP_pop) return !opnd_uses_reg(target, DR_REG_RSP);
-    return opnd_same(target, REG(DR_REG_RSP)) && opnd_is_immed_int(instr_get_src(instruction, 0));
-}
-
-/* The general registers whose value after the instruction still follows from their capture. */
-static uint64 surviving(instr_t *instruction, uint64 captured) {
-    uint64 kept = steps_stack(instruction) ? captured & GPR(RSP) : 0;
-    for (int bit = 0; bit < GPR_COUNT; bit++)
-        if (captured >> bit & 1 && !instr_writes_to_reg(instruction, DR_REG_RAX + bit, DR_QUERY_INCLUDE_ALL))
-            kept |= 1ull << bit;
-    return kept;
-}
-
-static void plan_capture(struct plan *plan, instr_t *before, uint64 registers) {
-    if (!registers) return;
-    plan->tail[plan->capture_count] = registers << 16 | plan->code_bytes;
-    plan->captures[plan->capture_count++] = (struct capture){before, registers};
-    for (int bit = 0; bit < FIRST_VECTOR_BIT + VECTOR_COUNT; bit++)
-        if (registers >> bit & 1) plan->run_words += bit < FIRST_VECTOR_BIT ? 1 : VECTOR_WORDS;
 }
 
 static void plan_block(void *context, instrlist_t *block, app_pc start, struct plan *plan) {
-    plan->capture_count = plan->code_bytes = 0;
-    plan->run_words = 1;
+    plan->entry_count = plan->code_bytes = plan->busy = 0;
+    plan->capture_count = plan->run_words = 1;
+    plan->captures[0] = (struct capture){0};
+    plan->unchanged = UINT16_MAX;
     /* The reader may want a function's first arguments. */
-    uint64 captured = 0, wanted = may_start_function(start) ? GPR(RDI) | GPR(RSI) : 0;
+    uint64 wanted = may_start_function(start) ? GPR(RDI) | GPR(RSI) : 0;
+    struct needs captured = {0};
     if (reports_writes) wanted |= GPR(RSP);
     for (instr_t *next = instrlist_first_app(block); next; next = instr_get_next_app(next)) {
-        uint64 needed = needed_registers(next);
-        plan_capture(plan, next, (wanted | needed) & ~captured);
-        captured = surviving(next, captured | wanted | needed);
+        struct needs needs = needs_of(next);
+        struct needs new = {(wanted | needs.scalars) & ~captured.scalars, needs.vectors & ~captured.vectors};
+        plan_capture(plan, next, new);
+        struct needs kept = surviving(next);
+        captured = (struct needs){(captured.scalars | new.scalars) & kept.scalars,
+                                  (captured.vectors | new.vectors) & kept.vectors};
+        plan->unchanged &= kept.scalars;
         /* Only the registers afterwards tell how far a repeated instruction went, and which way. */
-        wanted = instr_is_rep_string_op(next) ? needed & (GPR(RCX) | GPR(RSI) | GPR(RDI)) : 0;
+        wanted = instr_is_rep_string_op(next) ? needs.scalars & (GPR(RCX) | GPR(RSI) | GPR(RDI)) : 0;
         plan->code_bytes += instr_length(context, next);
+        for (int i = 0; i < instr_num_srcs(next); i++) plan->busy |= general_registers_in(instr_get_src(next, i));
+        for (int i = 0; i < instr_num_dsts(next); i++) plan->busy |= general_registers_in(instr_get_dst(next, i));
     }
-    plan_capture(plan, NULL, wanted);
-}
-
-static reg_id_t register_outside(uint64 registers) {
-    return DR_REG_RAX + __builtin_ctzll(~(registers | GPR(RSP)));
-}
-
-/* The record was claimed at the block's entry, so `offset` counts back from the cursor. */
-static int insert_capture(void *context, instrlist_t *block, const struct capture *capture, int offset) {
-    instr_t *where = capture->before;
-    reg_id_t cursor = register_outside(capture->registers);
-    INSERT(INSTR_CREATE_mov_st(context, SLOT(spill), REG(cursor)));
-    INSERT(INSTR_CREATE_mov_ld(context, REG(cursor), SLOT(cursor)));
-    for (int bit = 0; bit < FIRST_VECTOR_BIT + VECTOR_COUNT; bit++) {
-        if (!(capture->registers >> bit & 1)) continue;
-        if (bit < GPR_COUNT) {
-            INSERT(INSTR_CREATE_mov_st(context, OPND_CREATE_MEM64(cursor, offset), REG(DR_REG_RAX + bit)));
-        } else if (bit < FIRST_VECTOR_BIT) {
-            reg_id_t base = register_outside(register_bit(cursor));
-            INSERT(INSTR_CREATE_mov_st(context, SLOT(second_spill), REG(base)));
-            dr_insert_get_seg_base(context, block, where, bit == FS_BASE_BIT ? DR_SEG_FS : DR_SEG_GS, base);
-            INSERT(INSTR_CREATE_mov_st(context, OPND_CREATE_MEM64(cursor, offset), REG(base)));
-            INSERT(INSTR_CREATE_mov_ld(context, REG(base), SLOT(second_spill)));
-        } else {
-            opnd_t slot = opnd_create_base_disp(cursor, DR_REG_NULL, 0, offset, OPSZ_32);
-            INSERT(INSTR_CREATE_vmovdqu(context, slot, REG(DR_REG_YMM0 + bit - FIRST_VECTOR_BIT)));
-        }
-        offset += bit < FIRST_VECTOR_BIT ? 8 : VECTOR_WORDS * 8;
-    }
-    INSERT(INSTR_CREATE_mov_ld(context, REG(cursor), SLOT(spill)));
-    return offset;
+    plan_capture(plan, NULL, (struct needs){.scalars = wanted});
+    for (uint i = 0; i < plan->capture_count; i++) list_capture(plan, &plan->captures[i]);
 }
 
 /* Restarts the block, because a signal that lands in a clean call waits for the next cache exit. */
@@ -189,9 +131,9 @@ static void insert_claim(void *context, instrlist_t *block, app_pc start, uint i
 static uint define_block(struct thread *thread, app_pc start, struct plan *plan) {
     uint id = __atomic_fetch_add(&next_block_id, 1, __ATOMIC_RELAXED);
     if (id == 0) announce_module(thread, start); /* the loader, which no system call maps */
-    memcpy(plan->tail + plan->capture_count, start, plan->code_bytes);
-    EMIT(thread, RECORD_BLOCK, plan->tail, plan->capture_count * 8 + plan->code_bytes, id, (uint64)start,
-         plan->capture_count, plan->code_bytes);
+    memcpy(plan->tail + plan->entry_count, start, plan->code_bytes);
+    EMIT(thread, RECORD_BLOCK, plan->tail, plan->entry_count * 8 + plan->code_bytes, id, (uint64)start,
+         plan->entry_count, plan->code_bytes);
     stream_publish(thread);
     return id;
 }
@@ -200,6 +142,7 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
                                  bool translating) {
     (void)for_trace;
     if (!instrlist_first_app(block)) return DR_EMIT_DEFAULT;
+    requests_end_block(context, block);
     app_pc start = dr_fragment_app_pc(tag);
     struct plan *plan = dr_thread_alloc(context, sizeof *plan);
     plan_block(context, block, start, plan);
@@ -207,18 +150,16 @@ dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, b
     /* To translate a fault, DynamoRIO builds the block again, and needs only the same layout. */
     uint id = translating ? 0 : define_block(thread_of(context), start, plan);
 
-    /* The claim has the cursor in rcx, so it can make most first captures on the way. */
-    bool starts_with_capture = plan->capture_count && plan->captures[0].before == instrlist_first_app(block);
-    uint64 first = starts_with_capture ? plan->captures[0].registers : 0;
-    if (first & GPR(RCX) || first >> GPR_COUNT) first = 0;
-    int offset = 8 - (int)plan->run_words * 8;
-    for (uint64 rest = first; rest; rest &= rest - 1) offset += 8;
-    for (uint i = first ? 1 : 0; i < plan->capture_count; i++)
-        offset = insert_capture(context, block, &plan->captures[i], offset);
-    insert_claim(context, block, start, id, plan->run_words * 8, first);
+    int offset = 8 * (1 + (int)words_of(plan->captures[0].needs) - (int)plan->run_words);
+    for (uint i = 1; i < plan->capture_count; i++) {
+        insert_capture(context, block, plan->captures[i].before, plan->captures[i].needs, plan->busy, offset);
+        offset += 8 * words_of(plan->captures[i].needs);
+    }
+    insert_claim(context, block, start, id, plan->run_words * 8, plan->captures[0].needs.scalars);
     dr_thread_free(context, plan, sizeof *plan);
     values_instrument(context, block);
     writes_instrument(context, block);
+    requests_instrument(context, block);
 
     for (instr_t *next, *instruction = instrlist_first_app(block); instruction; instruction = next) {
         next = instr_get_next_app(instruction);

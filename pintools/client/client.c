@@ -1,11 +1,12 @@
 /* The client's entry point, and the events of processes, threads and signals.
- * Its arguments are the descriptor of the socket to the reader, a sum of `enum option`, the inode of
+ * Its arguments are the descriptor of the socket to the reader, a sum of `enum option` in which
+ * FIRST_LEVEL counts the level of features, the inode of
  * any program that is denied executable memory, where the shelf is, and any file of values to look for. */
 #include "client.h"
 #include <signal.h>
 #include <sys/syscall.h>
 
-enum option { REPORT_WRITES = 1, REPEATABLE = 2 };
+enum option { REPORT_WRITES = 1, REPEATABLE = 2, CAPTURE_OPERANDS = 4, ANSWER_AS_MEMCHECK = 8, FIRST_LEVEL = 16 };
 
 static reg_id_t tls_segment;
 static uint tls_offset;
@@ -78,6 +79,7 @@ static void copy_environment(char **variables) {
 void announce_stack_once(struct thread *thread, reg_t stack_pointer) {
     if (stack_announced) return;
     stack_announced = true;
+    values_search_program(thread);
     char **strings = (char **)stack_pointer + 1;
     for (uint64 index = 0; *strings; strings++, index++)
         EMIT(thread, RECORD_ARGUMENT, NULL, 0, index, (uint64)*strings, text_length(*strings, SIZE_MAX));
@@ -168,9 +170,11 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     stream_start_process();
     reports_writes = options & REPORT_WRITES;
     is_repeatable = options & REPEATABLE;
+    captures_operands = options & CAPTURE_OPERANDS;
+    answers_as_memcheck = options & ANSWER_AS_MEMCHECK;
     shelf_init(argv[4]);
     if (argc > 5) values_init(argv[5]);
-    machine_init();
+    machine_init(options / FIRST_LEVEL);
     syscalls_init(denied_inode);
     dr_register_thread_init_event(on_thread_start);
     dr_register_thread_exit_event(on_thread_exit);

@@ -33,7 +33,29 @@ enum record_kind {
     RECORD_VALUE,
     RECORD_WRITES,
     RECORD_REDIRECTION,
+    RECORD_REQUEST,
 };
+
+/* What is captured before an instruction. The scalars start with the general registers. */
+struct needs {
+    uint64 scalars;
+    uint64 vectors; /* the lower 32 bytes of each register, and then the upper 32 of each */
+};
+
+enum scalar_bit {
+    FS_BASE_BIT = 16,
+    GS_BASE_BIT,
+    CONDITION_BIT, /* of a `cmov` */
+    MEMORY_WORD_BIT,
+    MEMORY_VECTOR_BIT, /* and one more, for the upper 32 bytes */
+    FIRST_OPMASK_BIT = MEMORY_VECTOR_BIT + 2,
+};
+
+#define GPR(name) (1ull << (DR_REG_##name - DR_REG_RAX))
+#define GPR_COUNT 16
+#define VECTOR_COUNT 32
+#define VECTOR_WORDS 4
+#define BOTH_HALVES (1ull | 1ull << VECTOR_COUNT)
 
 /* Per-thread words that instrumented code reaches through DynamoRIO's segment register. */
 struct slots {
@@ -96,6 +118,7 @@ void stream_close(void *context, struct thread *thread);
 void emit(struct thread *thread, enum record_kind kind, const uint64 *words, size_t count, const void *tail,
           size_t tail_bytes);
 void stream_send(const uint64 *message, long bytes);
+void stream_flush(struct thread *thread);
 void stream_update_room(struct thread *thread);
 void stream_publish(struct thread *thread);
 void stream_yield(struct thread *thread);
@@ -104,23 +127,41 @@ uint stream_process(void);
 
 /* shelf.c */
 void shelf_init(const char *description);
-int shelf_put(const uint64 *message, long bytes); /* returns its slot, or -1 */
+int shelf_take(void); /* returns a slot, or -1 */
+int shelf_put(const uint64 *message, long bytes); /* as does this */
+const uint64 *shelf_await(int slot);
+void shelf_release(int slot);
 
 /* blocks.c */
 dr_emit_flags_t instrument_block(void *context, void *tag, instrlist_t *block, bool for_trace,
                                  bool translating);
+
+/* captures.c */
+uint words_of(struct needs needs);
+void insert_capture(void *context, instrlist_t *block, instr_t *where, struct needs needs, uint64 busy, int offset);
 
 /* entries.c */
 bool may_start_function(app_pc address);
 void note_successors(void *context, instr_t *last);
 
 /* machine.c */
-void machine_init(void);
+void machine_init(uint level);
 void machine_start_thread(void);
 void machine_before_clone(void);
 uint64 machine_segment_base(reg_id_t segment);
 bool machine_set_gs_base(uint64 base);
 void machine_adjust(void *context, instrlist_t *block, instr_t *instruction);
+
+/* operands.c */
+extern bool captures_operands;
+struct needs needs_of(instr_t *instruction);
+struct needs surviving(instr_t *instruction); /* the captures that still hold after it */
+opnd_t memory_source(instr_t *instruction);
+
+/* requests.c */
+extern bool answers_as_memcheck;
+void requests_end_block(void *context, instrlist_t *block);
+void requests_instrument(void *context, instrlist_t *block);
 
 /* repeatable.c */
 extern bool is_repeatable;
@@ -142,6 +183,7 @@ bool timers_emulate(uint64 number, const uint64 *arguments, long *result);
 /* values.c */
 void values_init(const char *path);
 void values_search(struct thread *thread, const byte *start, size_t bytes);
+void values_search_program(struct thread *thread);
 void values_instrument(void *context, instrlist_t *block);
 
 /* writes.c */

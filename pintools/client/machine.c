@@ -1,5 +1,5 @@
 /* Where the traced program's CPU differs from the one that DynamoRIO would give it: CPUID shows
- * only what hardened programs are shown, and the fs and gs bases can be set. */
+ * only the features of one level, and the fs and gs bases can be set. */
 #include "client.h"
 #include "generated.h"
 
@@ -10,7 +10,7 @@ static const struct allowance {
     uint first_leaf, last_leaf;
     int64 subleaf; /* negative for any */
     uint bits[4];
-} allowed[] = {ALLOWED_CPUID};
+} levels[][ROWS_PER_LEVEL] = {ALLOWED_CPUID}, *allowed;
 
 static int fs_base_offset, gs_base_offset; /* where DynamoRIO keeps the program's bases */
 static uint64 inherited_gs_base;
@@ -24,7 +24,8 @@ static int find_base_offset(reg_id_t segment) {
     return offset;
 }
 
-void machine_init(void) {
+void machine_init(uint level) {
+    allowed = levels[level % COUNT(levels)];
     fs_base_offset = find_base_offset(DR_SEG_FS);
     gs_base_offset = find_base_offset(DR_SEG_GS);
 }
@@ -51,7 +52,7 @@ static void before_cpuid(uint leaf, uint subleaf) {
 
 static const uint *allowed_bits(uint leaf, uint subleaf) {
     static const uint none[4];
-    for (const struct allowance *row = allowed; row < allowed + COUNT(allowed); row++)
+    for (const struct allowance *row = allowed; row < allowed + ROWS_PER_LEVEL; row++)
         if (row->first_leaf <= leaf && leaf <= row->last_leaf && (row->subleaf < 0 || row->subleaf == subleaf))
             return row->bits;
     return none;

@@ -1,6 +1,8 @@
-/* Leaves long messages in memory that is shared with the reader. Without it, they take the socket. */
+/* Leaves long messages in memory that is shared with the reader. Without it, they take the socket.
+ * The reader leaves its answers there too. */
 #include "client.h"
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -10,9 +12,11 @@
 #define MAX_WAITS 100
 #define WAIT_NANOSECONDS 100000
 
+enum state { FREE, TAKEN, ANSWERED };
+
 static struct {
     uint64 messages[SLOTS][MESSAGE_WORDS];
-    uint64 is_taken[SLOTS];
+    uint64 states[SLOTS];
 } *shelf;
 
 /* A program that has dropped its privileges, or left the reader's namespaces, does not find the file. */
@@ -31,14 +35,33 @@ void shelf_init(const char *description) {
     raw_syscall(SYS_close, file, 0, 0, 0);
 }
 
-int shelf_put(const uint64 *message, long bytes) {
+static void pause_briefly(void) { raw_syscall(SYS_nanosleep, (long)&(struct timespec){0, WAIT_NANOSECONDS}, 0, 0, 0); }
+
+int shelf_take(void) {
     for (int waits = 0; shelf && waits < MAX_WAITS; waits++) {
-        for (int slot = 0; slot < SLOTS; slot++) {
-            if (__atomic_exchange_n(&shelf->is_taken[slot], 1, __ATOMIC_ACQUIRE)) continue;
-            memcpy(shelf->messages[slot], message, bytes);
-            return slot;
-        }
-        raw_syscall(SYS_nanosleep, (long)&(struct timespec){0, WAIT_NANOSECONDS}, 0, 0, 0);
+        for (int slot = 0; slot < SLOTS; slot++)
+            if (__atomic_compare_exchange_n(&shelf->states[slot], &(uint64){FREE}, TAKEN, false, __ATOMIC_ACQUIRE,
+                                            __ATOMIC_RELAXED))
+                return slot;
+        pause_briefly();
     }
     return -1;
 }
+
+int shelf_put(const uint64 *message, long bytes) {
+    int slot = shelf_take();
+    if (slot >= 0) memcpy(shelf->messages[slot], message, bytes);
+    return slot;
+}
+
+/* Returns the reader's answer to a question that named this slot. */
+const uint64 *shelf_await(int slot) {
+    while (__atomic_load_n(&shelf->states[slot], __ATOMIC_ACQUIRE) != ANSWERED) {
+        struct pollfd stream = {.fd = stream_fd};
+        if (raw_syscall(SYS_poll, (long)&stream, 1, 0, 0) > 0) raw_syscall(SYS_exit_group, 125, 0, 0, 0); /* it is gone */
+        pause_briefly();
+    }
+    return shelf->messages[slot];
+}
+
+void shelf_release(int slot) { __atomic_store_n(&shelf->states[slot], FREE, __ATOMIC_RELEASE); }

@@ -48,7 +48,7 @@ void stream_send(const uint64 *words, long bytes) {
     if (sent != bytes) raw_syscall(SYS_exit_group, 125, 0, 0, 0); /* the reader is gone */
 }
 
-static void send_buffer(struct thread *thread) {
+void stream_flush(struct thread *thread) {
     writes_flush(thread);
     long bytes = (thread->slots->cursor - thread->buffer) * 8;
     if (bytes == 8) return;
@@ -82,7 +82,7 @@ static void take_turn(void *context, struct thread *thread) {
 
 /* Sends what the thread has recorded, and lets another one run. */
 void stream_yield(struct thread *thread) {
-    send_buffer(thread);
+    stream_flush(thread);
     if (thread->has_turn) pass_turn(thread->ticket);
     thread->has_turn = false;
     stream_update_room(thread);
@@ -95,13 +95,13 @@ void stream_make_room(void *context, struct thread *thread) {
 
 /* For records that other threads may rely on before this one has its next turn. */
 void stream_publish(struct thread *thread) {
-    if (has_had_threads || !thread->has_turn) send_buffer(thread);
+    if (has_had_threads || !thread->has_turn) stream_flush(thread);
 }
 
 void emit(struct thread *thread, enum record_kind kind, const uint64 *words, size_t count, const void *tail,
           size_t tail_bytes) {
     long total = 1 + count + (tail_bytes + 7) / 8;
-    if (total > free_words(thread) + (kind == RECORD_FAULT ? FAULT_WORDS : 0)) send_buffer(thread);
+    if (total > free_words(thread) + (kind == RECORD_FAULT ? FAULT_WORDS : 0)) stream_flush(thread);
     uint64 *record = thread->slots->cursor;
     record[total - 1] = 0;
     record[0] = RECORD_FLAG | (uint64)total << 8 | kind;

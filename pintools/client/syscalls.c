@@ -173,6 +173,8 @@ static void after_syscall(void *context, int number) {
     EMIT(thread, RECORD_SYSCALL_EXIT, NULL, 0, result);
     if (result > 0 && (number == SYS_read || number == SYS_pread64 || number == SYS_recvfrom))
         values_search(thread, (byte *)arguments[1], result);
+    if (result > 0 && number == SYS_mmap && arguments[3] & MAP_DENYWRITE && arguments[2] & PROT_READ)
+        values_search(thread, (byte *)result, arguments[1]);
 }
 
 static bool every_syscall(void *context, int number) {

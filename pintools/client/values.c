@@ -54,6 +54,14 @@ void values_search(struct thread *thread, const byte *start, size_t bytes) {
     probe(thread, start + bytes - 1);
 }
 
+/* For a value that is compiled in. Libraries are searched as the loader maps them. */
+void values_search_program(struct thread *thread) {
+    module_data_t *program = dr_get_main_module();
+    for (uint i = 0; i < program->num_segments; i++)
+        values_search(thread, program->segments[i].start, program->segments[i].end - program->segments[i].start);
+    dr_free_module_data(program);
+}
+
 static void note_store(reg_t base, reg_t index, reg_t scale, reg_t displacement, reg_t bytes) {
     struct thread *thread = thread_of(dr_get_current_drcontext());
     if (thread->store_count < COUNT(thread->stores))

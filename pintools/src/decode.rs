@@ -8,13 +8,16 @@ use std::path::Path;
 
 use crate::Error;
 use crate::event::{
-    Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall,
+    Answer, Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Request, Run, Syscall,
 };
 
 const STREAM_VERSION: u64 = 1;
 const RECORD_FLAG: u64 = 1 << 63;
 /// Threads define blocks concurrently, so ids may arrive out of order, but not by much.
 const MAX_ID_GAP: usize = 1 << 16;
+
+/// `PIECE_BYTES` in requests.c.
+const MAX_ANSWER_BYTES: u64 = 4096;
 
 /// `enum record_kind` in client.h.
 mod kind {
@@ -37,6 +40,7 @@ mod kind {
     pub const VALUE: u8 = 17;
     pub const WRITES: u8 = 18;
     pub const REDIRECTION: u8 = 19;
+    pub const REQUEST: u8 = 20;
 }
 
 const FAULT_HEADER: u64 = RECORD_FLAG | 2 << 8 | kind::FAULT as u64;
@@ -60,6 +64,8 @@ pub struct Decoder {
     calls_in_progress: HashMap<Origin, Syscall>,
     /// Processes whose first event has arrived since the owner last emptied this.
     pub new_processes: Vec<u32>,
+    /// Answers that the owner has yet to put on the shelf, each with its slot.
+    pub answers: Vec<(u64, Answer)>,
 }
 
 /// Yields runs up to the first record of another kind, or the first run that a fault cut short.
@@ -210,6 +216,11 @@ impl Decoder {
                 observer.redirection(origin, from, to);
                 return Some(());
             }
+            (kind::REQUEST, &[topic, slot, address, length, ref tail @ ..]) => {
+                let answer = observer.request(origin, request(topic, span(address, length), tail)?);
+                self.answers.extend((slot != u64::MAX).then_some((slot, answer)));
+                return Some(());
+            }
             (kind::VALUE, &[index, address, length]) => {
                 Event::Value { index: index as usize, bytes: span(address, length) }
             }
@@ -241,13 +252,17 @@ fn parse_block(body: &[u64]) -> Option<Block> {
     let mut captures = Vec::new();
     let mut word = 0u16;
     for &entry in capture_words {
-        let mut registers = entry >> 16;
+        let (bank, mut registers) = ((entry >> 46) as u8 & 3, entry >> 16 & !(3 << 30));
         while registers != 0 {
             let (register, words) = match registers.trailing_zeros() as u8 {
                 number @ 0..16 => (Captured::General(number), 1),
                 16 => (Captured::FsBase, 1),
                 17 => (Captured::GsBase, 1),
-                bit @ 32..48 => (Captured::Vector(bit - 32), 4),
+                18 => (Captured::CONDITION, 1),
+                19 => (Captured::MEMORY_WORD, 1),
+                bit @ 20..22 => (Captured::memory_half(bit == 21), 4),
+                bit @ 22..30 => (Captured::opmask(bit - 22), 1),
+                bit @ 32..48 => (Captured::Vector(16 * bank + bit - 32), 4),
                 _ => return None,
             };
             captures.push(Capture { offset: entry as u16, register, word });
@@ -256,6 +271,21 @@ fn parse_block(body: &[u64]) -> Option<Block> {
         }
     }
     Some(Block { id: id as u32, address, code: text(code, code_bytes)?.as_bytes().to_vec(), captures })
+}
+
+/// `topic` is as in requests.c.
+fn request(topic: u64, bytes: Range<u64>, tail: &[u64]) -> Option<Request<'_>> {
+    Some(match topic {
+        0 => Request::MakeSecret(bytes),
+        1 => Request::MakePublic(bytes),
+        2 => Request::SetBits(bytes.start, text(tail, bytes.end - bytes.start)?.as_bytes()),
+        3 if bytes.end - bytes.start <= MAX_ANSWER_BYTES => Request::GetBits(bytes),
+        4 => Request::ExpectPublic(bytes),
+        5 => Request::CountLeaks,
+        6 => Request::HideLeaks,
+        7 => Request::ShowLeaks,
+        _ => return None,
+    })
 }
 
 fn syscall(body: &[u64]) -> Option<Syscall> {

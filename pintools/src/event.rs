@@ -16,6 +16,43 @@ pub trait Observer {
 
     /// A signal interrupted the instruction at `from`, and its handler has the thread go on at `to` instead.
     fn redirection(&mut self, _origin: Origin, _from: u64, _to: u64) {}
+
+    /// The run before ended in one of Valgrind's client requests. For a question, the program waits for the answer.
+    fn request(&mut self, _origin: Origin, _request: Request<'_>) -> Answer {
+        Answer::default()
+    }
+}
+
+/// What a client request of Valgrind's means for secrets.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Request<'a> {
+    /// `MAKE_MEM_UNDEFINED`.
+    MakeSecret(Range<u64>),
+    /// `MAKE_MEM_DEFINED`.
+    MakePublic(Range<u64>),
+    /// `SET_VBITS`: from this address on, the bits that are set are secret.
+    SetBits(u64, &'a [u8]),
+    /// `GET_VBITS`. The answer has the secret bits of each byte.
+    GetBits(Range<u64>),
+    /// `CHECK_MEM_IS_DEFINED`. The answer is the address of the first secret byte, or zero.
+    ExpectPublic(Range<u64>),
+    /// `COUNT_ERRORS`. The answer is the number of leaks so far.
+    CountLeaks,
+    /// `DISABLE_ERROR_REPORTING`, for this thread.
+    HideLeaks,
+    /// `ENABLE_ERROR_REPORTING`, which undoes one of those.
+    ShowLeaks,
+}
+
+/// What a [`Request`] returns to the program.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Answer {
+    /// Its result.
+    pub value: u64,
+    /// For `GetBits`.
+    pub bits: Vec<u8>,
 }
 
 /// The thread in which an event happened.
@@ -155,7 +192,7 @@ pub struct Block {
     pub captures: Vec<Capture>,
 }
 
-/// A register that each run of a block records, as an address depends on it.
+/// A register that each run of a block records, as an address depends on it, or an operand.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture {
     /// The register is read just before the instruction at this offset in the block's code.
@@ -179,6 +216,29 @@ pub enum Captured {
     Vector(u8),
 }
 
+/// What else runs can hold goes by numbers beyond those of the registers.
+impl Captured {
+    /// In the lowest byte, whether the condition of a `cmov` holds.
+    pub const CONDITION: Self = Self::General(24);
+    /// A memory operand of up to eight bytes.
+    pub const MEMORY_WORD: Self = Self::General(25);
+
+    /// One of AVX-512's `k` registers.
+    pub const fn opmask(number: u8) -> Self {
+        Self::General(16 + number)
+    }
+
+    /// The lower or the upper 32 bytes of a vector register.
+    pub const fn vector_half(number: u8, is_upper: bool) -> Self {
+        Self::Vector(number + 32 * is_upper as u8)
+    }
+
+    /// As `vector_half`, for a memory operand.
+    pub const fn memory_half(is_upper: bool) -> Self {
+        Self::Vector(64 + is_upper as u8)
+    }
+}
+
 impl Block {
     /// Whether runs hold `register` as it is just before the instruction at `offset`.
     pub fn captures_at(&self, register: Captured, offset: usize) -> bool {
@@ -190,10 +250,15 @@ impl Block {
         self.captures[..self.captures.partition_point(|it| usize::from(it.offset) <= offset)].iter().rev()
     }
 
+    /// The last capture of `register` up to the instruction at `offset`.
+    pub fn last_capture(&self, register: Captured, offset: usize) -> Option<&Capture> {
+        self.up_to(offset).find(|it| it.register == register)
+    }
+
     /// Where a run holds `register`, for an instruction at `offset` that forms an address from it.
     /// Since then, `rsp` may have moved by `push`, `pop`, or the addition or subtraction of a constant.
     pub fn word_of(&self, register: Captured, offset: usize) -> Option<u16> {
-        self.up_to(offset).find(|it| it.register == register).map(|it| it.word)
+        self.last_capture(register, offset).map(|it| it.word)
     }
 }
 

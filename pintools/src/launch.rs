@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use tacit_platform::cpuid::Level;
 use tempfile::TempDir;
 
 use crate::shelf::Shelf;
@@ -23,6 +24,9 @@ const OPTIONS: &str = "-code_api -disable_traces -max_elide_jmp 0 -max_elide_cal
 /// `enum option` in client.c.
 const REPORT_WRITES: u8 = 1;
 const REPEATABLE: u8 = 2;
+const CAPTURE_OPERANDS: u8 = 4;
+const ANSWER_AS_MEMCHECK: u8 = 8;
+const FIRST_LEVEL: u8 = 16;
 /// DynamoRIO may place itself, and the program beside it, by its own random numbers.
 const FIXED_LAYOUT_OPTIONS: &str = "-prng_seed 1";
 /// Out of the program's way, and below the descriptors that DynamoRIO takes under the usual limit.
@@ -48,13 +52,28 @@ pub struct Launch {
 }
 
 /// What the program gets when it asks for memory that could hold code of its own making.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ExecutableMemory {
     /// As without Tacit.
+    #[default]
     Allowed,
     /// As a masked copy of it would be. Other programs that it starts are not affected.
     Denied,
+}
+
+/// What the program is shown, and what is captured of it.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Setup {
+    /// Whether it may make memory executable.
+    pub executable_memory: ExecutableMemory,
+    /// CPUID shows no feature beyond this level.
+    pub level: Level,
+    /// Runs also hold the operands that taint by the bit needs.
+    pub captures_operands: bool,
+    /// Valgrind's requests return what they would under memcheck, and not what they do without it.
+    pub answers_as_memcheck: bool,
 }
 
 pub struct Launched {
@@ -65,7 +84,7 @@ pub struct Launched {
     _folder: TempDir,
 }
 
-pub fn launch(launch: Launch, executable_memory: ExecutableMemory) -> Result<Launched, Error> {
+pub fn launch(launch: Launch, setup: Setup) -> Result<Launched, Error> {
     let watch = launch.watch.as_ref();
     // Readable by all, because a server may drop its privileges and then execute a program.
     let folder = tempfile::Builder::new().prefix("tacit-tracer-").tempdir().map_err(Error::Unpack)?;
@@ -81,8 +100,11 @@ pub fn launch(launch: Launch, executable_memory: ExecutableMemory) -> Result<Lau
     let shelf = Shelf::new().map_err(Error::Channel)?;
     let shelf_place = shelf.description().map_err(Error::Channel)?;
     let program_fd = program_end.as_raw_fd();
-    let options = watch.map_or(0, |watch| REPORT_WRITES | if watch.is_repeatable { REPEATABLE } else { 0 });
-    let denied_inode = match executable_memory {
+    let options = watch.map_or(0, |watch| REPORT_WRITES | if watch.is_repeatable { REPEATABLE } else { 0 })
+        + u8::from(setup.captures_operands) * CAPTURE_OPERANDS
+        + u8::from(setup.answers_as_memcheck) * ANSWER_AS_MEMCHECK
+        + setup.level as u8 * FIRST_LEVEL;
+    let denied_inode = match setup.executable_memory {
         ExecutableMemory::Allowed => 0,
         ExecutableMemory::Denied => fs::metadata(&launch.program).map_err(Error::Start)?.ino(),
     };

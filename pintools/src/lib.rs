@@ -12,8 +12,10 @@ mod writes;
 use std::io;
 
 pub use decode::Runs;
-pub use event::{Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Run, Syscall};
-pub use launch::{ExecutableMemory, Launch};
+pub use event::{
+    Answer, Block, Capture, Captured, Direction, Event, File, FileId, Observer, Origin, Request, Run, Syscall,
+};
+pub use launch::{ExecutableMemory, Launch, Setup};
 pub use tracer::{Progress, Tracer};
 pub use writes::{BLOCK_BYTES, Write, WriteObserver, WriteWatch};
 

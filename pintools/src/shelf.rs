@@ -9,10 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::Answer;
 use crate::launch::checked;
 
 /// As in shelf.c.
 const SLOTS: usize = 16;
+const FREE: u64 = 0;
+const ANSWERED: u64 = 2;
 pub const MAX_MESSAGE_WORDS: usize = 8192;
 /// No process has the id zero.
 const TICKET_MARK: u64 = 0;
@@ -20,7 +23,7 @@ const TICKET_MARK: u64 = 0;
 #[repr(C, align(4096))]
 struct Slots {
     messages: [[u64; MAX_MESSAGE_WORDS]; SLOTS],
-    is_taken: [AtomicU64; SLOTS],
+    states: [AtomicU64; SLOTS],
 }
 
 pub struct Shelf {
@@ -57,13 +60,26 @@ impl Shelf {
     pub fn redeem<T>(&self, received: &[u64], read: impl FnOnce(&[u64]) -> T) -> T {
         let &[TICKET_MARK, slot, words] = received else { return read(received) };
         // SAFETY: the mapping lives as long as `self`, and the sender leaves a slot alone until it is released.
-        let (message, is_taken) = unsafe {
+        let (message, state) = unsafe {
             let slot = slot as usize % SLOTS;
-            (&(*self.slots).messages[slot], &(*self.slots).is_taken[slot])
+            (&(*self.slots).messages[slot], &(*self.slots).states[slot])
         };
         let result = read(message.get(..words as usize).unwrap_or_default());
-        is_taken.store(0, Ordering::Release);
+        state.store(FREE, Ordering::Release);
         result
+    }
+
+    /// Leaves an answer in the slot that the client has taken for it.
+    pub fn answer(&self, slot: u64, answer: &Answer) {
+        let slot = slot as usize % SLOTS;
+        let bits = &answer.bits[..answer.bits.len().min(8 * (MAX_MESSAGE_WORDS - 1))];
+        // SAFETY: the mapping lives as long as `self`, the answer fits, and the client waits for the slot's state.
+        unsafe {
+            let message = (&raw mut (*self.slots).messages[slot]).cast::<u64>();
+            message.write(answer.value);
+            message.add(1).cast::<u8>().copy_from(bits.as_ptr(), bits.len());
+            (*self.slots).states[slot].store(ANSWERED, Ordering::Release);
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::decode::Decoder;
 use crate::launch::{Launched, checked, launch};
 use crate::shelf::MAX_MESSAGE_WORDS;
 use crate::writes::WriteReader;
-use crate::{Error, ExecutableMemory, Launch, Observer};
+use crate::{Error, ExecutableMemory, Launch, Observer, Setup};
 
 /// What came of waiting for events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,9 +41,14 @@ impl Tracer {
 
     /// As `start`, with a say on whether it may make memory executable.
     pub fn start_with(program: Launch, executable_memory: ExecutableMemory) -> Result<Self, Error> {
+        Self::start_under(program, Setup { executable_memory, ..Setup::default() })
+    }
+
+    /// As `start`, with a say on all that the program is shown, and that is captured.
+    pub fn start_under(program: Launch, setup: Setup) -> Result<Self, Error> {
         Ok(Self {
             writes: program.watch.clone().map(WriteReader::new),
-            launched: launch(program, executable_memory)?,
+            launched: launch(program, setup)?,
             decoder: Decoder::default(),
             message: vec![0; MAX_MESSAGE_WORDS],
             processes: HashMap::new(),
@@ -66,6 +71,10 @@ impl Tracer {
                     self.decoder.message(message, observer)?;
                     self.writes.as_mut().map_or(Ok(()), |writes| writes.message(message))
                 })?;
+                self.decoder
+                    .answers
+                    .drain(..)
+                    .for_each(|(slot, answer)| self.launched.shelf.answer(slot, &answer));
                 while let Some(process) = self.decoder.new_processes.pop() {
                     self.adopt(process);
                 }

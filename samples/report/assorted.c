@@ -60,7 +60,7 @@ APART void compare(uint64_t one, uint64_t other) {
 APART void pem_header(uint64_t key) {
     static volatile uint8_t buffer[256];
     compare(key, 1);
-    void *block = malloc(key & 0xff);
+    void *block = malloc(key & 0xff); /* leak: address parsing */
     USE(block);
     USE(buffer[key & 0xff]); /* leak: address parsing */
 }

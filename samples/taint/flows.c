@@ -11,7 +11,7 @@ static __thread uint8_t per_thread[2];
 static void tables(uint8_t secret) {
     OPAQUE(writable_table);
     SECRET(constant_table[secret]);
-    ONLY_WIDE(writable_table[secret]);
+    SECRET(writable_table[secret]);
     __asm__ volatile(LABEL(secret_address) "movzbl (%0), %%eax" : : "r"(constant_table + secret) : "eax");
     __asm__ volatile(LABEL(secret_address) "prefetcht0 (%0)" : : "r"(constant_table + secret));
     __asm__ volatile(LABEL(secret_store) "movb $0, (%0)" : : "r"(writable_table + secret) : "memory");
@@ -72,7 +72,7 @@ static void vectors(uint8_t secret) {
     OPAQUE(out);
     SECRET(out[5]);
     PUBLIC(out[4]);
-    SECRET(_mm256_movemask_epi8(_mm256_cmpeq_epi8(gathered, indices)));
+    SECRET(_mm256_movemask_epi8(_mm256_cmpeq_epi8(gathered, indices)) & 0x100000);
 
     static uint8_t area[1024] __attribute__((aligned(64)));
     uint64_t restored;

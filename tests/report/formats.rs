@@ -90,3 +90,39 @@ fn the_page_filters_in_a_browser() {
         assert!(page.contains("<title>Tacit report") && !page.contains("<img"));
     }
 }
+
+#[test]
+fn sarif_keeps_to_githubs_limits_and_says_so() {
+    const LEAKS: usize = 5100;
+    let scratch = Scratch::new();
+    let main =
+        format!("int main() {{ tacit_classify((void *)&key, 4);\n{} }}", "sink = key;\n".repeat(LEAKS));
+    scratch.write("main.c", format!("#include \"tacit.h\"\nvolatile int key, sink;\n{main}"));
+    scratch.succeed("cc -g -I\"$SAMPLES\" main.c -o sample");
+    analyze(&scratch, "-- ./sample");
+    let said = gate(&scratch, "--format sarif").1;
+    let log: Value = serde_json::from_str(&said).unwrap();
+    let results = list(&log["runs"][0]["results"]);
+    let prints =
+        results.iter().map(|it| it["partialFingerprints"]["primaryLocationLineHash"].as_str().unwrap());
+    assert_eq!((results.len(), BTreeSet::from_iter(prints).len()), (5000, 5000));
+    assert!(said.len() < 10_000_000 && said.contains("the last 100 findings"));
+}
+
+#[test]
+fn the_source_line_is_shown_and_tells_who_made_a_branch() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "main.c",
+        "#include \"tacit.h\"\nint key, low, high, sink;\n\
+         void selects(void) {\n    sink = key<3 ? low : high;\n}\n\
+         void branches(void) {\n    if (key) sink++;\n}\n\
+         int main() { tacit_classify(&key, 4); selects(); branches(); }\n",
+    );
+    scratch.succeed("cc -O0 -g -I\"$SAMPLES\" main.c -o sample");
+    analyze(&scratch, "-- ./sample");
+    let report = report(&scratch, "");
+    let blames_compiler = |function| timing_in(&report, function)["detail"].to_string().contains("compiler");
+    assert_eq!(["selects", "branches"].map(blames_compiler), [true, false]);
+    assert!(gate(&scratch, "--format html").1.contains("sink = key&lt;3 ? low : high;"));
+}

@@ -39,7 +39,7 @@ fn suppressions_match_by_name_and_unused_ones_are_reported() {
         ("all function:s[ck]*", "scale skip_space", 0),
         ("address file:report/assorted.c", "pem_header substitute", 0),
         ("latency module:sam*\nlatency module:libc.so.6", "scale", 1),
-        ("all under:pem_header", "pem_header", 0),
+        ("all under:pem_header", "compare pem_header", 0),
         ("branch part:assertion\nbranch function:gone", "check_range", 1),
         ("branch part:algorithm max:1", "", 0),
     ] {
@@ -72,4 +72,61 @@ fn a_baseline_survives_a_rebuild_and_fails_on_new_leaks() {
     assert_eq!(strings(timing(&report), "function"), ["compare", "compare", "main"]);
     let (status, said) = gate(&scratch, "--suppress known --fail-on branch");
     assert!(status == 1 && said.contains("now matches 2 places"), "{said}");
+}
+
+#[test]
+fn a_baseline_accepts_no_new_caller_of_a_known_leak() {
+    let scratch = Scratch::new();
+    let status_with = |flags: &str| {
+        build(&scratch, "callers.c", &format!("-fno-builtin {flags}"));
+        analyze(&scratch, "--all-cpu-levels -- ./sample");
+        gate(&scratch, "--fail-on branch,address --suppress known")
+    };
+    scratch.write("known", "");
+    assert_eq!(status_with("").0, 1);
+    gate(&scratch, "--write-baseline accepted");
+    scratch.succeed("mv accepted known");
+    for flags in ["", "-O0", "-Os"] {
+        let (status, said) = status_with(flags);
+        assert_eq!(status, 0, "{flags}: {said}");
+    }
+    let (status, said) = status_with("-DNEW_CALLER");
+    let open =
+        Vec::from_iter(timing(&report(&scratch, "--suppress known")).into_iter().map(Value::to_string))
+            .concat();
+    assert!(status == 1 && open.contains("check_tag") && !open.contains("self_test"), "{said}");
+    assert_eq!(status_with("-DSECOND_CALL").0, 1);
+}
+
+#[test]
+fn suppressions_take_lines_callers_and_the_spellings_that_people_use() {
+    let scratch = Scratch::new();
+    build(&scratch, "callers.c", "-O1 -fno-builtin");
+    analyze(&scratch, "-- ./sample");
+    for (rule, matches) in [
+        ("branch, address function:look_up()", true),
+        ("address file:./callers.c", true),
+        ("address file:callers.c:13", true),
+        ("address file:callers.c:12", false),
+        ("address file:report/callers.c line:10-14", true),
+        ("address by:self_test by:main", true),
+        ("address by:callers.c:17", true),
+        ("address by:main", false),
+        ("address by:... by:main", true),
+    ] {
+        scratch.write("rules", rule);
+        let report = report(&scratch, "--suppress rules");
+        assert_eq!(strings(list(&report["suppressed"]), "function").contains(&"look_up"), matches, "{rule}");
+    }
+}
+
+#[test]
+fn kinds_shorten_the_report_and_not_the_gate() {
+    let scratch = assorted();
+    let whole = report(&scratch, "");
+    let (leaks, all) = (timing(&whole).len(), list(&whole["findings"]).len());
+    let said = gate(&scratch, "").1;
+    assert!(said.contains(&format!("{leaks} timing leaks and {} collisions", all - leaks)), "{said}");
+    assert_eq!(list(&report(&scratch, "--kinds branch,address,latency")["findings"]).len(), leaks);
+    assert_eq!(gate(&scratch, "--kinds branch --fail-on latency").0, 1);
 }

@@ -1,7 +1,9 @@
 //! `tacit report`, end to end. The samples in `samples/report` mark their own leaks.
 
+mod coverage;
 mod formats;
 mod gating;
+mod precision;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -99,7 +101,8 @@ fn findings_have_their_part_secret_stack_and_rank() {
 
     let lookup = &report["findings"][0];
     assert_eq!(strings(list(&lookup["inlined"]), "function"), ["substitute", "encrypt_rounds"]);
-    assert_eq!(strings(list(&lookup["stacks"][0]["calls"]), "function"), ["main"]);
+    assert_eq!(strings(list(&lookup["stacks"][0]["calls"]), "function"), ["tail_call", "main"]);
+    assert_eq!(lookup["stacks"][0]["calls"][0]["is_tail_call"], true);
     assert!(list(&lookup["context"]).iter().any(|line| line["offset"] == lookup["offset"]));
     assert_eq!(lookup["secrets"], json!(["the secret file a.key"]));
     assert_eq!(timing_in(&report, "dispatch")["secrets"], json!(["the secret file b.key"]));

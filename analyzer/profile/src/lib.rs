@@ -2,6 +2,7 @@
 //!
 //! Every address is an ELF virtual address in its module, as `objdump` prints it.
 
+mod coverage;
 mod findings;
 mod merge;
 mod record;
@@ -14,6 +15,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+pub use coverage::Coverage;
 pub use findings::{Finding, Kind, Onset, Place, Quantity, StackId, consolidate};
 pub use record::{Conduct, Record};
 

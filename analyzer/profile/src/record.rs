@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Profile};
+use crate::{Coverage, Error, Profile};
 
 /// What a program did, of the things that a hardened copy might have to stop at.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,12 +41,14 @@ pub struct Record {
     pub profile: Profile,
     /// What the program asked of the kernel.
     pub conduct: Conduct,
+    /// How much the runs covered.
+    pub coverage: Coverage,
 }
 
 impl Record {
     /// Joins the two parts.
     pub fn new(profile: Profile, conduct: Conduct) -> Self {
-        Self { profile, conduct }
+        Self { profile, conduct, coverage: Coverage::default() }
     }
 
     /// The record of no run at all.
@@ -56,7 +58,9 @@ impl Record {
 
     /// Adds what `other` saw. After an error, `self` is unchanged.
     pub fn merge(&mut self, other: Self) -> Result<(), Error> {
+        let coverage = Coverage::of_both([self, &other]);
         self.profile.merge(other.profile)?;
+        self.coverage = coverage;
         let (ours, theirs) = (&mut self.conduct, other.conduct);
         ours.calls.extend(theirs.calls);
         ours.modified_modules.extend(theirs.modified_modules);

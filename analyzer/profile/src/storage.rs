@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tacit_output::{AtomicFile, PRIVATE};
 
-use crate::{Conduct, Error, Profile, Record};
+use crate::{Conduct, Coverage, Error, Profile, Record};
 
 const FORMAT: &str = "tacit-profile";
 /// Raised only when an older tacit would misread the file. Added fields need no new version.
@@ -32,12 +32,16 @@ struct Stored<'a> {
     profile: &'a Profile,
     #[serde(skip_serializing_if = "Option::is_none")]
     conduct: Option<&'a Conduct>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    coverage: Option<&'a Coverage>,
 }
 
 #[derive(Deserialize)]
 struct BesideProfile {
     #[serde(default = "Conduct::unknown")]
     conduct: Conduct,
+    #[serde(default)]
+    coverage: Coverage,
 }
 
 /// The parser's own message may quote the file, which could be a key given by mistake.
@@ -54,17 +58,17 @@ impl Record {
         let bytes = read_bounded(path)?;
         let profile = Profile::from_bytes(&bytes, path)?;
         let beside: BesideProfile = serde_json::from_slice(&bytes).map_err(|error| damaged(path, &error))?;
-        Ok(Self::new(profile, beside.conduct))
+        Ok(Self { profile, conduct: beside.conduct, coverage: beside.coverage })
     }
 
     /// As `Profile::save`.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
-        self.profile.save_with(Some(&self.conduct), path)
+        self.profile.save_with(Some(self), path)
     }
 }
 
 impl Profile {
-    /// As [`Record::load`], without the conduct.
+    /// As [`Record::load`], without the conduct and the coverage.
     pub fn load(path: &Path) -> Result<Profile, Error> {
         Self::from_bytes(&read_bounded(path)?, path)
     }
@@ -97,13 +101,14 @@ impl Profile {
         self.save_with(None, path)
     }
 
-    fn save_with(&self, conduct: Option<&Conduct>, path: &Path) -> Result<(), Error> {
+    fn save_with(&self, record: Option<&Record>, path: &Path) -> Result<(), Error> {
+        let (conduct, coverage) = record.map(|record| (&record.conduct, &record.coverage)).unzip();
         let file = prepare(path)?;
         let write = || {
             let mut writer = BufWriter::new(file);
             serde_json::to_writer(
                 &mut writer,
-                &Stored { format: FORMAT, version: VERSION, profile: self, conduct },
+                &Stored { format: FORMAT, version: VERSION, profile: self, conduct, coverage },
             )?;
             writer.write_all(b"\n")?;
             writer.into_inner()?.commit()

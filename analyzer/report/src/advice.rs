@@ -1,6 +1,6 @@
 //! What each finding gives away, and which defence or source change answers it.
 
-use iced_x86::{FlowControl, Instruction, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use tacit_profile::{Finding, Kind};
 
 use crate::model::{Advice, Part};
@@ -8,14 +8,17 @@ use crate::model::{Advice, Part};
 /// An observer can list every content of a block in which no more bytes than this vary.
 const FEW_BYTES: u8 = 2;
 
-/// `preceding` holds the instructions before the finding's own.
-pub fn advise(finding: &Finding, instruction: &Instruction, preceding: &[Instruction]) -> Advice {
+/// `preceding` holds the instructions before the finding's own. `source_selects` says that its source line asks for
+/// no branch.
+pub fn advise(
+    finding: &Finding,
+    instruction: &Instruction,
+    preceding: &[Instruction],
+    source_selects: bool,
+) -> Advice {
     match finding.kind {
-        Kind::Branch => branch(instruction),
-        Kind::Address => timing(
-            "the address depends on a secret, which the cache shows",
-            "read every entry and select with a mask, or use bitsliced code or the CPU's own instructions",
-        ),
+        Kind::Branch => branch(instruction, source_selects),
+        Kind::Address => address(instruction),
         Kind::Latency => timing(
             "the instruction's duration depends on a secret operand",
             "multiply by a reciprocal and shift, or use Barrett or Montgomery reduction",
@@ -28,11 +31,49 @@ fn timing(detail: &'static str, remedy: &'static str) -> Advice {
     Advice { detail, remedy, defense: None, rank: 0 }
 }
 
-fn branch(instruction: &Instruction) -> Advice {
-    if instruction.is_string_instruction() {
+fn address(instruction: &Instruction) -> Advice {
+    const LARGEST_SIZE: &str = "always use the largest possible size";
+    let name = format!("{:?}", instruction.mnemonic()).to_lowercase();
+    if instruction.mnemonic() == Mnemonic::Syscall {
+        timing("a system call is given a size or an address that depends on a secret", LARGEST_SIZE)
+    } else if instruction.flow_control() != FlowControl::Next && instruction.memory_index() == Register::None
+    {
+        timing("the size of an allocation depends on a secret", LARGEST_SIZE)
+    } else if instruction.op0_register() == Register::RSP {
+        timing(
+            "the size of the stack frame depends on a secret, and so does every later address in it",
+            LARGEST_SIZE,
+        )
+    } else if instruction.has_op_mask() && instruction.vsib().is_none() || name.contains("maskmov") {
+        timing(
+            "the mask or the address depends on a secret, and decides which memory is touched",
+            "load and store every element, and blend in registers",
+        )
+    } else {
+        timing(
+            "the address depends on a secret, which the cache shows",
+            "read every entry and select with a mask, or use bitsliced code or the CPU's own instructions",
+        )
+    }
+}
+
+fn branch(instruction: &Instruction, source_selects: bool) -> Advice {
+    if instruction.mnemonic() == Mnemonic::Xchg {
+        timing(
+            "the program asks memcheck whether some memory is defined, and it is secret",
+            "mark it as defined first, if it is public",
+        )
+    } else if instruction.is_string_instruction() {
         timing("the number of repetitions depends on a secret", "always process the largest possible length")
     } else if instruction.flow_control() == FlowControl::ConditionalBranch {
-        let advice = timing("the direction depends on a secret", "compute both sides and select with a mask");
+        let advice = if source_selects {
+            timing(
+                "the direction depends on a secret; the source only selects, and the compiler made a branch of it",
+                "select with a mask, and hide the mask from the optimiser with a value barrier such as `__asm__(\"\" : \"+r\"(mask))`",
+            )
+        } else {
+            timing("the direction depends on a secret", "compute both sides and select with a mask")
+        };
         Advice { defense: Some("dual-path"), ..advice }
     } else {
         timing("the target depends on a secret", "run every case and select the result with a mask")

@@ -1,17 +1,19 @@
 //! Builds a report from a profile and the files that it lists.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use tacit_profile::{Kind, Module, Place, Profile, StackId};
+use tacit_platform::cpuid::Level;
+use tacit_profile::{Coverage, Kind, Module, Place, Profile, Record, StackId};
 
 use crate::advice::advise;
 use crate::binary::Binary;
-use crate::model::{Finding, Location, Onset, Part, Report, Stack, executions};
+use crate::model::{CpuLevels, Finding, Location, Onset, Part, Report, Stack, executions};
 use crate::parts::{is_assertion, is_parser};
 use crate::reach::was_reached;
+use crate::source::Sources;
 use crate::{Error, Pattern, Suppressions};
 use tacit_output::counted;
 
@@ -34,25 +36,44 @@ struct Assembler<'a> {
     binaries: &'a [Binary],
     locations: HashMap<Place, Rc<Location>>,
     stacks: HashMap<StackId, Rc<[Rc<Location>]>>,
+    /// For a call and the place that its frame had reached, the function in between.
+    tail_calls: HashMap<(Place, Place), Option<Rc<Location>>>,
+    sources: Sources,
 }
 
 impl Report {
     /// Reads the profile's modules, which must be unchanged, to name and rank its findings.
     pub fn new(profile: &Profile, options: &Options) -> Result<Self, Error> {
+        Self::covering(profile, &Coverage::default(), options)
+    }
+
+    /// As `new`, and says what the record's runs have covered.
+    pub fn of_record(record: &Record, options: &Options) -> Result<Self, Error> {
+        Self::covering(&record.profile, &record.coverage, options)
+    }
+
+    fn covering(profile: &Profile, coverage: &Coverage, options: &Options) -> Result<Self, Error> {
         let modules = &profile.modules;
         let has_findings =
             modules.iter().any(|it| !it.findings.is_empty() || !it.reached_by_secret.is_empty());
         let has_sites =
             |it: &Module| it.secret_stores.len() + it.secret_branches.len() + it.secret_addresses.len() > 0;
-        if !has_findings && modules.iter().any(has_sites) {
+        if !has_findings && coverage.cpu_levels.is_empty() && modules.iter().any(has_sites) {
             return Err(Error::NoFindings);
         }
         let saw_secret = has_findings || modules.iter().any(|module| !module.secret_loads.is_empty());
         profile.check_modules_unchanged()?;
         let binaries = modules.iter().map(|module| Binary::open(module, &options.debug_folders));
         let binaries = &binaries.collect::<Result<Vec<_>, _>>()?;
-        let mut assembler =
-            Assembler { profile, options, binaries, locations: HashMap::new(), stacks: HashMap::new() };
+        let mut assembler = Assembler {
+            profile,
+            options,
+            binaries,
+            locations: HashMap::new(),
+            stacks: HashMap::new(),
+            tail_calls: HashMap::new(),
+            sources: Sources::default(),
+        };
 
         let mut findings = Vec::new();
         for (index, module) in modules.iter().enumerate() {
@@ -64,9 +85,15 @@ impl Report {
                 unreached_functions.push(function.as_str().to_owned());
             }
         }
+        let names = Level::ALL.into_iter().rev().map(Level::name);
+        let (checked, unchecked) = names.partition(|name| coverage.cpu_levels.contains(*name));
+        let cpu_levels = CpuLevels { checked, unchecked };
         let mut report = Report {
             program: profile.program.display().to_string(),
-            notes: notes(profile, &findings),
+            notes: notes(profile, coverage, &cpu_levels, &findings),
+            unchecked: profile.gaps(),
+            cpu_levels,
+            kinds: Kind::ALL.to_vec(),
             findings,
             suppressed: Vec::new(),
             onsets: profile.onsets.iter().map(|onset| assembler.onset(onset)).collect(),
@@ -98,30 +125,62 @@ impl Assembler<'_> {
         self.stacks[&stack].clone()
     }
 
+    /// As `calls`, with the functions that went on to the next by a jump.
+    fn calls_and_jumps(&mut self, mut inner: Place, stack: StackId) -> Rc<[Rc<Location>]> {
+        let mut all = Vec::new();
+        for (call, &place) in self.calls(stack).iter().zip(&self.profile.stacks[stack]) {
+            let reached = self.location(inner);
+            let between = || self.binaries[place.0].tail_call(place.1, &reached).map(Rc::new);
+            all.extend(self.tail_calls.entry((place, inner)).or_insert_with(between).clone());
+            all.push(call.clone());
+            inner = place;
+        }
+        all.into()
+    }
+
     fn finding(&mut self, module: usize, recorded: &tacit_profile::Finding) -> Finding {
         let (binary, executed) = (&self.binaries[module], &self.profile.modules[module]);
         let instruction = binary.instruction_at(recorded.address);
         let preceding = binary.preceding(recorded.address, executed);
-        let location = self.location(Place(module, recorded.address));
+        let place = Place(module, recorded.address);
+        let location = self.location(place);
         let is_in_main = location.functions().last() == Some("main");
         let stacks = recorded.stacks.iter().map(|(&stack, &count)| {
-            let calls = Some(self.calls(stack)).filter(|_| !is_in_main).unwrap_or_default();
+            let calls = match recorded.kind {
+                _ if is_in_main => Rc::default(),
+                Kind::Collision => self.calls(stack),
+                _ => self.calls_and_jumps(place, stack),
+            };
             Stack { count, calls }
         });
+        let stacks = stacks.collect();
+        let line = self.sources.line(&location.source);
         let mut finding = Finding {
             kind: recorded.kind,
-            stacks: stacks.collect(),
+            stacks,
             location,
             count: recorded.count,
             part: Part::Algorithm,
             secrets: recorded.secrets.clone(),
             instruction: binary.show(&instruction),
-            advice: advise(recorded, &instruction, &preceding),
+            advice: advise(
+                recorded,
+                &instruction,
+                &preceding,
+                line.as_ref().is_some_and(|line| line.is_selection),
+            ),
+            source_line: line.map(|line| line.text),
             context: binary.context(recorded.address, &preceding),
         };
         let named = &self.options.parsers;
         let parses = |name: &str| is_parser(name) || named.iter().any(|it| it.matches_function(name));
         finding.stacks.sort_by_cached_key(|stack| (stack.passes_through(parses), Reverse(stack.count)));
+        let mut callers = HashSet::new();
+        let is_repeated = |stack: &Stack| !callers.insert(stack.calls.first().map(|call| call.address()));
+        let mut keyed =
+            Vec::from_iter(finding.stacks.iter().map(is_repeated).zip(finding.stacks.iter().cloned()));
+        keyed.sort_by_cached_key(|(is_repeated, stack)| (stack.passes_through(parses), *is_repeated));
+        finding.stacks = keyed.into_iter().map(|(_, stack)| stack).collect();
         if finding.is_always_under(parses) {
             finding.part = Part::Parsing;
         } else if finding.kind == Kind::Branch && is_assertion(&instruction, binary, executed) {
@@ -163,17 +222,30 @@ fn ranked(mut findings: Vec<Finding>) -> Vec<Finding> {
     groups.into_iter().flatten().collect()
 }
 
-fn notes(profile: &Profile, findings: &[Finding]) -> Vec<String> {
+fn notes(profile: &Profile, coverage: &Coverage, levels: &CpuLevels, findings: &[Finding]) -> Vec<String> {
     let mut notes = vec![
         "Only code that ran was checked. A collision is a write that can repeat a block; `tacit diff` shows \
          which do."
             .to_owned(),
     ];
+    notes.push(match [&levels.checked, &levels.unchecked].map(|names| names.join(", ")) {
+        [checked, _] if checked.is_empty() => "The profile does not say which processor features the program was shown.".into(),
+        [checked, unchecked] if unchecked.is_empty() => format!("Checked at every level of processor features: {checked}."),
+        [checked, unchecked] => format!(
+            "Checked with the processor features of {checked}. Not checked: {unchecked}. `tacit analyze --all-cpu-levels` adds the lower ones."
+        ),
+    });
+    if coverage.shortened_stacks > 0 {
+        notes.push(format!(
+            "Cut short: {} of timing leaks, which were very deep or very many. They have only their innermost calls.",
+            counted(coverage.shortened_stacks, "call stack")
+        ));
+    }
     let stores: usize = profile.modules.iter().map(|module| module.secret_stores.len()).sum();
     let unlisted = stores.saturating_sub(findings.iter().filter(|it| !it.is_timing()).count());
     if unlisted > 0 {
         notes.push(format!(
-            "Not listed: {} whose secret came through an address in writable memory. `tacit harden` masks those too.",
+            "Not listed: {} of data that depends on a secret only through a pointer, or in no bit. `tacit harden` masks those too.",
             counted(unlisted as u64, "store")
         ));
     }

@@ -10,6 +10,7 @@ mod model;
 mod parts;
 mod pattern;
 mod reach;
+mod source;
 mod suppress;
 
 use std::io;

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 pub use tacit_elf::Frame;
+use tacit_output::counted;
 use tacit_profile::{Kind, Quantity};
 
 use crate::parts::is_parser;
@@ -17,7 +18,9 @@ pub const UNNAMED: &str = "unnamed";
 pub struct Report {
     pub(crate) program: String,
     /// Ranked, with those of one function and part together.
+    #[serde(serialize_with = "listed")]
     pub(crate) findings: Vec<Finding>,
+    #[serde(serialize_with = "listed")]
     pub(crate) suppressed: Vec<Finding>,
     pub(crate) onsets: Vec<Onset>,
     /// Of the functions that a secret had to reach, those that none did.
@@ -30,6 +33,18 @@ pub struct Report {
     pub saw_secret: bool,
     /// What the report does not cover.
     pub(crate) notes: Vec<String>,
+    /// Those of the notes that say what ran without being checked.
+    pub(crate) unchecked: Vec<String>,
+    pub(crate) cpu_levels: CpuLevels,
+    /// The kinds that it lists.
+    pub(crate) kinds: Vec<Kind>,
+}
+
+/// The levels of features that the program was shown, and the others, each from the highest down.
+#[derive(Default, Serialize)]
+pub struct CpuLevels {
+    pub checked: Vec<&'static str>,
+    pub unchecked: Vec<&'static str>,
 }
 
 #[derive(Debug, Serialize)]
@@ -48,6 +63,12 @@ pub struct Location {
     /// The module's canonical path, then those under which it was opened.
     #[serde(skip)]
     pub module_paths: Rc<[String]>,
+    /// The compiled function's, as the file spells them.
+    #[serde(skip)]
+    pub symbols: Vec<String>,
+    /// In a stack: this function left by a jump, so it has no return address there.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_tail_call: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -72,7 +93,7 @@ pub struct Line {
     pub text: String,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Finding {
     pub kind: Kind,
     #[serde(flatten)]
@@ -84,16 +105,28 @@ pub struct Finding {
     #[serde(flatten)]
     pub advice: Advice,
     pub context: Vec<Line>,
-    /// Those outside key parsing first, then by count.
-    #[serde(serialize_with = "leading")]
+    /// Without any constant that could be a key.
+    #[serde(skip)]
+    pub source_line: Option<String>,
+    /// Those outside key parsing first, then one for each caller, then by count.
+    #[serde(skip)]
     pub stacks: Vec<Stack>,
 }
 
-/// All the stacks of all the stores would make a report of many megabytes.
-pub const SHOWN_STACKS: usize = 3;
+/// A finding as JSON has it.
+#[derive(Serialize)]
+struct Listed<'a> {
+    #[serde(flatten)]
+    finding: &'a Finding,
+    stacks: &'a [Stack],
+    count_under_other_stacks: u64,
+}
 
-fn leading<S: serde::Serializer>(stacks: &[Stack], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(stacks.iter().take(SHOWN_STACKS))
+fn listed<S: serde::Serializer>(findings: &[Finding], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(findings.iter().map(|finding| {
+        let (stacks, count_under_other_stacks) = finding.leading_stacks(finding.stacks_to_list());
+        Listed { finding, stacks, count_under_other_stacks }
+    }))
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -161,6 +194,45 @@ impl Finding {
         self.location.source.function.as_deref().unwrap_or(UNNAMED)
     }
 
+    /// All the stacks of all the stores would make a report of many megabytes.
+    pub fn stacks_to_list(&self) -> usize {
+        if self.is_timing() && self.part != Part::Parsing { 32 } else { 3 }
+    }
+
+    /// At most so many stacks, and how often it leaked under the others.
+    pub fn leading_stacks(&self, most: usize) -> (&[Stack], u64) {
+        let leading = &self.stacks[..most.min(self.stacks.len())];
+        (leading, leading.iter().fold(self.count, |rest, stack| rest.saturating_sub(stack.count)))
+    }
+
+    pub fn count_without_stack(&self) -> u64 {
+        self.leading_stacks(usize::MAX).1
+    }
+
+    /// The finding as it is under some of its stacks, if it ran under any. Those go by their positions, and the one
+    /// after the last stands for the executions without a stack.
+    pub fn with_stacks(&self, is_kept: impl Fn(usize) -> bool) -> Option<Self> {
+        let stacks =
+            Vec::from_iter(self.stacks.iter().enumerate().filter(|it| is_kept(it.0)).map(|it| it.1.clone()));
+        let has_rest =
+            (self.count_without_stack() > 0 || self.stacks.is_empty()) && is_kept(self.stacks.len());
+        let rest = if has_rest { self.count_without_stack() } else { 0 };
+        let count = stacks.iter().fold(rest, |sum, stack| sum.saturating_add(stack.count));
+        (has_rest || !stacks.is_empty()).then(|| Self { count, stacks, ..self.clone() })
+    }
+
+    /// Every frame under one of its stacks, from its own innermost on.
+    pub fn frames<'a>(&'a self, stack: &'a Stack) -> impl Iterator<Item = (&'a Location, &'a Frame)> {
+        let locations = [&self.location].into_iter().chain(stack.calls.iter());
+        locations.flat_map(|location| location.frames().iter().map(move |frame| (&**location, frame)))
+    }
+
+    /// Of those, the ones beyond its function that have names.
+    pub fn callers<'a>(&'a self, stack: &'a Stack) -> impl Iterator<Item = (&'a Location, &'a Frame)> {
+        let own = self.location.frames().iter().position(|frame| *frame == self.location.source);
+        self.frames(stack).skip(own.unwrap_or(0) + 1).filter(|(_, frame)| frame.function.is_some())
+    }
+
     /// Equal for the findings that are shown together.
     pub fn group(&self) -> (Part, &str, Result<&str, Option<u64>>) {
         let location = &self.location;
@@ -213,6 +285,40 @@ impl Report {
         self.findings.iter().filter(|finding| kinds.contains(&finding.kind)).count()
     }
 
+    /// Leaves out the findings of all other kinds.
+    pub fn keep_only(&mut self, kinds: &[Kind]) {
+        self.kinds.retain(|kind| kinds.contains(kind));
+        let before = self.findings.len();
+        for findings in [&mut self.findings, &mut self.suppressed] {
+            findings.retain(|finding| kinds.contains(&finding.kind));
+        }
+        if let left_out @ 1.. = before - self.findings.len() {
+            self.notes.push(format!("Left out by --kinds: {}.", counted(left_out as u64, "finding")));
+        }
+    }
+
+    /// Sentences on what ran without being checked, such as a program that was started and not followed.
+    pub fn unchecked(&self) -> &[String] {
+        &self.unchecked
+    }
+
+    /// "2 timing leaks and 970 collisions".
+    pub(crate) fn headline(&self) -> String {
+        let timing = self.findings.iter().filter(|finding| finding.is_timing()).count();
+        let counts = [
+            self.kinds
+                .iter()
+                .any(|&kind| kind != Kind::Collision)
+                .then(|| counted(timing as u64, "timing leak")),
+            self.kinds
+                .contains(&Kind::Collision)
+                .then(|| counted((self.findings.len() - timing) as u64, "collision")),
+        ];
+        let suppressed =
+            (!self.suppressed.is_empty()).then(|| format!(", and {} suppressed", self.suppressed.len()));
+        Vec::from_iter(counts.into_iter().flatten()).join(" and ") + &suppressed.unwrap_or_default()
+    }
+
     pub(crate) fn groups(&self) -> impl Iterator<Item = &[Finding]> {
         self.findings.chunk_by(|one, next| one.group() == next.group())
     }
@@ -224,8 +330,7 @@ impl Report {
 
     /// What the user must know even when there is no finding.
     pub fn warnings(&self) -> Vec<String> {
-        let no_secret =
-            "No instruction handled a secret, so nothing was checked. Name one to `tacit analyze`.";
+        let no_secret = "No instruction handled a secret, so nothing was checked. Name one to `tacit analyze`, or mark one in the source.";
         let mut warnings = Vec::from_iter((!self.saw_secret).then(|| no_secret.to_owned()));
         warnings.extend(self.unreached_functions.iter().map(|name| format!("No secret reached {name}.")));
         warnings.extend(self.exceeded_suppressions.iter().cloned());

@@ -35,11 +35,22 @@ impl Pattern {
 
     /// A C++ function can be named without its parameters.
     pub(crate) fn matches_function(&self, name: &str) -> bool {
-        tacit_elf::names::spellings(name).any(|spelling| self.matches(spelling))
+        // People write `f()` for a function, whatever parameters it has.
+        tacit_elf::names::spellings(name).any(|spelling| {
+            self.matches(spelling) || self.as_str().ends_with("()") && self.matches(&format!("{spelling}()"))
+        })
     }
 
     /// A path can be named by its last components, so the folder of the build does not matter.
     pub(crate) fn matches_path(&self, path: &str) -> bool {
-        self.matches(path) || path.match_indices('/').any(|(slash, _)| self.matches(&path[slash + 1..]))
+        let plain = path.replace("/./", "/");
+        let mut ends = [0]
+            .into_iter()
+            .chain(plain.match_indices('/').map(|(slash, _)| slash + 1))
+            .map(|start| &plain[start..]);
+        self.matches(path)
+            || ends.any(|end| {
+                self.matches(end) || self.as_str().starts_with("./") && self.matches(&format!("./{end}"))
+            })
     }
 }

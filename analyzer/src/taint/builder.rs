@@ -1,14 +1,18 @@
 //! The vocabulary in which the rules describe one instruction.
 
 use iced_x86::{
-    CodeSize, EncodingKind, Instruction, InstructionInfo, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
+    CodeSize, ConditionCode, EncodingKind, Instruction, InstructionInfo, Mnemonic, OpAccess, OpKind,
+    Register, UsedMemory,
 };
 use tacit_pintools::{Block, Captured};
+use tacit_profile::Kind;
 
 use super::address::{ABSENT, Address};
+use super::bits::{How, Operand};
+use super::changes::Changes;
 use super::low_bytes;
-use super::registers::{ALWAYS_PUBLIC, FLAGS, RSP, Span, TEMPORARIES, Word, X87};
-use super::summary::{Access, Flow, Op, Position, Spread, Summary};
+use super::registers::{ALWAYS_PUBLIC, BITS, FLAGS, RSP, Span, TEMPORARIES, Word, X87, vector_bytes};
+use super::summary::{Access, Flow, Op, Position, Special, Spread, Summary};
 
 /// A value without taint, of any size that a rule asks for.
 pub const NOTHING: Span = Span::at(ALWAYS_PUBLIC, 0);
@@ -27,7 +31,7 @@ pub fn writes(access: OpAccess) -> bool {
 }
 
 /// The bytes of the `FLAGS` word for a set of `RflagsBits`.
-fn flag_bytes(flags: u32) -> u64 {
+pub fn flag_bytes(flags: u32) -> u64 {
     (0..7).filter(|bit| flags >> bit & 1 != 0).fold(0, |mask, bit| mask | 0xff << (8 * bit))
 }
 
@@ -40,13 +44,16 @@ impl Flow {
 
 pub struct Builder<'a> {
     pub instruction: &'a Instruction,
+    /// As if it had no opmask, which `write` applies.
     pub info: &'a InstructionInfo,
+    pub info_under_mask: &'a InstructionInfo,
     pub summary: &'a mut Summary,
     /// Cleared when the instruction needs a register that runs of the block do not hold.
     pub is_supported: bool,
     block: &'a Block,
-    /// How far rsp has moved since it was last captured.
-    stack_moved: u64,
+    pub changes: &'a Changes,
+    /// Whether the rules are describing the secret bits, and not the taint.
+    pub is_for_bits: bool,
     next_temporary: Word,
 }
 
@@ -54,19 +61,60 @@ impl<'a> Builder<'a> {
     pub fn new(
         block: &'a Block,
         instruction: &'a Instruction,
-        info: &'a InstructionInfo,
+        [info, info_under_mask]: [&'a InstructionInfo; 2],
         summary: &'a mut Summary,
-        stack_moved: u64,
+        changes: &'a Changes,
     ) -> Self {
         summary.sites.push(instruction.ip());
         Self {
             instruction,
             info,
+            info_under_mask,
             summary,
             is_supported: true,
             block,
-            stack_moved,
+            changes,
+            is_for_bits: false,
             next_temporary: TEMPORARIES,
+        }
+    }
+
+    /// Has `describe` work on the plane of bits. It names words as any rule does, and they are moved afterwards.
+    pub fn for_bits(&mut self, describe: impl FnOnce(&mut Self)) {
+        let summary = &*self.summary;
+        let (ops, accesses, refinements) =
+            (summary.ops.len(), summary.accesses.len(), summary.refinements.len());
+        self.is_for_bits = true;
+        describe(self);
+        (self.is_for_bits, self.next_temporary) = (false, TEMPORARIES);
+
+        let moved = |word: &mut Word| *word += if *word == ALWAYS_PUBLIC { 0 } else { BITS };
+        for mut op in self.summary.ops.split_off(ops) {
+            match &mut op {
+                Op::Flow(flow) => {
+                    [&mut flow.to, &mut flow.a, &mut flow.b].into_iter().for_each(moved);
+                    flow.spread = flow.spread.for_bits();
+                }
+                Op::Load { to: word, .. }
+                | Op::LoadUnion { to: word, .. }
+                | Op::Store { from: word, .. }
+                | Op::StoreUnion { from: word, .. }
+                | Op::Branch { on: word, .. }
+                | Op::Leak { on: word, .. }
+                | Op::Special(Special::Random { to: word }) => *word += BITS,
+                Op::Refine(_) => {}
+                // These work on both planes at once.
+                Op::Special(_) => continue,
+            }
+            self.emit(op);
+        }
+        self.summary.accesses[accesses..]
+            .iter_mut()
+            .flat_map(|access| &mut access.depends_on)
+            .for_each(moved);
+        for refinement in &mut self.summary.refinements[refinements..] {
+            refinement.to += BITS;
+            refinement.operands.iter_mut().for_each(|operand| moved(&mut operand.bits));
         }
     }
 
@@ -137,7 +185,16 @@ impl<'a> Builder<'a> {
 
     pub fn absorb_flags_read(&mut self, accumulator: Word) {
         let flags = self.instruction.rflags_read();
-        if flag_bytes(flags) != 0 {
+        if self.is_for_bits
+            && matches!(self.instruction.condition_code(), ConditionCode::be | ConditionCode::a)
+        {
+            let condition = self.refine(
+                How::BelowOrEqual,
+                [FLAGS, ALWAYS_PUBLIC, ALWAYS_PUBLIC].map(Operand::unread),
+                !0,
+            );
+            self.absorb(accumulator, Span::at(condition, 8));
+        } else if flag_bytes(flags) != 0 {
             self.flow(Flow {
                 spread: Spread::All,
                 take: flag_bytes(flags),
@@ -178,8 +235,13 @@ impl<'a> Builder<'a> {
         match self.register(operand).and_then(Span::of) {
             Some(span) if span.start % 8 != 0 => self.arrange(1, |_| span.byte(0)),
             Some(span) => span,
-            None if self.instruction.op_kind(operand) == OpKind::Memory => self.load(),
-            None => NOTHING,
+            None if self.instruction.op_kind(operand) != OpKind::Memory => NOTHING,
+            None if self.instruction.is_broadcast() => {
+                let element = self.load();
+                let len = (0..operand).map(|earlier| self.size(earlier)).max().unwrap_or(0);
+                self.arrange(len, |index| element.byte(index % element.len))
+            }
+            None => self.load(),
         }
     }
 
@@ -192,14 +254,18 @@ impl<'a> Builder<'a> {
 
     /// Writes a value that starts at a word's first byte, cut or extended with public bytes to fit.
     pub fn write(&mut self, operand: u32, value: Span) {
-        match self.register(operand) {
-            Some(register) => self.write_register(register, value),
-            None => self.store(value),
+        match (self.opmask(), self.register(operand)) {
+            (Some(mask), _) => self.write_under(mask, value),
+            (None, Some(register)) => self.write_register(register, value),
+            (None, None) => self.store(value),
         }
     }
 
     pub fn write_register(&mut self, register: Register, value: Span) {
-        let Some(target) = Span::of(register).filter(|span| span.word() != RSP) else { return };
+        let Some(target) = Span::of(register) else { return };
+        if target.word() == RSP {
+            return self.move_stack_pointer(value);
+        }
         let replaced = self.replaced_by_write(register, target);
         for (index, (to, replaced_mask)) in replaced.words().enumerate() {
             let take = low_bytes(value.len.min(target.len).saturating_sub(8 * index));
@@ -209,12 +275,19 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// rsp stays public, or every later access would be a finding. The one that it gets from a secret is enough.
+    fn move_stack_pointer(&mut self, value: Span) {
+        if self.instruction.try_immediate(1).is_err() {
+            self.emit(Op::Leak { kind: Kind::Address, on: value.word(), site: self.site() });
+        }
+    }
+
     /// 32-bit and VEX writes zero the rest of their register.
     pub fn replaced_by_write(&self, register: Register, target: Span) -> Span {
         if register.is_gpr32() {
             target.part(0, 8)
-        } else if register.is_xmm() && self.instruction.encoding() != EncodingKind::Legacy {
-            target.part(0, 32)
+        } else if register.is_vector_register() && self.instruction.encoding() != EncodingKind::Legacy {
+            target.part(0, vector_bytes().max(target.len))
         } else {
             target
         }
@@ -263,7 +336,7 @@ impl<'a> Builder<'a> {
         let segment = Some(memory.segment()).filter(|it| matches!(it, Register::FS | Register::GS));
         let [base_word, index_word, segment_word] =
             [base, index, segment].map(|register| register.map_or(ABSENT, |it| self.captured(it)));
-        let moved = if memory.base().full_register() == Register::RSP { self.stack_moved } else { 0 };
+        let moved = if memory.base().full_register() == Register::RSP { self.changes.stack_moved } else { 0 };
         Access {
             address: Address {
                 base: base_word,
@@ -290,9 +363,19 @@ impl<'a> Builder<'a> {
         let name = match register {
             Register::FS => Captured::FsBase,
             Register::GS => Captured::GsBase,
-            _ if register.is_gpr() => Captured::General(register.full_register().number() as u8),
-            _ => Captured::Vector(register.number() as u8),
+            _ => Captured::General(register.full_register().number() as u8),
         };
+        self.captured_as(name, address)
+    }
+
+    /// Where a run holds something that was captured for this instruction, or for one from the address `since` on.
+    pub fn fresh_capture(&self, name: Captured, since: u64) -> Option<u16> {
+        let offset = |address: u64| address.saturating_sub(self.block.address) as usize;
+        let capture = self.block.last_capture(name, offset(self.instruction.ip()))?;
+        (usize::from(capture.offset) >= offset(since)).then_some(capture.word)
+    }
+
+    pub fn captured_as(&mut self, name: Captured, address: u64) -> u16 {
         let word = self.block.word_of(name, address.wrapping_sub(self.block.address) as usize);
         self.is_supported &= word.is_some();
         word.unwrap_or(ABSENT)

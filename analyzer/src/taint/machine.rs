@@ -6,14 +6,15 @@ use rustc_hash::FxHashSet;
 use tacit_profile::Kind;
 
 use super::address::captured;
+use super::bits::Gates;
 use super::observed::{Leak, Observed, SiteCounts};
-use super::registers::{ALWAYS_PUBLIC, RSP, Registers, Word};
+use super::registers::{ALWAYS_PUBLIC, BITS, RSP, Registers, Word};
 use super::shadow::{Overwritten, Shadow};
-use super::summary::{Access, Op, Shortcut, Special, Spread, Summary};
+use super::summary::{Access, Op, Position, Shortcut, Special, Spread, Summary};
 use super::{NARROW, PUBLIC, ReadOnly, Taint, WIDE, low_bytes, repeat, span, union};
 
 /// Nothing checks the length that a program gives `tacit_classify`, and taint takes room.
-const MAX_MARKED_BYTES: u64 = 1 << 30;
+pub const MAX_MARKED_BYTES: u64 = 1 << 30;
 
 /// The taint of the secrets that instructions make.
 #[derive(Clone, Copy, Default)]
@@ -31,6 +32,8 @@ pub struct Scope {
     pub allocator_stack: Option<Range<u64>>,
     /// Inside a declassified function, where it has stored secrets.
     pub secret_writes: Option<FxHashSet<Range<u64>>>,
+    /// How many requests to hide its leaks are in force.
+    pub hiding_depth: u32,
 }
 
 /// What a store of a secret wrote, and `over` what taint.
@@ -53,6 +56,7 @@ pub struct Machine<'a> {
     pub counts: &'a mut [SiteCounts],
     /// The run's captured registers.
     pub words: &'a [u64],
+    pub gates: Gates,
 }
 
 impl Machine<'_> {
@@ -63,19 +67,42 @@ impl Machine<'_> {
         {
             return self.take_shortcut(shortcut);
         }
-        summary.ops.iter().for_each(|op| self.step(op, &summary.accesses));
+        self.begin(summary);
+        summary.ops.iter().for_each(|op| self.step(op, summary));
     }
 
     #[inline(always)]
-    pub(super) fn step(&mut self, op: &Op, accesses: &[Access]) {
+    pub(super) fn begin(&mut self, summary: &Summary) {
+        self.gates = Gates::new(summary.by_bits);
+        summary.trimmed.iter().for_each(|&word| self.registers.trim(word));
+    }
+
+    #[inline(always)]
+    pub(super) fn step(&mut self, op: &Op, summary: &Summary) {
+        let accesses = &summary.accesses;
         match *op {
             Op::Flow(ref flow) => {
                 let taken = (self.registers[flow.a] | self.registers[flow.b]) & flow.take;
                 let is_copy = (flow.b == ALWAYS_PUBLIC) & (flow.spread == Spread::None);
-                self.observed.used |= if is_copy { 0 } else { taken };
+                self.observed.used |= if is_copy | (flow.to >= BITS) { 0 } else { taken };
                 let value = flow.spread.apply(taken).rotate_left(flow.rotate as u32);
                 self.registers[flow.to] = self.registers[flow.to] & flow.keep | value & flow.put;
             }
+            Op::Refine(index) => {
+                let refinement = &summary.refinements[usize::from(index)];
+                self.registers[refinement.to] =
+                    refinement.result(self.registers, |question| question.answer(self.words));
+            }
+            Op::Load { to: to @ BITS.., access } => self.load_bits(to, &accesses[access as usize]),
+            Op::Store { from: from @ BITS.., access } => self.store_bits(from, &accesses[access as usize]),
+            Op::LoadUnion { to: to @ BITS.., access } => self.load_any_bits(to, &accesses[access as usize]),
+            Op::StoreUnion { from: from @ BITS.., access, is_certain } => {
+                self.store_any_bits(from, &accesses[access as usize], is_certain);
+            }
+            Op::Branch { on: on @ BITS.., site } => {
+                self.gates.open_if(self.registers[on], Kind::Branch, site)
+            }
+            Op::Leak { kind, on: on @ BITS.., site } => self.gates.open_if(self.registers[on], kind, site),
             Op::Load { to, access } => self.load(to, &accesses[access as usize]),
             Op::Store { from, access } => self.store(from, &accesses[access as usize]),
             Op::LoadUnion { to, access } => {
@@ -86,14 +113,22 @@ impl Machine<'_> {
                 self.store_union(union(self.registers[from]), &accesses[access as usize], is_certain);
             }
             Op::Branch { on, site } => self.branch(union(self.registers[on]), site),
-            Op::Latency { on, site } => self.leak(Leak::new(Kind::Latency, site, union(self.registers[on]))),
+            Op::Leak { kind, on, site } => self.leak(Leak::new(kind, site, union(self.registers[on]))),
             Op::Special(special) => self.special(special, accesses),
         }
     }
 
     #[inline(always)]
+    pub(super) fn is_leak(&self, kind: Kind, site: Position, taint: Taint) -> bool {
+        taint & NARROW != 0 && self.gates.is_open(kind, site)
+    }
+
+    #[inline(always)]
     fn leak(&mut self, leak: Leak) {
-        if leak.taint & NARROW != 0 {
+        if self.is_leak(leak.kind, leak.site, leak.taint) {
+            let counts = &mut self.counts[usize::from(leak.site)];
+            counts.secret_branches += u64::from(leak.kind == Kind::Branch);
+            counts.secret_addresses += u64::from(leak.kind == Kind::Address);
             self.observed.leaks.push(leak);
         }
     }
@@ -153,7 +188,6 @@ impl Machine<'_> {
         }
         let taint = union(word);
         if taint & NARROW != 0 {
-            self.counts[access.site as usize].secret_addresses += 1;
             let address = access.address.resolve(self.words);
             self.leak(Leak { address, ..Leak::new(Kind::Address, access.site, taint) });
         }
@@ -163,10 +197,12 @@ impl Machine<'_> {
     /// What a load gains from its address.
     #[inline(always)]
     pub(super) fn taint_through_address(&mut self, access: &Access, address: u64) -> Taint {
-        match self.address_taint(access) {
-            taint if taint & NARROW != 0 && !self.read_only.contains(address) => WIDE,
-            taint => taint,
-        }
+        let taint = self.address_taint(access);
+        let is_from_table = || match self.gates.by_bits() {
+            true => self.gates.has_looked_up(access.site),
+            false => self.read_only.contains(address),
+        };
+        if taint & NARROW == 0 || is_from_table() { taint } else { WIDE }
     }
 
     #[inline(always)]
@@ -244,9 +280,10 @@ impl Machine<'_> {
 
     #[inline(always)]
     pub(super) fn stored_secret(&mut self, access: &Access, range: Range<u64>, stored: Stored) {
+        let collides = self.is_leak(Kind::Collision, access.site, stored.taint);
         let counts = &mut self.counts[access.site as usize];
         counts.secret_stores += 1;
-        counts.overwrote_secret |= stored.taint & NARROW != 0 && stored.over & WIDE != 0;
+        counts.overwrote_secret |= collides && stored.over & WIDE != 0;
         self.leak(Leak {
             address: range.start,
             secret_bytes: stored.secret_bytes.min(u8::MAX.into()) as u8,
@@ -268,7 +305,6 @@ impl Machine<'_> {
 
     #[inline(always)]
     pub(super) fn branch(&mut self, taint: Taint, site: u16) {
-        self.counts[site as usize].secret_branches += u64::from(taint & NARROW != 0);
         self.counts[site as usize].branched_on_wide |= taint & WIDE != 0;
         self.leak(Leak::new(Kind::Branch, site, taint));
     }
@@ -283,11 +319,14 @@ impl Machine<'_> {
             Special::SaveState { access, components } => self.save_state(access_at(access), components),
             Special::RestoreState { access, components } => self.restore_state(access_at(access), components),
             Special::Atomic { access } => self.memory.mark_atomic(self.range_of(access_at(access))),
+            Special::Random { to: to @ BITS.. } => {
+                self.registers[to] = if self.intrinsic.random == PUBLIC { 0 } else { !0 }
+            }
             Special::Random { to } => self.registers[to] = repeat(self.intrinsic.random),
             Special::Mark { pointer, length, is_secret } => {
                 let length = captured(self.words, length).min(MAX_MARKED_BYTES);
                 let taint = if is_secret { self.intrinsic.classified } else { PUBLIC };
-                self.memory.fill(span(captured(self.words, pointer), length), taint);
+                self.memory.classify(span(captured(self.words, pointer), length), taint);
             }
         }
     }

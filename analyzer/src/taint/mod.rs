@@ -1,11 +1,13 @@
-//! Byte-level taint through x86-64 instructions.
+//! Taint through x86-64 instructions: for each byte, and where it is narrow, for each of its [`bits`].
 //!
 //! [`rules`] compiles a block once into a [`Summary`], and [`Machine`] applies that to the
 //! [`Registers`] and the [`Shadow`] memory for each run. A [`Replay`] stands in for a run like an earlier one.
 
 mod address;
+mod bits;
 mod builder;
 mod bulk;
+mod changes;
 mod machine;
 mod observed;
 mod optimise;
@@ -18,12 +20,15 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
-pub use machine::{Intrinsic, Machine, Scope};
+pub use bits::Gates;
+pub use machine::{Intrinsic, MAX_MARKED_BYTES, Machine, Scope};
 pub use observed::{Leak, Observed, SiteCounts};
 pub use read_only::ReadOnly;
 pub use registers::Registers;
-pub use replay::{Bases, Entry, Footprint, Frame, MAX_REPLAYS, Native, Outcome, Replay, ReplayId, Source};
-pub use rules::{Unsupported, compile};
+pub use replay::{
+    Bases, Entry, Footprint, Frame, MAX_REPLAYS, Native, Outcome, Replay, ReplayId, Source, blunt_varying,
+};
+pub use rules::{Precision, Unsupported, compile};
 pub use shadow::Shadow;
 pub use summary::{Exit, Summary};
 
@@ -33,7 +38,7 @@ pub type Taint = u8;
 pub const PUBLIC: Taint = 0;
 /// Depends on a secret in any way that data flow shows. Decides masking.
 pub const WIDE: Taint = 1;
-/// Like `WIDE`, but it crosses a load's address only into read-only tables. Decides reports.
+/// Like `WIDE`, but it crosses a load's address only into tables. Decides reports.
 /// Each of its bits is a label, which says from which source the secret came.
 pub const NARROW: Taint = 0x7e;
 pub const LABELS: usize = NARROW.count_ones() as usize;

@@ -44,14 +44,14 @@ pub struct Leak {
     pub kind: Kind,
     pub site: Position,
     pub taint: Taint,
-    /// Of the memory access, if the leak is one.
+    /// Of the memory access, if the leak is one, and otherwise zero.
     pub address: u64,
     pub secret_bytes: u8,
 }
 
 impl Leak {
     #[inline(always)]
-    pub(super) fn new(kind: Kind, site: Position, taint: Taint) -> Self {
+    pub fn new(kind: Kind, site: Position, taint: Taint) -> Self {
         Self { kind, site, taint, address: 0, secret_bytes: 0 }
     }
 }

@@ -1,19 +1,51 @@
 //! Shortens a summary's operations, and works out its shortcut.
 
-use super::registers::{ALWAYS_PUBLIC, Registers, Span, TEMPORARIES, Word};
-use super::summary::{Access, Flow, Op, Shortcut, Spread, Summary};
+use super::bits::whole_bytes;
+use super::registers::{ALWAYS_PUBLIC, BITS, Registers, Span, TEMPORARIES, Word};
+use super::summary::{Flow, Op, Shortcut, Spread, Summary};
 
-/// A set of register bytes, as a mask for each word.
+/// A set of register bytes or bits, as a mask for each word.
 pub type ByteSet = Registers;
 
-/// The words of a set that outlive an instruction, with their masks.
-pub fn architectural(set: &ByteSet) -> Vec<(Word, u64)> {
-    (0..ALWAYS_PUBLIC).map(|word| (word, set[word])).filter(|it| it.1 != 0).collect()
+/// The words of a set that outlive an instruction, with their masks. `plane` is zero or `BITS`.
+pub fn architectural(set: &ByteSet, plane: Word) -> Vec<(Word, u64)> {
+    (plane..plane + ALWAYS_PUBLIC)
+        .filter(|&word| set[word] != 0)
+        .map(|word| (word, whole_bytes(set[word])))
+        .collect()
 }
 
 pub fn optimise(summary: &mut Summary) {
     remove_dead_flows(summary);
     summary.shortcut = shortcut(summary);
+    if summary.by_bits {
+        let inputs = architectural(&inputs_and_outputs(summary).0, BITS);
+        summary.trimmed = inputs.into_iter().map(|(word, _)| word - BITS).collect();
+    }
+}
+
+/// What a run's effect on registers depends on, and what it may change, apart from any `Special`.
+pub fn inputs_and_outputs(summary: &Summary) -> (ByteSet, ByteSet) {
+    let mut written = ByteSet::default();
+    for op in &summary.ops {
+        if let Op::Flow(flow) = op {
+            let changed =
+                !flow.keep | flow.spread.apply(flow.take).rotate_left(flow.rotate.into()) & flow.put;
+            written[flow.to] |= whole_bytes(changed);
+            // Bits come to mean something wherever taint is gained.
+            written[flow.to | BITS] |= if summary.by_bits { whole_bytes(changed) } else { 0 };
+        }
+    }
+    // A byte that only gains taint is an input too.
+    let mut read = written.clone();
+    for op in summary.ops.iter().rev().filter(|op| !matches!(op, Op::Special(_))) {
+        step_backwards(op, summary, &mut read);
+    }
+    // So is the taint that says whether bits mean anything.
+    for word in (0..ALWAYS_PUBLIC).filter(|_| summary.by_bits) {
+        read[word] |= whole_bytes(read[word + BITS]) | written[word + BITS] & !written[word];
+    }
+    (read, written)
 }
 
 /// Most flags are overwritten unread, and most results can go straight to their register.
@@ -33,7 +65,10 @@ fn remove_dead_flows(summary: &mut Summary) {
                 *flow = fused;
             }
         }
-        step_backwards(&op, &summary.accesses, &mut live);
+        if matches!(op, Op::Refine(index) if live[summary.refinements[usize::from(index)].to] == 0) {
+            continue;
+        }
+        step_backwards(&op, summary, &mut live);
         kept.push(op);
     }
     kept.reverse();
@@ -43,7 +78,7 @@ fn remove_dead_flows(summary: &mut Summary) {
 /// Joins a flow into a temporary with the copy that is its only reader.
 fn fuse(producer: Flow, copy: Flow, live: &ByteSet) -> Option<Flow> {
     let is_copy = copy.b == ALWAYS_PUBLIC && copy.spread == Spread::None && copy.rotate == 0;
-    let is_only_reader = copy.a == producer.to && copy.a >= TEMPORARIES && live[copy.a] == 0;
+    let is_only_reader = copy.a == producer.to && copy.a % BITS >= TEMPORARIES && live[copy.a] == 0;
     (is_copy && is_only_reader && producer.keep == 0).then_some(Flow {
         to: copy.to,
         put: producer.put & copy.take & copy.put,
@@ -53,11 +88,12 @@ fn fuse(producer: Flow, copy: Flow, live: &ByteSet) -> Option<Flow> {
 }
 
 fn make_architecture_live(live: &mut ByteSet) {
-    (0..ALWAYS_PUBLIC).for_each(|word| live[word] = !0);
+    (0..ALWAYS_PUBLIC).for_each(|word| (live[word], live[word + BITS]) = (!0, !0));
 }
 
 /// Turns the bytes that are read after `op` into those that are read from `op` on.
-pub fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
+pub fn step_backwards(op: &Op, summary: &Summary, live: &mut ByteSet) {
+    let accesses = &summary.accesses;
     let words_of =
         |first: Word, access: u16| Span::at(first, accesses[usize::from(access)].bytes.into()).words();
     match *op {
@@ -69,8 +105,13 @@ pub fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
         Op::Load { to, access } => words_of(to, access).for_each(|(word, _)| live[word] = 0),
         Op::LoadUnion { to, .. } => live[to] = 0,
         Op::Store { from, access } => words_of(from, access).for_each(|(word, mask)| live[word] |= mask),
-        Op::StoreUnion { from, .. } | Op::Branch { on: from, .. } | Op::Latency { on: from, .. } => {
+        Op::StoreUnion { from, .. } | Op::Branch { on: from, .. } | Op::Leak { on: from, .. } => {
             live[from] = !0
+        }
+        Op::Refine(index) => {
+            let refinement = &summary.refinements[usize::from(index)];
+            live[refinement.to] = 0;
+            refinement.inputs().for_each(|word| live[word] |= refinement.bits_read());
         }
         Op::Special(_) => make_architecture_live(live),
     }
@@ -82,22 +123,26 @@ pub fn step_backwards(op: &Op, accesses: &[Access], live: &mut ByteSet) {
 fn shortcut(summary: &Summary) -> Option<Shortcut> {
     let (mut read, mut overwritten) = (ByteSet::default(), ByteSet::default());
     let mut shortcut = Shortcut::default();
-    for op in summary.ops.iter().rev() {
-        step_backwards(op, &summary.accesses, &mut read);
+    // Where all taint becomes public, no bit means anything.
+    for op in summary.ops.iter().rev().filter(|op| !op.moves_bits()) {
+        step_backwards(op, summary, &mut read);
         match *op {
             Op::Flow(flow) => overwritten[flow.to] |= !flow.keep,
-            Op::Load { access, .. } | Op::LoadUnion { access, .. } => {
+            // A masked store can clear bits, so it too has work to do where memory is secret.
+            Op::Load { access, .. }
+            | Op::LoadUnion { access, .. }
+            | Op::StoreUnion { access, is_certain: false, .. } => {
                 shortcut.loads.push(summary.accesses[usize::from(access)]);
             }
             Op::Store { access, .. } | Op::StoreUnion { access, is_certain: true, .. } => {
                 shortcut.stores.push(summary.accesses[usize::from(access)]);
             }
-            Op::StoreUnion { .. } | Op::Branch { .. } | Op::Latency { .. } => {}
+            Op::Branch { .. } | Op::Leak { .. } | Op::Refine(_) => {}
             Op::Special(_) => return None,
         }
     }
-    shortcut.inputs = architectural(&read);
-    shortcut.outputs = architectural(&overwritten);
+    shortcut.inputs = architectural(&read, 0);
+    shortcut.outputs = architectural(&overwritten, 0);
     shortcut.stores.reverse();
     Some(shortcut)
 }

@@ -4,34 +4,47 @@ use std::ops::{Index, IndexMut};
 
 use iced_x86::Register;
 
+use super::bits::{meaningful, whole_bytes};
 use super::{Taint, union};
 
 /// An index into [`Registers`].
-pub type Word = u8;
+pub type Word = u16;
 
 pub const RAX: Word = 0;
 pub const RCX: Word = 1;
 pub const RSP: Word = 4;
 pub const RSI: Word = 6;
 pub const RDI: Word = 7;
-/// Sixteen registers of four words each.
+/// Thirty-two registers of `VECTOR_WORDS` each.
 pub const VECTORS: Word = 16;
+pub const VECTOR_WORDS: Word = 8;
+/// AVX-512's eight.
+pub const OPMASKS: Word = VECTORS + 32 * VECTOR_WORDS;
 /// A byte for each of the first seven `RflagsBits`.
-pub const FLAGS: Word = 80;
+pub const FLAGS: Word = OPMASKS + 8;
 /// All x87 and MMX state. Its registers rotate, so they share one taint, which accumulates.
-pub const X87: Word = 81;
+pub const X87: Word = FLAGS + 1;
 /// The exception flags, which accumulate too.
-pub const MXCSR: Word = 82;
-/// AVX-512 state, which only a program that ignores CPUID uses, and segment registers.
-pub const OTHER: Word = 83;
+pub const MXCSR: Word = FLAGS + 2;
+/// Any other register, such as one for bounds or a tile.
+pub const OTHER: Word = FLAGS + 3;
 /// Never written.
-pub const ALWAYS_PUBLIC: Word = 84;
+pub const ALWAYS_PUBLIC: Word = FLAGS + 4;
 /// Words from here on hold values within one instruction.
-pub const TEMPORARIES: Word = 85;
+pub const TEMPORARIES: Word = FLAGS + 5;
+/// This far on from each of the words above lie its secret bits.
+pub const BITS: Word = 512;
 
 /// Masks of the `FLAGS` word.
 pub const ARITHMETIC_FLAGS: u64 = super::low_bytes(6);
+pub const ZERO_FLAG: u64 = 0xff << 16;
+pub const CARRY_FLAG: u64 = 0xff << 32;
 pub const DIRECTION_FLAG: u64 = 0xff << 48;
+
+/// The size of this processor's vector registers. Taint beyond that never needs clearing.
+pub fn vector_bytes() -> usize {
+    if is_x86_feature_detected!("avx512f") { 64 } else { 32 }
+}
 
 /// Consecutive bytes in [`Registers`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +64,10 @@ impl Span {
             let is_high_byte = (Register::AH..=Register::BH).contains(&register);
             let start = register.full_register().number() * 8 + usize::from(is_high_byte);
             Some(Self { start, len: register.size() })
-        } else if register.is_vector_register() && register.number() < 16 {
-            Some(Self::at(VECTORS + 4 * register.number() as Word, register.size().min(32)))
+        } else if register.is_vector_register() {
+            Some(Self::at(VECTORS + VECTOR_WORDS * register.number() as Word, register.size()))
+        } else if register.is_k() {
+            Some(Self::at(OPMASKS + register.number() as Word, 8))
         } else {
             None
         }
@@ -60,6 +75,11 @@ impl Span {
 
     pub fn word(self) -> Word {
         (self.start / 8) as Word
+    }
+
+    /// For a span that starts at a word's first byte. All beyond its end is public.
+    pub fn nth_word(self, index: usize) -> Word {
+        if 8 * index < self.len { self.word() + index as Word } else { ALWAYS_PUBLIC }
     }
 
     /// The position of the span's byte `index`, if it has one.
@@ -84,24 +104,42 @@ impl Span {
 
 #[derive(Clone)]
 #[repr(transparent)]
-pub struct Registers([u64; 256]);
+pub struct Registers([u64; 2 * BITS as usize]);
 
 impl Default for Registers {
     fn default() -> Self {
-        Self([0; 256])
+        Self([0; 2 * BITS as usize])
     }
 }
 
 impl Registers {
-    pub fn taint_of(&self, register: Register) -> Taint {
+    /// The taint of those bytes of a register that have a secret bit, or without `by_bits`, of all.
+    pub fn taint_of(&self, register: Register, by_bits: bool) -> Taint {
         let words = Span::of(register).into_iter().flat_map(Span::words);
-        union(words.fold(0, |all, (word, mask)| all | self[word] & mask))
+        let counted = |word| if by_bits { whole_bytes(self.secret_bits(word)) } else { !0 };
+        union(words.fold(0, |all, (word, mask)| all | self[word] & mask & counted(word)))
+    }
+
+    #[inline(always)]
+    pub fn secret_bits(&self, word: Word) -> u64 {
+        self[word + BITS] & meaningful(self[word])
+    }
+
+    /// Clears the bits that mean nothing, so that operations can read the word as it is.
+    #[inline(always)]
+    pub fn trim(&mut self, word: Word) {
+        self[word + BITS] = self.secret_bits(word);
     }
 
     pub fn declassify(&mut self, registers: &[Register]) {
         for (word, mask) in registers.iter().filter_map(|&it| Span::of(it)).flat_map(Span::words) {
             self[word] &= !mask;
         }
+    }
+
+    /// Clears a general register's secret bits, and leaves its taint for masking.
+    pub fn excuse(&mut self, register: Register) {
+        self[BITS + register.number() as Word] = 0;
     }
 
     /// The kernel gives a signal handler fresh vector and x87 registers.
@@ -116,13 +154,13 @@ impl Index<Word> for Registers {
 
     #[inline(always)]
     fn index(&self, word: Word) -> &u64 {
-        &self.0[word as usize]
+        &self.0[usize::from(word % (2 * BITS))]
     }
 }
 
 impl IndexMut<Word> for Registers {
     #[inline(always)]
     fn index_mut(&mut self, word: Word) -> &mut u64 {
-        &mut self.0[word as usize]
+        &mut self.0[usize::from(word % (2 * BITS))]
     }
 }

@@ -1,8 +1,11 @@
 //! What a block does to taint, as a short list of operations on words.
 
+use tacit_profile::Kind;
+
 use super::address::Address;
+use super::bits::Refinement;
 use super::observed::Leak;
-use super::registers::Word;
+use super::registers::{BITS, Word};
 
 /// An instruction's position in its block.
 pub type Position = u16;
@@ -15,6 +18,12 @@ pub struct Summary {
     pub(super) ops: Vec<Op>,
     pub(super) accesses: Vec<Access>,
     pub(super) shortcut: Option<Shortcut>,
+    /// Whether it follows secret bits too.
+    pub by_bits: bool,
+    pub uses_avx512: bool,
+    pub(super) refinements: Vec<Refinement>,
+    /// The words whose bits a run must trim before it starts.
+    pub(super) trimmed: Vec<Word>,
 }
 
 /// The whole effect of a run that reads nothing secret: what it writes becomes public.
@@ -54,7 +63,8 @@ pub struct Access {
     pub is_plain_move: bool,
 }
 
-/// Operations name an access by its index in the summary.
+/// Operations name an access or a refinement by its index in the summary. One whose words lie among the `BITS` works
+/// on that plane, also in memory.
 #[derive(Clone, Copy, Debug)]
 #[repr(u8)]
 pub enum Op {
@@ -83,15 +93,17 @@ pub enum Op {
         on: Word,
         site: Position,
     },
-    /// The instruction's duration depends on `on`.
-    Latency {
+    /// The instruction's duration depends on `on`, or which memory it or later ones touch.
+    Leak {
+        kind: Kind,
         on: Word,
         site: Position,
     },
+    Refine(u16),
     Special(Special),
 }
 
-/// `to = to & keep | spread((a | b) & take).rotate_left(rotate) & put`, with masks of whole bytes.
+/// `to = to & keep | spread((a | b) & take).rotate_left(rotate) & put`, with masks of whole bytes for taint.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
     pub to: Word,
@@ -110,9 +122,17 @@ pub enum Spread {
     None,
     /// The more significant ones, as a carry does.
     Upwards,
+    /// None, but for bits it is `Lanes(1)`.
+    Within1,
     Within2,
     Within4,
     All,
+    /// For bits: the lowest that is set reaches all above it.
+    Carry,
+    /// For bits: each reaches all in its element, which has so many bytes.
+    Lanes(u8),
+    /// For bits: the top one of each such element goes to the bottom of the word, as in `pmovmskb`.
+    Signs(u8),
 }
 
 /// Operations that rule out the shortcut. A `u16` other than `access` says where a run holds a register.
@@ -131,6 +151,7 @@ pub enum Special {
     Atomic {
         access: u16,
     },
+    /// Its `to` may lie among the bits, as no other's words do.
     Random {
         to: Word,
     },
@@ -178,18 +199,45 @@ impl Op {
         }
     }
 
+    /// Whether a load or a store works on the plane of bits.
+    pub fn moves_bits(&self) -> bool {
+        use Op::{Load, LoadUnion, Store, StoreUnion};
+        matches!(*self, Load { to: word, .. } | LoadUnion { to: word, .. } | Store { from: word, .. } | StoreUnion { from: word, .. } if word >= BITS)
+    }
+
     pub fn is_store(&self) -> bool {
         matches!(self, Self::Store { .. } | Self::StoreUnion { .. })
     }
 }
 
 impl Spread {
+    pub fn within(element: usize) -> Self {
+        match element {
+            1 => Self::Within1,
+            2 => Self::Within2,
+            4 => Self::Within4,
+            _ => Self::All,
+        }
+    }
+
+    /// What stands for this in the plane of bits.
+    pub fn for_bits(self) -> Self {
+        match self {
+            Self::Upwards => Self::Carry,
+            Self::Within1 => Self::Lanes(1),
+            Self::Within2 => Self::Lanes(2),
+            Self::Within4 => Self::Lanes(4),
+            Self::All => Self::Lanes(8),
+            other => other,
+        }
+    }
+
     #[inline(always)]
     pub fn apply(self, mut word: u64) -> u64 {
         const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;
         const LOW_OF_FOUR: u64 = 0x0000_00ff_0000_00ff;
         match self {
-            Self::None => word,
+            Self::None | Self::Within1 => word,
             Self::Upwards => {
                 word |= word << 8;
                 word |= word << 16;
@@ -201,6 +249,15 @@ impl Spread {
                 ((word | word >> 8) & LOW_OF_FOUR) * 0x0101_0101
             }
             Self::All => super::repeat(super::union(word)),
+            Self::Carry => word | word.wrapping_neg(),
+            Self::Lanes(8) => u64::from(word != 0).wrapping_neg(),
+            Self::Lanes(element) => {
+                let tops = (u64::MAX / super::low_bytes(element.into())) << (8 * element - 1);
+                let set = (((word & !tops) + !tops) | word) & tops;
+                (set - (set >> (8 * element - 1))) | set
+            }
+            Self::Signs(element) => (0..8 / element)
+                .fold(0, |all, lane| all | (word >> (8 * element * (lane + 1) - 1) & 1) << lane),
         }
     }
 }
@@ -211,7 +268,7 @@ impl Summary {
         self.ops.iter().any(|op| {
             let (Op::Load { access, .. } | Op::LoadUnion { access, .. }) = *op else { return false };
             let load = &self.accesses[usize::from(access)];
-            load.site <= store.site && load.address.resolve(words) == store.address
+            !op.moves_bits() && load.site <= store.site && load.address.resolve(words) == store.address
         })
     }
 

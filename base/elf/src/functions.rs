@@ -97,7 +97,12 @@ impl Functions {
 
     /// The names of the function that starts at `start`, the best-known first.
     pub fn names(&self, start: u64) -> impl Iterator<Item = String> {
-        self.symbols.get(&start).into_iter().flatten().map(|symbol| source_name(symbol))
+        self.symbols(start).map(|symbol| source_name(&symbol))
+    }
+
+    /// As `names`, but as the file spells them.
+    pub fn symbols(&self, start: u64) -> impl Iterator<Item = String> {
+        self.symbols.get(&start).into_iter().flatten().cloned()
     }
 
     /// What outputs call the function that holds `address`.

@@ -16,7 +16,7 @@ const SYSTEM_HEADERS: [&str; 5] =
     ["/usr/include/", "/usr/lib/gcc/", "/usr/lib/llvm", "/usr/lib/clang/", "/rustc/"];
 
 /// A function and a position in its source.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, PartialEq, Default, Serialize)]
 #[non_exhaustive]
 pub struct Frame {
     /// As `names::source_name` spells it.

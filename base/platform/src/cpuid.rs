@@ -84,6 +84,53 @@ pub fn allowed(leaf: u32, subleaf: u32) -> [u32; 4] {
     ALLOWED.iter().find(matches).map_or([0; 4], |row| row.bits)
 }
 
+/// A generation of processors, by the features that libraries choose their code by. Each has all that those before it
+/// have. The analysis can show a program any of them; a masked program sees [`Level::Avx2`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// What every x86-64 processor has.
+    Sse2,
+    /// SSE3 to SSE4.2, and POPCNT.
+    Sse4,
+    /// AES-NI, CLMUL and RDRAND.
+    AesNi,
+    /// All of [`ALLOWED`]: AVX2, FMA, BMI, ADX, SHA, GFNI and VAES.
+    #[default]
+    Avx2,
+    /// AVX-512 F, CD, BW, DQ, VL, IFMA, VBMI, VBMI2, VNNI, BITALG and VPOPCNTDQ.
+    Avx512,
+}
+
+impl Level {
+    /// From the lowest to the highest.
+    pub const ALL: [Self; 5] = [Self::Sse2, Self::Sse4, Self::AesNi, Self::Avx2, Self::Avx512];
+
+    /// As options and reports spell it.
+    pub fn name(self) -> &'static str {
+        ["sse2", "sse4", "aesni", "avx2", "avx512"][self as usize]
+    }
+
+    /// The bits that pass at this level, for the leaves of a row of [`ALLOWED`].
+    pub fn bits_of(self, row: &Allowance) -> [u32; 4] {
+        let [eax, ebx, ecx, edx] = row.bits;
+        // Without XSAVE there is no AVX. The last two bits are x2APIC and the hypervisor.
+        let sse4 = bits(&[0, 9, 13, 19, 20, 23, 21, 31]);
+        match (self, row.first_leaf, row.subleaf) {
+            (Self::Avx512, 7, Some(0)) => {
+                [eax, ebx | bits(&[16, 17, 21, 28, 30, 31]), ecx | bits(&[1, 6, 11, 12, 14]), edx]
+            }
+            (Self::Avx512 | Self::Avx2, ..) => row.bits,
+            (Self::AesNi, 1, _) => [eax, ebx, sse4 | bits(&[1, 25, 30]), edx],
+            (Self::Sse4, 1, _) => [eax, ebx, sse4, edx],
+            (Self::Sse2, 1, _) => [eax, ebx, bits(&[21, 31]), edx],
+            (_, 7, _) => [0; 4],
+            (_, 0x8000_0001, _) => [eax, ebx, ecx & !bits(&[5, 6]), edx],
+            _ => row.bits,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::allowed;

@@ -1,5 +1,6 @@
 //! Keeps what a program reads from inherited descriptors, so that later runs can read it too.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -59,6 +60,12 @@ impl Stream {
             source.take(MOST_BYTES as u64).read_to_end(&mut bytes)?;
         }
         Ok(Some(Self { fd, kept: Arc::new(bytes.into()) }))
+    }
+
+    /// Keeps standard input and these descriptors, as far as they can be kept.
+    pub fn keep_all(descriptors: &[i32], will_read: bool) -> io::Result<Vec<Self>> {
+        let descriptors: BTreeSet<_> = descriptors.iter().copied().chain([0]).collect();
+        descriptors.into_iter().filter_map(|fd| Self::keep(fd, will_read).transpose()).collect()
     }
 
     fn tap(fd: i32, mut source: File) -> io::Result<Self> {

@@ -10,7 +10,6 @@ pub mod render;
 mod results;
 mod verdicts;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -70,9 +69,7 @@ pub fn check(folder: &Path, arguments: &[OsString], trainer: &Trainer) -> Result
         programs(folder, &manifest)?.map(|program| [&[program.into()], arguments].concat());
     let names = trainer.secrets.names()?;
     let unrepeatable = |cause| Error::Io("keep the program's input for its later runs".into(), cause);
-    let descriptors: BTreeSet<_> = trainer.secrets.descriptors.iter().copied().chain([0]).collect();
-    let streams = descriptors.into_iter().filter_map(|fd| Stream::keep(fd, true).transpose());
-    let streams: Vec<_> = streams.collect::<Result<_, _>>().map_err(unrepeatable)?;
+    let streams = Stream::keep_all(&trainer.secrets.descriptors, true).map_err(unrepeatable)?;
     let rewind = || streams.iter().try_for_each(Stream::rewind).map_err(unrepeatable);
 
     let before = trainer.train(&original, ExecutableMemory::Denied)?.profile;

@@ -57,6 +57,27 @@ fn applied(comparison: &Comparison) -> impl Iterator<Item = &Row> + Clone {
     comparison.defenses.iter().filter(|row| row.skipped.is_none())
 }
 
+/// What a reader must know first: which of the defences can be used now.
+fn opening(comparison: &Comparison) -> [String; 2] {
+    let mask = comparison.defenses.iter().find(|row| row.name == "mask");
+    let today = match mask.map(|row| (row, &row.skipped)) {
+        Some((_, Some(why))) => format!("It was not applied, as {}.", printable(why)),
+        Some((row, None)) => {
+            let cost =
+                row.native_slowdown.map(|ratio| format!(" Here the program takes {ratio:.2} times as long."));
+            format!(
+                "It hides what is written to memory, and no branch, address or timing.{}",
+                cost.unwrap_or_default()
+            )
+        }
+        None => "It is not in this comparison.".into(),
+    };
+    [
+        format!("On today's processors, only the defence mask works as it is. {today}"),
+        "The others need a changed processor, which Tacit simulates; non-transient also has a slower form that needs a kernel module.".into(),
+    ]
+}
+
 /// Everything that does not fit in the table. A remark that several rows share stands once.
 fn footnotes(comparison: &Comparison) -> Vec<String> {
     let mut remarks: Vec<(String, Vec<&str>)> = Vec::new();
@@ -70,9 +91,10 @@ fn footnotes(comparison: &Comparison) -> Vec<String> {
             }
         }
     }
-    let core = comparison.core.as_ref().map(|core| {
-        format!("Native is wall time on this machine. Simulated is cycles on the {core} model; only mask works on today's processors.")
-    });
+    let core = comparison
+        .core
+        .as_ref()
+        .map(|core| format!("Native is wall time on this machine. Simulated is cycles on the {core} model."));
     let remarks = remarks.into_iter().map(|(remark, names)| format!("{}: {remark}", names.join("; ")));
     core.into_iter().chain(comparison.notes.clone()).chain(remarks).map(|line| printable(&line)).collect()
 }
@@ -83,10 +105,9 @@ pub fn text(comparison: &Comparison) -> String {
         [HEADINGS.map(String::from)].into_iter().chain(applied(comparison).map(cells)).collect();
     let widths: [usize; 7] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let mut lines = vec![
-        format!("Leaking sites in {}: {}.", printable(&comparison.program), sites(&comparison.leaks)),
-        String::new(),
-    ];
+    let mut lines = Vec::from(opening(comparison));
+    let leaks = format!("Leaking sites in {}: {}.", printable(&comparison.program), sites(&comparison.leaks));
+    lines.extend([String::new(), leaks, String::new()]);
     for row in &rows {
         let padded: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
         lines.push(padded.trim_end().into());
@@ -120,6 +141,7 @@ pub fn html(comparison: &Comparison) -> Result<String, minijinja::Error> {
         include_str!("page.html"),
         context! {
             program => printable(&comparison.program),
+            opening => opening(comparison),
             holds => comparison.holds(),
             headings => HEADINGS,
             rows => Vec::from_iter(applied(comparison).map(cells)),

@@ -1,6 +1,5 @@
 //! The runs that the branch-trace defence needs: each input is analysed, and later recorded.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -112,9 +111,7 @@ impl<'a> Recorder<'a> {
             });
             Input { mode: mode.clone(), arguments: arguments.clone(), secrets, streams: Vec::new() }
         });
-        let descriptors: BTreeSet<_> = secrets.descriptors.iter().copied().chain([0]).collect();
-        let streams = descriptors.into_iter().filter_map(|fd| Stream::keep(fd, request.trains()).transpose());
-        let streams = streams.collect::<Result<_, _>>().map_err(Error::Input)?;
+        let streams = Stream::keep_all(&secrets.descriptors, request.trains()).map_err(Error::Input)?;
         Ok(Self { request, inputs: inputs.collect(), other_secrets, streams })
     }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use branch_traces::Recorder;
 pub use branch_traces::{FurtherInput, TraceOptions};
-use tacit_analyzer::ExecutableMemory;
-use tacit_profile::Record;
+use tacit_analyzer::{ExecutableMemory, Level};
+use tacit_profile::{Coverage, Record};
 use tacit_rewriter::{Defense, Defenses, Destination, Invocation, Job, Options, Summary, Supplement};
 use tacit_rewriter::{check_can_harden, harden_knowing};
 use tacit_train::{Trainer, resolve_program, uninterruptibly};
@@ -143,7 +143,8 @@ impl Request {
         let mut merged =
             self.command.first().map(|name| resolve_program(name)).transpose()?.map(Record::untrained);
         for path in &self.profiles {
-            let record = Record::load(path)?;
+            let mut record = Record::load(path)?;
+            record.forget_followed_programs();
             record.profile.check_modules_unchanged()?;
             match &mut merged {
                 Some(merged) => merged.merge(record)?,
@@ -152,6 +153,18 @@ impl Request {
         }
         merged.map_or_else(|| refuse("no program was given; name it after --"), Ok)
     }
+}
+
+/// Says that training took paths for AVX-512. The C library's are left out, as they only copy and compare.
+fn other_paths(coverage: &Coverage) -> Option<String> {
+    let names = coverage.avx512_modules.iter().filter_map(|path| path.file_name()?.to_str());
+    let names = Vec::from_iter(names.filter(|name| !name.starts_with("libc.so")));
+    (!names.is_empty()).then(|| {
+        format!(
+            "The profile took paths for AVX-512 in {}, which masked programs and the core model do not take. Train with `tacit analyze --cpu-level avx2`.",
+            names.join(", ")
+        )
+    })
 }
 
 /// Writes the hardened folder `output`, whole or not at all. `invocation` goes into its manifest.
@@ -171,7 +184,12 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
         };
         record = match &recorder {
             Some(recorder) => recorder.train(memory)?,
-            None => request.trainer.train(&request.command, memory)?,
+            None => {
+                // Masks go by whole bytes.
+                let mut trainer = request.trainer.clone();
+                trainer.method.is_coarse |= request.defenses.iter().all(|defense| defense == Defense::Mask);
+                trainer.train(&request.command, memory)?
+            }
         };
     }
     // A program may act on the name that it is started by, so a link's name is kept.
@@ -188,7 +206,9 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
     let mut supplement = Supplement::new(record.conduct);
     supplement.secret_modules = request.secret_modules.clone();
     supplement.names_no_secret = request.trains() && !request.trainer.names_a_secret();
+    supplement.was_shown_avx512 = record.coverage.cpu_levels.contains(Level::Avx512.name());
     let mut draft = harden_knowing(&job, &supplement)?;
+    draft.summary.notes.extend(other_paths(&record.coverage).filter(|_| supplement.was_shown_avx512));
     if let Some(recorder) = recorder {
         recorder.apply(&mut draft, &supplement.conduct)?;
     }

@@ -7,11 +7,13 @@ mod program;
 mod trainer;
 
 use std::ffi::OsString;
+use std::io;
 use std::path::Path;
 
 pub use interrupts::{interruptibly, uninterruptibly};
 pub use program::resolve_program;
-use tacit_analyzer::ExecutableMemory;
+use program::through_interpreter;
+use tacit_analyzer::{ExecutableMemory, Level, is_shell};
 use tacit_profile::{Profile, Record};
 use tacit_writes::{Index, Recording, is_hardened};
 pub use trainer::Trainer;
@@ -45,19 +47,51 @@ fn program_of(command: &[OsString]) -> Result<std::path::PathBuf, Error> {
 }
 
 /// Trains on `command`, and writes the profile to `output`. With `appends`, it adds to the one that is there.
+///
+/// The programs that a script or a shell starts are analysed too.
 pub fn analyze(
     trainer: &Trainer,
     command: &[OsString],
     output: &Path,
     appends: bool,
 ) -> Result<Record, Error> {
+    analyze_at_levels(trainer, command, output, appends, &[trainer.method.level], || Ok(()))
+}
+
+/// As `analyze`, with one run for each of `levels`. `rewind` prepares the program's input for another run.
+pub fn analyze_at_levels(
+    trainer: &Trainer,
+    command: &[OsString],
+    output: &Path,
+    appends: bool,
+    levels: &[Level],
+    rewind: impl Fn() -> io::Result<()>,
+) -> Result<Record, Error> {
     Profile::check_can_save(output)?;
-    let mut record = Record::untrained(program_of(command)?);
+    let interpreted = through_interpreter(command)?;
+    let (is_script, command) = (interpreted.is_some(), interpreted.as_deref().unwrap_or(command));
+    let (mut record, mut trainer) = (Record::untrained(program_of(command)?), trainer.clone());
+    trainer.method.follows_exec |= is_script || is_shell(&record.profile.program);
     if appends && output.metadata().is_ok_and(|metadata| metadata.len() > 0) {
         record.merge(Record::load(output)?)?;
         record.profile.check_modules_unchanged()?;
     }
-    record.merge(trainer.train(command, ExecutableMemory::Allowed)?)?;
+    for (earlier_runs, &level) in levels.iter().enumerate() {
+        trainer.method.level = level;
+        if earlier_runs > 0 {
+            rewind().map_err(|cause| {
+                Error::Command(format!("cannot give the program its input again: {cause}"))
+            })?;
+        }
+        let run = trainer.train(command, ExecutableMemory::Allowed).map_err(|error| match earlier_runs {
+            0 => error,
+            _ => Error::Command(format!(
+                "at level {}, {error}; or name only the levels that it runs on",
+                level.name()
+            )),
+        });
+        record.merge(run?)?;
+    }
     record.save(output)?;
     Ok(record)
 }

@@ -1,6 +1,7 @@
 //! Finds the program that a command names.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -20,6 +21,27 @@ pub fn resolve_program(name: &OsStr) -> Result<PathBuf, Error> {
         return Err(Error::Command(format!("{} is not executable; allow it with chmod +x", path.display())));
     }
     Ok(path)
+}
+
+/// For a command that names a script, the one that the kernel would run in its place.
+pub fn through_interpreter(command: &[OsString]) -> Result<Option<Vec<OsString>>, Error> {
+    /// The kernel reads no more of the first line.
+    const FIRST_LINE_BYTES: u64 = 256;
+    let Some((name, arguments)) = command.split_first() else { return Ok(None) };
+    let script = if name.as_bytes().contains(&b'/') { PathBuf::from(name) } else { search_path(name)? };
+    let mut start = Vec::new();
+    // Whatever is wrong with the file, `resolve_program` says it.
+    if script.is_file() && is_executable(&script) {
+        let _ = fs::File::open(&script).and_then(|file| file.take(FIRST_LINE_BYTES).read_to_end(&mut start));
+    }
+    let Some(line) = start.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next())
+    else {
+        return Ok(None);
+    };
+    // All that follows the interpreter is one argument.
+    let words = line.trim_ascii().splitn(2, u8::is_ascii_whitespace).map(<[u8]>::trim_ascii);
+    let words = words.map(|word| OsStr::from_bytes(word).to_owned());
+    Ok(Some(words.chain([script.into()]).chain(arguments.iter().cloned()).collect()))
 }
 
 fn search_path(name: &OsStr) -> Result<PathBuf, Error> {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use tacit_analyzer::{ExecutableMemory, Randomness, Secrets, Training, WriteWatch};
+use tacit_analyzer::{ExecutableMemory, Method, Randomness, Secrets, Training, WriteWatch};
 use tacit_profile::Record;
 
 use crate::exposure::shows_secret;
@@ -23,6 +23,8 @@ pub struct Trainer {
     pub show_output: bool,
     /// Keeps a run that timed out, or that exited with a status other than zero.
     pub allow_failure: bool,
+    /// How the run is analysed. Whether it may make memory executable is said for each run.
+    pub method: Method,
 }
 
 impl Trainer {
@@ -78,7 +80,9 @@ impl Trainer {
                 watch,
                 interrupted,
             };
-            Ok(training.record(memory)?)
+            let mut method = self.method;
+            method.executable_memory = memory;
+            Ok(training.record_by(method)?)
         })
     }
 }

@@ -15,7 +15,7 @@ const LINES_AFTER: usize = 2;
 const BYTES_BEFORE: u64 = 60;
 
 impl Binary {
-    fn decode_from(&self, address: u64) -> impl Iterator<Item = Instruction> {
+    pub(super) fn decode_from(&self, address: u64) -> impl Iterator<Item = Instruction> {
         Decoder::with_ip(64, self.bytes_at(address), address, DecoderOptions::NONE).into_iter()
     }
 
@@ -84,7 +84,7 @@ impl Binary {
         shown.map(|it| Line { offset: it.ip(), text: self.show(&it) }).collect()
     }
 
-    fn is_one_function(&self, one: u64, other: u64) -> bool {
+    pub(super) fn is_one_function(&self, one: u64, other: u64) -> bool {
         self.functions().containing(one) == self.functions().containing(other)
     }
 }

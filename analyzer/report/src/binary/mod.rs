@@ -1,6 +1,7 @@
 //! One module's file: the names, source lines and instructions at its addresses.
 
 mod disassembly;
+mod tail_calls;
 
 use std::fs;
 use std::ops::Range;
@@ -61,6 +62,13 @@ impl Binary {
             inlined: if frames.len() > 1 { frames } else { Vec::new() },
             function_start: self.functions().containing(offset),
             module_paths: self.paths.clone(),
+            symbols: self
+                .functions()
+                .containing(offset)
+                .into_iter()
+                .flat_map(|start| self.functions().symbols(start))
+                .collect(),
+            is_tail_call: false,
         }
     }
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use minijinja::{Value, context};
 use tacit_profile::Kind;
 
-use super::{frame_lines, stack_lines};
-use crate::model::{Finding, Part, Report, SHOWN_STACKS, executions};
+use super::{frame_lines, other_stacks, stack_lines};
+use crate::model::{Finding, Part, Report, executions};
 use tacit_output::{counted, html};
 
 /// How many of the leading functions start unfolded.
@@ -30,8 +30,7 @@ pub fn render(report: &Report) -> Result<String, minijinja::Error> {
         include_str!("page.html"),
         context! {
             program => report.program,
-            total => counted(report.findings.len() as u64, "finding"),
-            suppressed => report.suppressed.len(),
+            total => report.headline(),
             kinds => Kind::ALL,
             parts,
             onsets => Vec::from_iter(onsets),
@@ -68,16 +67,23 @@ fn function(group: &[Finding], is_open: bool) -> Value {
 fn excerpt(findings: &[&Finding]) -> Vec<Value> {
     let lines = findings.iter().flat_map(|finding| &finding.context);
     let lines: BTreeMap<u64, &str> = lines.map(|line| (line.offset, line.text.as_str())).collect();
+    let mut last_position = None;
     let rows = lines.into_iter().map(|(offset, text)| {
         let here = findings.iter().filter(|finding| finding.location.offset == offset);
-        context! { offset => format!("{offset:x}"), text, findings => Vec::from_iter(here.map(|it| annotation(it))) }
+        // A source line stands before the first of its findings.
+        let source = here.clone().find_map(|it| Some((it.location.source.position()?, it.location.source.line?, it.source_line.as_ref()?)));
+        let source = source.filter(|(position, ..)| last_position.replace(position.clone()).as_ref() != Some(position));
+        let source = source.map(|(_, number, text)| context! { number, text });
+        context! { source, offset => format!("{offset:x}"), text, findings => Vec::from_iter(here.map(|it| annotation(it))) }
     });
     rows.collect()
 }
 
 fn annotation(finding: &Finding) -> Value {
-    let shown = finding.stacks.iter().take(if finding.is_timing() { SHOWN_STACKS } else { 1 });
-    let mut stacks = Vec::from_iter(shown.map(|it| (it.count, stack_lines(&finding.location, &it.calls))));
+    let (shown, others) =
+        finding.leading_stacks(if finding.is_timing() { finding.stacks_to_list() } else { 1 });
+    let mut stacks =
+        Vec::from_iter(shown.iter().map(|it| (it.count, stack_lines(&finding.location, &it.calls))));
     if stacks.is_empty() {
         stacks.push((finding.count, frame_lines(&finding.location).collect()));
     }
@@ -86,6 +92,7 @@ fn annotation(finding: &Finding) -> Value {
         kind => finding.kind,
         times => counted(finding.count, "time"),
         line => position.rsplit('/').next(),
+        other_stacks => other_stacks(others).filter(|_| !shown.is_empty()),
         detail => finding.advice.detail,
         answer => finding.advice.answer(),
         secrets => finding.secrets,

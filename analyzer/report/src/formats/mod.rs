@@ -11,7 +11,7 @@ use tacit_profile::Kind;
 
 use crate::model::{Finding, Location};
 use crate::{Error, Report};
-use tacit_output::printable_json;
+use tacit_output::{counted, printable_json};
 
 /// How a report is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,11 @@ fn kind_counts<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> Strin
     let counts = Kind::ALL.map(|kind| (kind, findings.clone().filter(|it| it.kind == kind).count()));
     let present = counts.iter().filter(|(_, count)| *count > 0);
     present.map(|(kind, count)| format!("{count} {}", kind.name())).collect::<Vec<_>>().join(", ")
+}
+
+/// Says how often a finding leaked under the stacks that are not shown.
+fn other_stacks(count: u64) -> Option<String> {
+    (count > 0).then(|| format!("{} under other stacks", counted(count, "time")))
 }
 
 /// One line for each frame at a location, inlined ones included.

@@ -7,13 +7,20 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use tacit_profile::{Kind, sha256_hex};
 
-use crate::model::{Finding, Frame, Location, Part, Report, SHOWN_STACKS};
+use super::other_stacks;
+use crate::model::{Finding, Frame, Location, Part, Report};
 use tacit_output::{counted, printable};
 
 const SCHEMA: &str =
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json";
 const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 const SOURCE_ROOT: &str = "SRCROOT";
+/// GitHub shows no more results of a run, and refuses a file of over 10 MB, compressed.
+const MAX_RESULTS: usize = 5000;
+const MAX_BYTES_OF_RESULTS: usize = 9_000_000;
+/// With these, a result stays below GitHub's 1,000 locations.
+const MAX_STACKS: usize = 8;
+const MAX_FRAMES: usize = 100;
 
 pub fn log(report: &Report) -> Value {
     let root = std::env::current_dir().unwrap_or_else(|_| PathBuf::from("/"));
@@ -22,10 +29,18 @@ pub fn log(report: &Report) -> Value {
         let place = location(&onset.location, &onset.location.source, &root);
         json!({"level": "note", "message": message(&onset.sentence()), "locations": [place]})
     });
-    let warnings =
-        report.warnings().into_iter().map(|it| json!({"level": "warning", "message": message(&it)}));
-    let identities = identities(&report.findings);
-    let results = report.findings.iter().zip(identities).map(|(it, identity)| result(it, identity, &root));
+    let results = results(&report.findings, &root);
+    let left_out = Some(report.findings.len() - results.len()).filter(|&count| count > 0).map(|count| {
+        format!(
+            "Left out, to stay within GitHub's limits: the last {}. The JSON report has all.",
+            counted(count as u64, "finding")
+        )
+    });
+    let warnings = report
+        .warnings()
+        .into_iter()
+        .chain(left_out)
+        .map(|it| json!({"level": "warning", "message": message(&it)}));
     json!({
         "$schema": SCHEMA,
         "version": "2.1.0",
@@ -36,9 +51,23 @@ pub fn log(report: &Report) -> Value {
                 "executionSuccessful": true,
                 "toolExecutionNotifications": Vec::from_iter(warnings.chain(onsets).chain(notes)),
             }],
-            "results": Vec::from_iter(results),
+            "results": results,
         }],
     })
+}
+
+/// As many as fit, with the timing leaks first.
+fn results(findings: &[Finding], root: &Path) -> Vec<Value> {
+    let mut identified = Vec::from_iter(findings.iter().zip(identities(findings)));
+    identified.sort_by_key(|(finding, _)| !finding.is_timing());
+    let mut bytes = 0;
+    let results =
+        identified.into_iter().take(MAX_RESULTS).map(|(finding, identity)| result(finding, identity, root));
+    let fitting = results.take_while(|result| {
+        bytes += result.to_string().len();
+        bytes <= MAX_BYTES_OF_RESULTS
+    });
+    fitting.collect()
 }
 
 fn rule(kind: Kind) -> Value {
@@ -52,6 +81,8 @@ fn rule(kind: Kind) -> Value {
         "id": kind.name(),
         "name": name,
         "shortDescription": {"text": description},
+        "fullDescription": {"text": description},
+        "help": {"text": "Each result names its secret, its callers, and the change that removes it."},
         "properties": {"tags": ["security", "side-channel"]},
     })
 }
@@ -77,25 +108,27 @@ fn result(finding: &Finding, identity: String, root: &Path) -> Value {
         Part::Algorithm => "warning",
         Part::Assertion | Part::Parsing => "note",
     };
+    let (stacks, others) = finding.leading_stacks(if finding.is_timing() {
+        finding.stacks_to_list().min(MAX_STACKS)
+    } else {
+        1
+    });
     let text = format!(
-        "In {}, `{}`: {} ({}, from {}). Fix: {}.",
+        "In {}, `{}`: {} ({}, from {}). Fix: {}.{}",
         finding.heading(),
         finding.instruction,
         finding.advice.detail,
         counted(finding.count, "time"),
         Vec::from_iter(finding.secrets.iter().map(String::as_str)).join(", "),
-        finding.advice.answer()
+        finding.advice.answer(),
+        other_stacks(others).map(|others| format!(" Not shown: {others}.")).unwrap_or_default()
     );
-    let stacks =
-        finding.stacks.iter().take(if finding.is_timing() { SHOWN_STACKS } else { 1 }).map(|stack| {
-            let frames = [&finding.location].into_iter().chain(stack.calls.iter()).flat_map(|place| {
-                place
-                    .frames()
-                    .iter()
-                    .map(|frame| json!({"module": place.module, "location": location(place, frame, root)}))
-            });
-            json!({"message": message(&counted(stack.count, "time")), "frames": Vec::from_iter(frames)})
-        });
+    let stacks = stacks.iter().map(|stack| {
+        let frames = finding.frames(stack).take(MAX_FRAMES);
+        let frames = frames
+            .map(|(place, frame)| json!({"module": place.module, "location": location(place, frame, root)}));
+        json!({"message": message(&counted(stack.count, "time")), "frames": Vec::from_iter(frames)})
+    });
     let mut result = json!({
         "ruleId": finding.kind.name(),
         "ruleIndex": finding.kind as usize,
@@ -103,7 +136,7 @@ fn result(finding: &Finding, identity: String, root: &Path) -> Value {
         "message": message(&text),
         "locations": [location(&finding.location, &finding.location.source, root)],
         "occurrenceCount": finding.count.clamp(1, i32::MAX as u64),
-        "partialFingerprints": {"tacitSite/v1": identity},
+        "partialFingerprints": {"tacitSite/v1": identity, "primaryLocationLineHash": format!("{}:1", &identity[..16])},
         "properties": {"part": finding.part, "secrets": finding.secrets, "defense": finding.advice.defense},
     });
     // The schema wants them distinct, and `main` has only the one.

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::{kind_counts, stack_lines};
-use crate::model::{Finding, Location, Part, Report, SHOWN_STACKS, executions};
+use super::{kind_counts, other_stacks, stack_lines};
+use crate::model::{Finding, Location, Part, Report, executions};
 use tacit_output::{counted, printable};
 
 /// How much of each list is shown.
@@ -22,7 +22,7 @@ struct Page {
 
 pub fn render(report: &Report, is_complete: bool) -> String {
     let limits = if is_complete {
-        Limits { functions: usize::MAX, sites: usize::MAX, stacks: SHOWN_STACKS, frames: usize::MAX }
+        Limits { functions: usize::MAX, sites: usize::MAX, stacks: usize::MAX, frames: usize::MAX }
     } else {
         Limits { functions: 8, sites: 4, stacks: 1, frames: 5 }
     };
@@ -51,11 +51,7 @@ pub fn render(report: &Report, is_complete: bool) -> String {
 
 impl Page {
     fn summary(&mut self, report: &Report) {
-        let mut total = counted(report.findings.len() as u64, "finding");
-        if !report.suppressed.is_empty() {
-            total += &format!(", and {} suppressed", report.suppressed.len());
-        }
-        self.lines.push(format!("{}: {total}", report.program));
+        self.lines.push(format!("{}: {}", report.program, report.headline()));
         if !report.findings.is_empty() {
             self.lines.extend([String::new(), format!("{:26}  branch  address  latency  collision", "")]);
         }
@@ -120,9 +116,11 @@ impl Page {
             let mark = if line.offset == finding.location.offset { '>' } else { ' ' };
             self.lines.push(format!("      {mark} {:6x}  {}", line.offset, line.text));
         }
-        for stack in finding.stacks.iter().take(self.limits.stacks) {
-            self.stack(&finding.location, &stack.calls);
-        }
+        let most = if finding.is_timing() { usize::MAX } else { finding.stacks_to_list() };
+        let (stacks, others) = finding.leading_stacks(most.min(self.limits.stacks));
+        stacks.iter().for_each(|stack| self.stack(&finding.location, &stack.calls));
+        let hint = if self.is_complete { "" } else { " (--all)" };
+        self.lines.extend(other_stacks(others).map(|others| format!("      and {others}{hint}")));
     }
 
     fn stack(&mut self, location: &Location, calls: &[Rc<Location>]) {
@@ -131,6 +129,12 @@ impl Page {
         let frames = stack_lines(location, &Vec::from_iter(calls.cloned()));
         for (depth, frame) in frames.iter().take(self.limits.frames).enumerate() {
             self.lines.push(format!("      {} {frame}", if depth == 0 { "in" } else { "by" }));
+        }
+        if frames.len() > self.limits.frames {
+            self.lines.push(format!(
+                "      by {} (--all)",
+                counted((frames.len() - self.limits.frames) as u64, "more caller")
+            ));
         }
     }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{Group, Hazard, Relative};
-use crate::taint::optimise::{ByteSet, architectural, step_backwards};
-use crate::taint::registers::Word;
+use crate::taint::optimise::{architectural, inputs_and_outputs};
+use crate::taint::registers::{BITS, Word};
 use crate::taint::summary::{Op, Summary};
 
 /// Accesses that lie closer than this count as one stretch, which keeps the hazards few.
@@ -64,17 +64,9 @@ impl Footprint {
         }
         let hazards = hazards(&stretches(summary, &places));
 
-        let mut written = ByteSet::default();
-        for op in &summary.ops {
-            if let Op::Flow(flow) = op {
-                written[flow.to] |=
-                    !flow.keep | flow.spread.apply(flow.take).rotate_left(flow.rotate.into()) & flow.put;
-            }
-        }
-        // A byte that only gains taint is an input too.
-        let mut read = written.clone();
-        summary.ops.iter().rev().for_each(|op| step_backwards(op, &summary.accesses, &mut read));
-        let (inputs, outputs) = (architectural(&read), architectural(&written));
+        let (read, written) = inputs_and_outputs(summary);
+        let [inputs, outputs] =
+            [read, written].map(|set| [0, BITS].map(|plane| architectural(&set, plane)).concat());
         (hazards.len() <= MAX_HAZARDS).then_some(Self { groups, places, hazards, inputs, outputs })
     }
 }

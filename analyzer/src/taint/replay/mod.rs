@@ -8,10 +8,14 @@ mod footprint;
 mod native;
 mod recording;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::address::captured;
+use super::bits::{How, Question};
 use super::machine::Machine;
 use super::observed::{Leak, SiteCounts};
 use super::registers::Word;
+use super::summary::Summary;
 
 pub use footprint::Footprint;
 pub use native::{Entry, Frame, MAX_REPLAYS, Native, Outcome, ReplayId, Source};
@@ -41,6 +45,8 @@ struct Piece {
     at: Relative,
     before: Selection<u128>,
     after: Selection<u128>,
+    /// The secret bits of the bytes that have narrow taint, before and after.
+    bits: [Selection<u128>; 2],
     /// All ones in the bytes that were given a secret at any time in the run.
     held: u128,
 }
@@ -54,11 +60,13 @@ struct Hazard {
     apart: u64,
 }
 
-/// A question that the rules asked about an address, and its answer.
+/// A question that the rules asked about an address or a value, and its answer.
 enum Guard {
     /// The zone of `ReadOnly` that held it.
     Zone(Relative, usize),
     AllocatorMetadata(Relative, bool),
+    /// The index of the refinement that asked comes first.
+    Value(u16, Question, u64),
 }
 
 pub struct Replay {
@@ -110,7 +118,7 @@ impl Selection<u128> {
 impl Piece {
     #[inline(always)]
     fn is_written(&self) -> bool {
-        self.held != 0 || !self.after.follows_from(self.before)
+        self.held != 0 || !self.after.follows_from(self.before) || !self.bits[1].follows_from(self.bits[0])
     }
 }
 
@@ -129,8 +137,29 @@ impl Guard {
         match *self {
             Self::Zone(at, zone) => machine.read_only.zone(zone).contains(&bases.address(at)),
             Self::AllocatorMetadata(at, was) => machine.is_allocator_metadata(bases.address(at)) == was,
+            Self::Value(_, ref question, answer) => question.answer(machine.words) == answer,
         }
     }
+}
+
+/// Blunts each `and` of a block that has met many different public values, and returns whether there was one.
+///
+/// Such a value is data and no mask. It gives each run other secret bits, so that no replay would fit, here or later.
+pub fn blunt_varying<'a>(summary: &mut Summary, replays: impl Iterator<Item = &'a Replay>) -> bool {
+    const MOST_MASKS: usize = 4;
+    let mut answers: FxHashMap<u16, FxHashSet<u64>> = FxHashMap::default();
+    for guard in replays.flat_map(|replay| &replay.guards) {
+        if let Guard::Value(refinement, _, answer) = *guard {
+            answers.entry(refinement).or_default().insert(answer);
+        }
+    }
+    let mut has_changed = false;
+    for (index, _) in answers.into_iter().filter(|(_, answers)| answers.len() > MOST_MASKS) {
+        if let How::And { is_blunt, .. } = &mut summary.refinements[usize::from(index)].how {
+            has_changed |= !std::mem::replace(is_blunt, true);
+        }
+    }
+    has_changed
 }
 
 impl Replay {
@@ -146,15 +175,22 @@ impl Replay {
         if !is_alike {
             return false;
         }
-        if !self
-            .pieces
-            .iter()
-            .all(|it| machine.memory.piece(bases.address(it.at)) & it.before.mask == it.before.taint)
-        {
+        let fits = |&Piece { at, before, bits: [bits, _], .. }: &Piece| {
+            machine.memory.piece(bases.address(at)) & before.mask == before.taint
+                && (bits.mask == 0
+                    || u128::from_le_bytes(machine.memory.raw_bits(bases.address(at))) & bits.mask
+                        == bits.taint)
+        };
+        if !self.pieces.iter().all(fits) {
             return false;
         }
-        for Piece { at, after, held, .. } in self.pieces.iter().filter(|piece| piece.is_written()) {
+        for Piece { at, after, held, bits: [_, bits], .. } in
+            self.pieces.iter().filter(|piece| piece.is_written())
+        {
             machine.memory.patch_piece(bases.address(*at), after.mask, after.taint, *held);
+            if bits.mask != 0 {
+                machine.memory.patch_bits(bases.address(*at), bits.mask, bits.taint);
+            }
         }
         for &(word, Selection { mask, taint }) in &self.outputs {
             machine.registers[word] = machine.registers[word] & !mask | taint;

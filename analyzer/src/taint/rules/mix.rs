@@ -1,6 +1,7 @@
 //! The rule for any instruction: each output depends on every input that iced-x86 lists.
 
 use iced_x86::{CpuidFeature, FlowControl, Mnemonic, OpAccess, OpKind, Register};
+use tacit_profile::Kind;
 
 use super::table;
 use crate::taint::builder::{Builder, reads, writes};
@@ -14,16 +15,17 @@ fn shared_word(register: Register) -> Option<Word> {
     } else if register.is_segment_register() {
         None
     } else {
-        (register.is_zmm() || Span::of(register).is_none()).then_some(OTHER)
+        Span::of(register).is_none().then_some(OTHER)
     }
 }
 
 impl Builder<'_> {
     /// Returns the word that holds the union of the inputs.
     pub(super) fn mix(&mut self) -> Word {
+        let unmasked = std::mem::replace(&mut self.info, self.info_under_mask);
         let inputs = self.accumulator();
         for memory in self.info.used_memory().iter().filter(|memory| reads(memory.access())) {
-            // An AVX-512 gather, whose addresses no run holds.
+            // A prefetch of many addresses, which no processor has any more.
             self.is_supported &= memory.vsib_size() == 0;
             let (access, loaded) = (self.access(memory), self.temporary(8));
             self.emit(Op::LoadUnion { to: loaded.word(), access });
@@ -44,6 +46,7 @@ impl Builder<'_> {
             self.emit(Op::Branch { on: inputs, site: self.site() });
         }
         self.write_other_outputs(inputs);
+        self.info = unmasked;
         inputs
     }
 
@@ -66,7 +69,7 @@ impl Builder<'_> {
         if scalar_operands == 0 {
             self.absorb_other_inputs(on);
         }
-        self.emit(Op::Latency { on, site: self.site() });
+        self.emit(Op::Leak { kind: Kind::Latency, on, site: self.site() });
     }
 
     pub(super) fn float(&mut self) {

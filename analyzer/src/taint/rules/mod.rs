@@ -1,5 +1,7 @@
 //! Compiles a block into a summary, by the rule of each of its instructions.
 
+mod bits;
+mod masks;
 mod mix;
 mod scalar;
 mod shuffle;
@@ -7,13 +9,13 @@ mod special;
 mod table;
 mod vector;
 
-use iced_x86::{
-    Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
-};
+use iced_x86::{Decoder, DecoderOptions, EncodingKind, InstructionInfoFactory, Mnemonic, Register};
 use tacit_pintools::{Block, Captured};
 
+use self::shuffle::Shuffle;
 use self::table::Rule;
 use super::builder::Builder;
+use super::changes::Changes;
 use super::optimise::optimise;
 use super::registers::{RSP, Span};
 use super::summary::{Exit, StringKind, Summary};
@@ -25,64 +27,85 @@ pub struct Unsupported {
     pub instruction: String,
 }
 
+/// What a summary follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// Only the taint of each byte, which is enough for masking.
+    Bytes,
+    /// The secret bits too, for which runs should hold operands.
+    Bits,
+}
+
 /// Summarises the instructions of `block` that start before `end`.
-pub fn compile(block: &Block, end: u64) -> Result<Summary, Unsupported> {
-    let mut summary = Summary::default();
-    let mut factory = InstructionInfoFactory::new();
-    let mut stack_moved = 0;
-    for instruction in Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE) {
+pub fn compile(block: &Block, end: u64, precision: Precision) -> Result<Summary, Unsupported> {
+    let mut summary = Summary { by_bits: precision == Precision::Bits, ..Summary::default() };
+    let [mut factory, mut second_factory] = [(); 2].map(|()| InstructionInfoFactory::new());
+    let mut changes = Changes::default();
+    let instructions = Vec::from_iter(Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE));
+    let mut flags_read = vec![0; instructions.len() + 1];
+    for (index, instruction) in instructions.iter().enumerate().rev() {
+        flags_read[index] =
+            flags_read[index + 1] & !instruction.rflags_modified() | instruction.rflags_read();
+    }
+    for (instruction, &flags_read_later) in instructions.into_iter().zip(&flags_read[1..]) {
+        changes.flags_read_later = flags_read_later;
         // An invalid instruction faults, so nothing after it runs.
         if instruction.ip() >= end || instruction.is_invalid() {
             break;
         }
-        if block.captures_at(Captured::General(RSP), (instruction.ip() - block.address) as usize) {
-            stack_moved = 0;
+        if block.captures_at(Captured::General(RSP as u8), (instruction.ip() - block.address) as usize) {
+            changes.stack_moved = 0;
         }
-        let mut builder =
-            Builder::new(block, &instruction, factory.info(&instruction), &mut summary, stack_moved);
-        stack_moved = stack_moved.wrapping_add(stack_step(&instruction));
-        builder.apply(rule_for(&instruction));
+        let (info, mut unmasked) = (factory.info(&instruction), instruction);
+        unmasked.set_op_mask(Register::None);
+        let infos = [if instruction.has_op_mask() { second_factory.info(&unmasked) } else { info }, info];
+        let mut builder = Builder::new(block, &instruction, infos, &mut summary, &changes);
+        let rule = builder.rule();
+        if precision == Precision::Bits {
+            builder.for_bits(|builder| {
+                builder.touch_under_opmask();
+                builder.apply_to_bits(rule);
+            });
+        }
+        builder.touch_under_opmask();
+        builder.apply(rule);
         builder.mark_atomic();
         if !builder.is_supported {
             return Err(Unsupported { address: instruction.ip(), instruction: instruction.to_string() });
         }
+        summary.uses_avx512 |= instruction.encoding() == EncodingKind::EVEX;
+        changes.add(&instruction, info);
     }
     optimise(&mut summary);
     Ok(summary)
 }
 
-/// What an instruction adds to rsp, if it is one after which the tracer does not capture that again.
-fn stack_step(instruction: &Instruction) -> u64 {
-    let constant = instruction.try_immediate(1).ok().filter(|_| instruction.op0_register() == Register::RSP);
-    match (instruction.mnemonic(), constant) {
-        (Mnemonic::Push | Mnemonic::Pop, _) => instruction.stack_pointer_increment() as u64,
-        (Mnemonic::Add, Some(constant)) => constant,
-        (Mnemonic::Sub, Some(constant)) => constant.wrapping_neg(),
-        _ => 0,
-    }
-}
-
-fn rule_for(instruction: &Instruction) -> Rule {
-    let has_own_taint = |operand| {
-        instruction.op_kind(operand) != OpKind::Register
-            || Span::of(instruction.op_register(operand)).is_some()
-    };
-    let is_precise = matches!(instruction.encoding(), EncodingKind::Legacy | EncodingKind::VEX)
-        && (0..instruction.op_count()).all(has_own_taint);
-    match instruction.mnemonic() {
-        mnemonic if !is_precise && table::row(mnemonic).rule != Rule::Float => Rule::Mix,
-        Mnemonic::Movsd if instruction.is_string_instruction() => Rule::String(StringKind::Move),
-        Mnemonic::Cmpsd if instruction.is_string_instruction() => Rule::String(StringKind::Compare),
-        // The one-operand form has a result of twice the width.
-        Mnemonic::Imul if instruction.op_count() == 1 => Rule::Mix,
-        mnemonic => table::row(mnemonic).rule,
-    }
-}
-
 impl Builder<'_> {
+    /// Whether each of its registers has taint of its own, unlike those of x87 and MMX.
+    fn has_own_taint(&self) -> bool {
+        let is_own = |operand| self.register(operand).is_none_or(|register| Span::of(register).is_some());
+        matches!(self.instruction.encoding(), EncodingKind::Legacy | EncodingKind::VEX | EncodingKind::EVEX)
+            && (0..self.instruction.op_count()).all(is_own)
+    }
+
+    fn rule(&self) -> Rule {
+        let instruction = self.instruction;
+        match (instruction.mnemonic(), table::row(instruction.mnemonic()).rule) {
+            (_, rule) if !self.has_own_taint() && rule != Rule::Float => Rule::Mix,
+            (Mnemonic::Movsd, _) if instruction.is_string_instruction() => Rule::String(StringKind::Move),
+            (Mnemonic::Cmpsd, _) if instruction.is_string_instruction() => Rule::String(StringKind::Compare),
+            // The one-operand form has a result of twice the width.
+            (Mnemonic::Imul, _) if instruction.op_count() == 1 => Rule::Mix,
+            (Mnemonic::Vpermq | Mnemonic::Vpermpd, _) if self.immediate().is_none() => Rule::Permute(8),
+            // Its opmask applies to one element only.
+            (_, Rule::Shuffle(Shuffle::MovePart { .. })) if instruction.has_op_mask() => Rule::Mix,
+            (_, rule) => rule,
+        }
+    }
+
     fn apply(&mut self, rule: Rule) {
         match rule {
-            Rule::Mix => _ = self.mix(),
+            Rule::Mix | Rule::Permute(_) => _ = self.mix(),
             Rule::Float => self.float(),
             Rule::Nothing => {}
             Rule::Nop => self.marker(),
@@ -90,6 +113,10 @@ impl Builder<'_> {
             Rule::Move => {
                 let value = self.read(1);
                 self.write(0, value);
+            }
+            Rule::MoveLow(bytes) => {
+                let value = self.read(1);
+                self.write(0, value.part(0, bytes.min(value.len)));
             }
             Rule::SignExtend => self.rearrange_operand(|value, index| value.byte(index.min(value.len - 1))),
             Rule::ReverseBytes => self.rearrange_operand(|value, index| value.byte(value.len - 1 - index)),
@@ -122,12 +149,16 @@ impl Builder<'_> {
             Rule::Syscall => self.syscall(),
             Rule::Random => self.random(),
             Rule::String(kind) => self.string(kind),
+            Rule::Logic => self.lanes(0),
             Rule::Lanes(width) => self.lanes(width),
-            Rule::ShiftLanes(width) if self.immediate().is_some() => self.lanes(width),
-            Rule::ShiftLanes(_) => _ = self.mix(),
+            Rule::ShiftLanes(width, _) if self.immediate().is_some() => self.lanes(width),
+            Rule::ShiftLanes(..) => _ = self.mix(),
             Rule::MoveMask(width) => self.move_mask(width),
             Rule::Shuffle(shuffle) => self.shuffle(shuffle),
+            Rule::Blend(width) => self.blend(width),
+            Rule::SpreadOpmask(width) => self.spread_opmask(width),
             Rule::Gather => self.gather(),
+            Rule::Scatter => self.scatter(),
             Rule::MaskedMove(width) => self.masked_move(width),
             Rule::ZeroUpper => self.zero_vectors(16),
             Rule::ZeroAll => self.zero_vectors(0),
@@ -138,13 +169,16 @@ impl Builder<'_> {
         }
     }
 
-    /// The values that the result depends on: none for a zeroing idiom such as `xor eax, eax`.
-    fn effective_sources(&mut self) -> Vec<Span> {
+    /// Whether it is an idiom such as `xor eax, eax`, whose result does not depend on its sources.
+    fn cancels(&self) -> bool {
         let count = self.instruction.op_count();
-        let is_cancelled = table::row(self.instruction.mnemonic()).cancels
+        table::row(self.instruction.mnemonic()).cancels
             && self.register(count - 1).is_some()
-            && self.register(count - 1) == self.register(count - 2);
-        if is_cancelled { Vec::new() } else { self.sources() }
+            && self.register(count - 1) == self.register(count - 2)
+    }
+
+    fn effective_sources(&mut self) -> Vec<Span> {
+        if self.cancels() { Vec::new() } else { self.sources() }
     }
 
     /// Computes the first operand's bytes from the last operand's.

@@ -85,8 +85,9 @@ impl Builder<'_> {
             let inputs = self.mix();
             // So does a rotation through all of a narrow register and the carry, except for OF.
             if count.is_none() || bits < 32 {
-                let put = ARITHMETIC_FLAGS;
-                self.flow(Flow { b: inputs, put, keep: !0, ..Flow::new(FLAGS, old_flags.word()) });
+                let (put, spread) =
+                    (ARITHMETIC_FLAGS, if count.is_some() { Spread::All } else { Spread::None });
+                self.flow(Flow { b: inputs, spread, put, keep: !0, ..Flow::new(FLAGS, old_flags.word()) });
             }
             return;
         };

@@ -16,7 +16,11 @@ pub enum Shuffle {
     },
     PickDoubles,
     PickHalves,
+    /// Each 16 bytes come from any of one operand's: the lower half from the first, and the upper from the second.
+    PickQuarters,
     Align,
+    /// As `Align`, over whole registers, by elements of this size.
+    AlignElements(usize),
     BytesLeft,
     BytesRight,
     Blend(usize),
@@ -29,6 +33,10 @@ pub enum Shuffle {
     },
     Broadcast(usize),
     Widen {
+        from: usize,
+        to: usize,
+    },
+    Narrow {
         from: usize,
         to: usize,
     },
@@ -74,6 +82,14 @@ impl Shuffle {
                 [a, b][choice >> 1 & 1].byte((choice & 1) * 16 + within).filter(|_| choice & 8 == 0)
             }
             Self::Align => [b, a].get((within + immediate) / 16)?.byte(lane + (within + immediate) % 16),
+            Self::PickQuarters => {
+                let (quarters, source) = (result_len / 16, [a, b][2 * index / result_len]);
+                source.byte((immediate >> (lane / 16 * quarters / 2)) % quarters * 16 + within)
+            }
+            Self::AlignElements(element) => {
+                let position = index + immediate * element % result_len;
+                [b, a][position / result_len].byte(position % result_len)
+            }
             Self::BytesLeft => a.byte(lane + within.checked_sub(immediate)?),
             Self::BytesRight => a.part(lane, 16).byte(within + immediate),
             Self::Blend(element) => [a, b][immediate >> (index / element % 8) & 1].byte(index),
@@ -83,6 +99,7 @@ impl Shuffle {
             Self::MovePart { bytes, at } => insert(bytes, at),
             Self::Broadcast(element) => a.byte(index % element),
             Self::Widen { from, to } => a.part(index / to * from, from).byte(index % to),
+            Self::Narrow { from, to } => a.byte(index / to * from + index % to),
         }
     }
 }

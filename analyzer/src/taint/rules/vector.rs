@@ -1,26 +1,25 @@
-//! Rules for the vector instructions that compute, or that access memory by element.
+//! Rules for the vector instructions that compute.
 
-use crate::taint::address::Field;
-use crate::taint::builder::{Builder, writes};
-use crate::taint::registers::{ALWAYS_PUBLIC, MXCSR, Span, VECTORS, Word};
-use crate::taint::summary::{Access, Flow, Op, Spread};
+use crate::taint::builder::Builder;
+use crate::taint::registers::{ALWAYS_PUBLIC, MXCSR, Span, VECTOR_WORDS, VECTORS, Word, vector_bytes};
+use crate::taint::summary::{Flow, Spread};
 
 impl Builder<'_> {
+    /// A `width` of zero is for logic, in which not even the bits of a byte mix.
     pub(super) fn lanes(&mut self, width: usize) {
         let sources = self.effective_sources();
-        let result = self.mix_lanes(self.size(0), width, &sources);
+        let is_to_opmask = self.register(0).is_some_and(|register| register.is_k());
+        let mut result = self.mix_lanes(self.size(is_to_opmask.into()), width, &sources);
+        if is_to_opmask {
+            result = self.signs_of(result, width);
+        }
         self.write(0, result);
     }
 
     fn mix_lanes(&mut self, len: usize, width: usize, sources: &[Span]) -> Span {
         let result = self.temporary(len);
-        let spread = match width {
-            1 => Spread::None,
-            2 => Spread::Within2,
-            4 => Spread::Within4,
-            _ => Spread::All,
-        };
-        let lane_words = width.div_ceil(8) as Word;
+        let spread = if width == 0 { Spread::None } else { Spread::within(width) };
+        let lane_words = width.div_ceil(8).max(1) as Word;
         for first in (0..(len / 8) as Word).step_by(lane_words.into()) {
             let to = result.word() + first;
             let mut inputs =
@@ -40,68 +39,30 @@ impl Builder<'_> {
         result
     }
 
+    /// A word with one bit for each element of `value`: its top one.
+    fn signs_of(&mut self, value: Span, width: usize) -> Span {
+        let result = self.temporary(8);
+        for (index, (word, _)) in value.words().enumerate() {
+            let flow = Flow { keep: if index == 0 { 0 } else { !0 }, ..Flow::new(result.word(), word) };
+            self.flow(if self.is_for_bits {
+                Flow { spread: Spread::Signs(width as u8), rotate: (index * 8 / width) as u8, ..flow }
+            } else {
+                Flow { spread: Spread::All, put: 0xff << (index / width * 8), ..flow }
+            });
+        }
+        result
+    }
+
     pub(super) fn move_mask(&mut self, width: usize) {
         let value = self.read(1);
-        let result = self.temporary(4);
-        for (index, (word, _)) in value.words().enumerate() {
-            let (put, keep) = (0xff << (index / width * 8), if index == 0 { 0 } else { !0 });
-            self.flow(Flow { spread: Spread::All, put, keep, ..Flow::new(result.word(), word) });
-        }
+        let result = self.signs_of(value, width);
         self.write(0, result);
-    }
-
-    /// The mask's value is unknown, so each element may be the old one or the loaded one.
-    pub(super) fn gather(&mut self) {
-        let [memory] = self.info.used_memory() else { return };
-        let Some(indices) = Span::of(memory.index()) else { return };
-        let (index_bytes, element) = (memory.vsib_size() as usize, memory.memory_size().size());
-        let count = (indices.len / index_bytes).min(self.size(0) / element);
-        let (first_word, common) = (self.captured(memory.index()), self.describe(memory));
-
-        let mut loaded = Vec::new();
-        for offset in (0..count).map(|lane| lane * index_bytes) {
-            let mut access = common;
-            access.address.field = Some(Field {
-                word: first_word.saturating_add((offset / 8) as u16),
-                low_bit: (offset % 8 * 8) as u8,
-                bits: index_bytes as u8 * 8,
-                is_signed: true,
-                scale: memory.scale() as u8,
-            });
-            access.depends_on[1] = self.arrange(index_bytes, |index| indices.byte(offset + index)).word();
-            let (access, value) = (self.add_access(access), self.temporary(element));
-            self.emit(Op::Load { to: value.word(), access });
-            loaded.push(value);
-        }
-        let loaded = self.arrange(count * element, |index| loaded[index / element].byte(index % element));
-        let (old, mask) = (self.read(0), self.read(2));
-        let result = self.mix_lanes(loaded.len, element, &[loaded, old, mask]);
-        self.write(0, result);
-        self.write(2, result.part(0, 0));
-    }
-
-    /// The mask's value is unknown, so a store may leave each element as it was.
-    pub(super) fn masked_move(&mut self, width: usize) {
-        let [memory] = self.info.used_memory() else { return };
-        let sources = [self.read(1), self.read(2)];
-        let value = self.mix_lanes(sources[0].len, width, &sources);
-        if !writes(memory.access()) {
-            return self.write(0, value);
-        }
-        let whole = self.describe(memory);
-        let piece = width.max(4);
-        for offset in (0..value.len).step_by(piece) {
-            let mut access = Access { bytes: piece as u16, ..whole };
-            access.address.displacement = whole.address.displacement.wrapping_add(offset as u64);
-            let from = self.arrange(piece, |index| value.byte(offset + index)).word();
-            let access = self.add_access(access);
-            self.emit(Op::StoreUnion { from, access, is_certain: false });
-        }
     }
 
     pub(super) fn zero_vectors(&mut self, from_byte: usize) {
         for register in 0..16 {
-            for (word, _) in Span::at(VECTORS + 4 * register, 32).part(from_byte, 32 - from_byte).words() {
+            let whole = Span::at(VECTORS + VECTOR_WORDS * register, vector_bytes());
+            for (word, _) in whole.part(from_byte, whole.len - from_byte).words() {
                 self.flow(Flow::new(word, ALWAYS_PUBLIC));
             }
         }

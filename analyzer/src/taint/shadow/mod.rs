@@ -1,5 +1,6 @@
 //! The taint of a process's memory. Only pages that have held some take room.
 
+mod bits;
 mod held;
 mod pieces;
 
@@ -30,9 +31,12 @@ impl Overwritten {
     }
 }
 
-/// The taint of each byte, and then for each some taint that it was given since `take_held`.
+/// Where a page has its secret bits.
+pub const BITS_OFFSET: usize = 2 * PAGE_BYTES;
+
+/// The taint of each byte, then for each some taint that it was given since `take_held`, and then its secret bits.
 #[derive(Clone)]
-struct Page(Box<[Taint; 2 * PAGE_BYTES]>);
+struct Page(Box<[Taint; 3 * PAGE_BYTES]>);
 
 impl Page {
     #[inline(always)]
@@ -42,11 +46,16 @@ impl Page {
 
     #[inline(always)]
     fn planes(&mut self) -> (&mut [Taint], &mut [Taint]) {
-        self.0.split_at_mut(PAGE_BYTES)
+        self.0[..BITS_OFFSET].split_at_mut(PAGE_BYTES)
     }
 
     fn held_mut(&mut self) -> &mut [Taint] {
         self.planes().1
+    }
+
+    #[inline(always)]
+    fn bits_mut(&mut self) -> &mut [u8] {
+        &mut self.0[BITS_OFFSET..]
     }
 }
 
@@ -229,16 +238,24 @@ impl Shadow {
         self.for_pages_with_room(&from, |shadow, page, slot| {
             let part = within(page, &from);
             let distance = page * PAGE_BYTES as u64 + part.start as u64 - from.start;
-            moved.push((to.wrapping_add(distance), shadow.pages[slot].taint()[part].to_vec()));
+            moved.push((
+                to.wrapping_add(distance),
+                shadow.pages[slot].taint()[part.clone()].to_vec(),
+                shadow.pages[slot].bits_mut()[part].to_vec(),
+            ));
         });
         self.fill(span(to, from.end - from.start), PUBLIC);
         self.fill(from, PUBLIC);
-        for (address, taint) in moved.iter().filter(|(_, taint)| taint.iter().any(|&byte| byte != PUBLIC)) {
-            let (range, mut rest) = (span(*address, taint.len() as u64), &taint[..]);
+        for (address, taint, bits) in
+            moved.iter().filter(|(_, taint, _)| taint.iter().any(|&byte| byte != PUBLIC))
+        {
+            let (range, mut done) = (span(*address, taint.len() as u64), 0);
             for page in pages_of(&range) {
                 let part = within(page, &range);
-                self.writable(page)[part.clone()].copy_from_slice(&rest[..part.len()]);
-                rest = &rest[part.len()..];
+                self.writable(page)[part.clone()].copy_from_slice(&taint[done..][..part.len()]);
+                let slot = self.slot(page);
+                self.pages[slot].bits_mut()[part.clone()].copy_from_slice(&bits[done..][..part.len()]);
+                done += part.len();
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 use std::{mem, ptr};
 
-/// A state's bytes: an `xsave` area, the general registers, a byte for each flag, and memory.
+/// A state's bytes: an `xsave` area, the general registers, a byte for each flag, memory, and what AVX-512 adds.
 pub const X87_STATUS: Range<usize> = 0..6;
 pub const MXCSR: Range<usize> = 24..28;
 pub const X87_REGISTERS: Range<usize> = 32..160;
@@ -15,7 +15,11 @@ pub const YMM_HIGH: Range<usize> = 576..832;
 pub const GENERAL: Range<usize> = 832..960;
 pub const FLAGS: Range<usize> = 960..967;
 pub const MEMORY: Range<usize> = 1024..2048;
-pub const STATE_BYTES: usize = MEMORY.end;
+pub const ZMM_HIGH: Range<usize> = 2048..2560;
+pub const MORE_ZMM: Range<usize> = 2560..3584;
+pub const OPMASKS: Range<usize> = 3584..3648;
+pub const STATE_BYTES: usize = OPMASKS.end;
+const WIDE_BYTES: usize = STATE_BYTES - ZMM_HIGH.start;
 
 /// Where `rflags` has each flag, in the order of `RflagsBits`.
 const FLAG_BITS: [u32; 7] = [11, 7, 6, 4, 0, 2, 10];
@@ -43,14 +47,23 @@ struct Exchange {
     own_stack: u64,
     code: u64,
     outcome: u64,
+    has_avx512: u64,
+    wide: [u8; WIDE_BYTES],
 }
 
 const FELL_THROUGH: u64 = 0;
 const BRANCHED: u64 = 1;
 const FAULTED: u64 = 2;
 
-static mut EXCHANGE: Exchange =
-    Exchange { registers: [0; GENERAL.end], rflags: 0, own_stack: 0, code: 0, outcome: 0 };
+static mut EXCHANGE: Exchange = Exchange {
+    registers: [0; GENERAL.end],
+    rflags: 0,
+    own_stack: 0,
+    code: 0,
+    outcome: 0,
+    has_avx512: 0,
+    wide: [0; WIDE_BYTES],
+};
 
 global_asm!(
     ".macro each_register operation",
@@ -67,7 +80,11 @@ global_asm!(
     ".irp name, rbx,rbp,r12,r13,r14,r15; push %\\name; .endr",
     "mov %rsp, {x}+{own_stack}(%rip)",
     "mov $7, %eax; xor %edx, %edx; xrstor64 {x}(%rip)",
-    "pushq {x}+{rflags}(%rip); popfq",
+    "cmpq $0, {x}+{has_avx512}(%rip); je 1f",
+    ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vinserti64x4 $1, {x}+{wide}+32*\\n(%rip), %zmm\\n, %zmm\\n; .endr",
+    ".irp n, 16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31; vmovdqu64 {x}+{wide}-512+64*\\n(%rip), %zmm\\n; .endr",
+    ".irp n, 0,1,2,3,4,5,6,7; kmovq {x}+{wide}+1536+8*\\n(%rip), %k\\n; .endr",
+    "1: pushq {x}+{rflags}(%rip); popfq",
     "each_register load_register",
     "jmp *{x}+{code}(%rip)",
     "probe_faulted: movq ${faulted}, {x}+{outcome}(%rip); jmp probe_fell_through",
@@ -77,7 +94,11 @@ global_asm!(
     "mov {x}+{own_stack}(%rip), %rsp",
     "pushfq; popq {x}+{rflags}(%rip); cld",
     "mov $7, %eax; xor %edx, %edx; xsave64 {x}(%rip)",
-    "fninit; vzeroall; pushq $0x1f80; ldmxcsr (%rsp); pop %rax",
+    "cmpq $0, {x}+{has_avx512}(%rip); je 1f",
+    ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; vextracti64x4 $1, %zmm\\n, {x}+{wide}+32*\\n(%rip); .endr",
+    ".irp n, 16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31; vmovdqu64 %zmm\\n, {x}+{wide}-512+64*\\n(%rip); .endr",
+    ".irp n, 0,1,2,3,4,5,6,7; kmovq %k\\n, {x}+{wide}+1536+8*\\n(%rip); .endr",
+    "1: fninit; vzeroall; pushq $0x1f80; ldmxcsr (%rsp); pop %rax",
     ".irp name, r15,r14,r13,r12,rbp,rbx; pop %\\name; .endr",
     "ret",
     x = sym EXCHANGE,
@@ -86,6 +107,8 @@ global_asm!(
     own_stack = const mem::offset_of!(Exchange, own_stack),
     code = const mem::offset_of!(Exchange, code),
     outcome = const mem::offset_of!(Exchange, outcome),
+    has_avx512 = const mem::offset_of!(Exchange, has_avx512),
+    wide = const mem::offset_of!(Exchange, wide),
     faulted = const FAULTED,
     branched = const BRANCHED,
     options(att_syntax),
@@ -183,9 +206,12 @@ impl Cpu {
                 own_stack: 0,
                 code: self.code as u64,
                 outcome: FELL_THROUGH,
+                has_avx512: is_x86_feature_detected!("avx512bw").into(),
+                wide: input.0[ZMM_HIGH.start..].try_into().unwrap(),
             });
             probe_enter();
-            let Exchange { registers, rflags, outcome, .. } = exchange.read();
+            let Exchange { registers, rflags, outcome, wide, .. } = exchange.read();
+            output.0[ZMM_HIGH.start..].copy_from_slice(&wide);
             output.0[..GENERAL.end].copy_from_slice(&registers);
             output.0[FLAGS].copy_from_slice(&FLAG_BITS.map(|bit| (rflags >> bit & 1) as u8));
             self.memory.copy_to(output.0[MEMORY].as_mut_ptr(), MEMORY.len());

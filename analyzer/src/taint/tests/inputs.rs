@@ -1,4 +1,4 @@
-//! Draws two states for an instruction that differ only in bytes marked secret.
+//! Draws two states for an instruction that differ only in bits marked secret.
 
 use std::ops::Range;
 
@@ -7,12 +7,13 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 use super::cpu::{
-    FLAGS, GENERAL, MEMORY, MXCSR, STATE_BYTES, State, X87_REGISTERS, XMM, XSAVE_HEADER, YMM_HIGH,
+    FLAGS, GENERAL, MEMORY, MORE_ZMM, MXCSR, OPMASKS, STATE_BYTES, State, X87_REGISTERS, XMM, XSAVE_HEADER,
+    YMM_HIGH, ZMM_HIGH,
 };
 
 pub struct Inputs {
     pub states: [State; 2],
-    pub is_secret: [bool; STATE_BYTES],
+    pub secret: State,
 }
 
 pub fn position_of(register: Register) -> usize {
@@ -21,7 +22,11 @@ pub fn position_of(register: Register) -> usize {
 
 /// Where a state holds one byte of a vector register.
 pub fn vector_position(register: usize, byte: usize) -> usize {
-    [XMM.start, YMM_HIGH.start][byte / 16] + 16 * register + byte % 16
+    match (register, byte) {
+        (16.., _) => MORE_ZMM.start + 64 * (register - 16) + byte,
+        (_, 32..) => ZMM_HIGH.start + 32 * register + byte - 32,
+        _ => [XMM.start, YMM_HIGH.start][byte / 16] + 16 * register + byte % 16,
+    }
 }
 
 /// Sparse and repeated values make equality, zero counts and valid divisions likely.
@@ -48,34 +53,38 @@ fn draw_state(random: &mut SmallRng) -> State {
 impl Inputs {
     pub fn draw(instruction: &Instruction, memory: u64, random: &mut SmallRng) -> Self {
         let mut inputs =
-            Self { states: [draw_state(random), draw_state(random)], is_secret: [false; STATE_BYTES] };
+            Self { states: [draw_state(random), draw_state(random)], secret: State([0; STATE_BYTES]) };
         inputs.choose_secrets(random);
         inputs.make_valid_save_area(0, random);
         inputs.aim(instruction, memory, random);
         let [first, second] = &mut inputs.states;
-        for at in (0..STATE_BYTES).filter(|&at| !inputs.is_secret[at]) {
-            second.0[at] = first.0[at];
+        for (at, secret) in inputs.secret.0.into_iter().enumerate() {
+            second.0[at] = second.0[at] & secret | first.0[at] & !secret;
         }
         inputs
     }
 
     /// With few secret bytes, one flow seldom hides another that is missing.
     fn choose_secrets(&mut self, random: &mut SmallRng) {
-        for part in [XMM, YMM_HIGH, GENERAL, FLAGS, MEMORY] {
+        for part in [XMM, YMM_HIGH, GENERAL, FLAGS, MEMORY, ZMM_HIGH, MORE_ZMM, OPMASKS] {
             let (stride, run) =
                 [(0, 0), (0, 0), (3, 1), (12, 1), (40, 1), (40, 8)][random.random_range(0..6)];
             let mut at = part.start + random.random_range(0..=stride);
             while stride > 0 && at < part.end {
-                self.is_secret[at..part.end.min(at + run)].fill(true);
+                let bits = [0xff, 1 << random.random_range(0..8), random.random()][random.random_range(0..3)];
+                self.secret.0[at..part.end.min(at + run)].fill(if part == FLAGS { 0xff } else { bits });
                 at += run + random.random_range(0..2 * stride);
             }
         }
-        self.is_secret[X87_REGISTERS].fill(random.random_ratio(1, 4));
+        self.secret.0[X87_REGISTERS].fill(if random.random_ratio(1, 4) { 0xff } else { 0 });
+        if !is_x86_feature_detected!("avx512bw") {
+            self.secret.0[ZMM_HIGH.start..].fill(0);
+        }
     }
 
     fn fix(&mut self, at: usize, bytes: &[u8]) {
         self.states[0].0[at..at + bytes.len()].copy_from_slice(bytes);
-        self.is_secret[at..at + bytes.len()].fill(false);
+        self.secret.0[at..at + bytes.len()].fill(0);
     }
 
     fn fix_register(&mut self, register: Register, value: u64) {
@@ -138,7 +147,7 @@ impl Inputs {
             self.make_register_small(index, 17);
         } else if let Some(is_64_bit) = instruction.vsib() {
             let width = if is_64_bit { 8 } else { 4 };
-            for at in (0..32).step_by(width).map(|byte| vector_position(index.number(), byte)) {
+            for at in (0..index.size()).step_by(width).map(|byte| vector_position(index.number(), byte)) {
                 self.make_small(at..at + width, 17);
             }
         }

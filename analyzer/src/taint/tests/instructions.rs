@@ -24,7 +24,10 @@ fn host_has(feature: CpuidFeature) -> bool {
     detect!(SSE "sse" SSE2 "sse2" SSE3 "sse3" SSSE3 "ssse3" SSE4_1 "sse4.1" SSE4_2 "sse4.2" SSE4A "sse4a" AVX "avx"
         AVX2 "avx2" FMA "fma" F16C "f16c" AES "aes" PCLMULQDQ "pclmulqdq" SHA "sha" BMI1 "bmi1" BMI2 "bmi2" ADX "adx"
         LZCNT "lzcnt" POPCNT "popcnt" MOVBE "movbe" CMPXCHG16B "cmpxchg16b" FXSR "fxsr" XSAVE "xsave"
-        XSAVEC "xsavec" XSAVEOPT "xsaveopt" VAES "vaes" VPCLMULQDQ "vpclmulqdq" GFNI "gfni")
+        XSAVEC "xsavec" XSAVEOPT "xsaveopt" VAES "vaes" VPCLMULQDQ "vpclmulqdq" GFNI "gfni"
+        AVX512F "avx512f" AVX512CD "avx512cd" AVX512BW "avx512bw" AVX512DQ "avx512dq" AVX512VL "avx512vl"
+        AVX512_IFMA "avx512ifma" AVX512_VBMI "avx512vbmi" AVX512_VBMI2 "avx512vbmi2" AVX512_VNNI "avx512vnni"
+        AVX512_BITALG "avx512bitalg" AVX512_VPOPCNTDQ "avx512vpopcntdq")
 }
 
 /// Why a form that exists in 64-bit mode is not tested.
@@ -32,7 +35,7 @@ pub fn reason_to_skip(code: Code) -> Option<&'static str> {
     use Mnemonic::*;
     let form = code.op_code();
     Some(match code.mnemonic() {
-        _ if !matches!(code.encoding(), EncodingKind::Legacy | EncodingKind::VEX) => {
+        _ if !matches!(code.encoding(), EncodingKind::Legacy | EncodingKind::VEX | EncodingKind::EVEX) => {
             "hidden by CPUID, or obsolete"
         }
         _ if !code.cpuid_features().iter().all(|&it| host_has(it)) => {
@@ -72,7 +75,16 @@ fn draw_bytes(code: Code, random: &mut SmallRng) -> Vec<u8> {
         _ => (0, None),
     };
     let mut bytes = Vec::new();
-    if code.encoding() == EncodingKind::VEX {
+    if code.encoding() == EncodingKind::EVEX {
+        let unused_register = if random.random() { [0x78, 8] } else { [0, 0] };
+        let mask = if random.random_ratio(1, 3) { 0x18 } else { 0x9f };
+        bytes.extend([
+            0x62,
+            random.random::<u8>() & 0xf0 | table,
+            (form.w() as u8) << 7 | random.random::<u8>() & 0x78 | unused_register[0] | 4 | packed_prefix,
+            (form.l() as u8) << 5 | random.random::<u8>() & mask | unused_register[1],
+        ]);
+    } else if code.encoding() == EncodingKind::VEX {
         let unused_register = if random.random() { 0x78 } else { 0 };
         bytes.extend([
             0xc4,

@@ -8,8 +8,8 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::cpu::Cpu;
-use super::{block_of, instructions};
-use crate::taint::registers::{ALWAYS_PUBLIC, RSP, Word};
+use super::{RUN_WORDS, block_of, instructions};
+use crate::taint::registers::{ALWAYS_PUBLIC, BITS, RSP, VECTORS, Word};
 use crate::taint::shadow::ATOMIC;
 use crate::taint::*;
 
@@ -55,6 +55,7 @@ impl World {
             observed,
             counts: &mut self.counts,
             words: &self.words,
+            gates: Gates::default(),
         })
     }
 
@@ -62,32 +63,41 @@ impl World {
     fn disturb(&mut self, random: &mut SmallRng) {
         let taint = *TAINTS.choose(random).unwrap();
         let bytes = span(random.random_range(MEMORY), random.random_range(1..12));
-        match random.random_range(0..16) {
+        let bits = [!0, !0, 0, random.random()][random.random_range(0..4)];
+        match random.random_range(0..17) {
             0..5 => {
                 let limit = if random.random() { 16 } else { ALWAYS_PUBLIC };
                 let word: Word = random.random_range(0..limit);
                 let mask = low_bytes(random.random_range(1..=8)) << (8 * random.random_range(0..3));
                 self.registers[word] = self.registers[word] & !mask | repeat(taint) & mask;
+                self.registers[BITS + word] = self.registers[BITS + word] & !mask | bits & mask;
                 self.registers[RSP] = 0;
             }
-            5..9 => self.memory.fill(bytes, taint),
+            5..9 => {
+                self.memory.fill(bytes.clone(), taint);
+                bytes.for_each(|address| self.memory.store_bits(address, 1, bits));
+            }
+            16 => self.words[random.random_range(VECTORS.into()..RUN_WORDS)] = random.random(),
             9 => self.memory.add(bytes, ATOMIC),
             10 => self.scope.allocator_stack = random.random_ratio(1, 3).then_some(0x1_0000..0x2_0000),
             _ => self.words[random.random_range(0..16)] = *VALUES.choose(random).unwrap(),
         }
     }
 
-    fn state(&mut self, observed: &Observed) -> impl PartialEq + use<> {
+    fn state(&mut self, observed: &Observed, by_bits: bool) -> impl PartialEq + use<> {
         let registers = Vec::from_iter((0..ALWAYS_PUBLIC).map(|word| self.registers[word]));
+        let mut bits = Vec::from_iter((0..ALWAYS_PUBLIC).map(|word| self.registers.secret_bits(word)));
+        bits.extend(WATCHED.step_by(8).map(|address| self.memory.load_bits(address, 8)));
         let memory = Vec::from_iter(WATCHED.step_by(16).map(|address| self.memory.piece(address)));
         let leaks =
             Vec::from_iter(observed.leaks.iter().map(|it| (it.kind, it.site, it.taint, it.secret_bytes)));
         let held = Vec::from_iter(WATCHED.map(|address| self.memory.take_held(span(address, 1))));
-        (registers, memory, held, self.counts.clone(), leaks, observed.used)
+        (registers, by_bits.then_some(bits), memory, held, self.counts.clone(), leaks, observed.used)
     }
 }
 
-/// Instructions of every form, with many more of the moves that make a block's accesses meet.
+/// Instructions of every form, with many more of the moves that make a block's accesses meet, and of those that
+/// ask about values.
 fn draw_instructions(random: &mut SmallRng) -> Vec<Vec<u8>> {
     let cpu = Cpu::new();
     let forms = Code::values().filter(|&code| {
@@ -96,10 +106,13 @@ fn draw_instructions(random: &mut SmallRng) -> Vec<Vec<u8>> {
             && instructions::reason_to_skip(code).is_none()
     });
     let forms = Vec::from_iter(forms.filter(|code| code.flow_control() == FlowControl::Next));
+    let sums = [Mnemonic::Add, Mnemonic::Sub, Mnemonic::And, Mnemonic::Or, Mnemonic::Cmp, Mnemonic::Lea];
+    let sums = Vec::from_iter(forms.iter().filter(|it| sums.contains(&it.mnemonic())));
     let moves =
         Vec::from_iter(forms.iter().filter(|it| matches!(it.mnemonic(), Mnemonic::Mov | Mnemonic::Movups)));
     let drawn = (0..6000).filter_map(|_| {
-        let code = if random.random() { *forms.choose(random)? } else { **moves.choose(random)? };
+        let code =
+            *[forms.choose(random)?, moves.choose(random)?, sums.choose(random)?][random.random_range(0..3)];
         let (instruction, bytes) = instructions::draw(code, &cpu, random)?;
         let is_near =
             instruction.memory_displ_size() <= 1 && instruction.memory_index() == iced_x86::Register::None;
@@ -116,16 +129,17 @@ fn a_replay_has_the_effect_of_the_operations() {
     let (mut applied, mut declined, mut bases) = ([0; 2], 0, Bases::default());
     let mut native = Native::new().expect("this machine runs generated code");
     native.set_read_only(&read_only());
-    for _ in 0..800 {
+    for round in 0..1200 {
         let length = random.random_range(1..14);
         let code: Vec<u8> = pool.choose_multiple(random, length).flatten().copied().collect();
-        let summary = compile(&block_of(&code, 0x40_0000), u64::MAX).unwrap();
+        let precision = if round % 4 == 0 { Precision::Bytes } else { Precision::Bits };
+        let summary = compile(&block_of(&code, 0x40_0000), u64::MAX, precision).unwrap();
         let Some(footprint) = Footprint::of(&summary) else { continue };
         let mut start = World {
             registers: Registers::default(),
             memory: Shadow::default(),
             scope: Scope::default(),
-            words: Vec::from_iter((0..96).map(|_| *VALUES.choose(random).unwrap())),
+            words: Vec::from_iter((0..RUN_WORDS).map(|_| *VALUES.choose(random).unwrap())),
             counts: vec![SiteCounts::default(); summary.sites.len()],
         };
         (0..random.random_range(0..80)).for_each(|_| start.disturb(random));
@@ -164,7 +178,7 @@ fn a_replay_has_the_effect_of_the_operations() {
                 );
             }
             assert!(
-                plain.state(&observed) == replayed.state(&seen_in_replay),
+                plain.state(&observed, summary.by_bits) == replayed.state(&seen_in_replay, summary.by_bits),
                 "with seed {seed}: {code:02x?}"
             );
         }

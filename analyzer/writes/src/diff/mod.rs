@@ -35,6 +35,8 @@ pub enum Mode {
 pub enum Reason {
     /// Its outcomes, or the blocks that it writes, differ between the secrets.
     Differs,
+    /// The cache lines that it loads from differ between the secrets.
+    LoadsDiffer,
     /// Its masked blocks repeat more often than 32 fresh bits would.
     MaskRepeats,
     /// It stores a secret without a mask, and its blocks repeat.
@@ -48,7 +50,7 @@ pub struct Finding {
     #[serde(flatten)]
     pub place: NamedSite,
     pub reason: Reason,
-    /// How many of `writes` differed or repeated.
+    /// How many of `writes` differed or repeated. For loads, both are how many there were.
     pub count: u64,
     pub writes: u64,
     /// At most the probability that masks alone give this count. `None` where there are no masks.
@@ -117,9 +119,14 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    /// Whether an observer of writes cannot tell the runs apart.
+    /// Whether an observer of writes and of cache lines cannot tell the runs apart.
     pub fn is_clean(&self) -> bool {
         self.sites.is_empty() && self.partings.is_empty() && self.unmatched_threads.is_empty()
+    }
+
+    /// The sites that leak by what they write, and then the closed ones.
+    pub(crate) fn findings_of_writes(&self) -> impl Iterator<Item = &Finding> {
+        self.sites.iter().chain(&self.closed).filter(|finding| finding.reason != Reason::LoadsDiffer)
     }
 
     fn empty(mode: Mode, traces: [&Trace; 2]) -> Self {
@@ -164,7 +171,9 @@ pub fn compare(traces: [&Trace; 2], with_timelines: bool) -> Result<Comparison, 
     } else {
         hardening::compare(traces, &places)?
     };
-    comparison.sites.sort_by_key(|finding| (u64::MAX - finding.count, finding.place.offset));
+    comparison.sites.sort_by_key(|finding| {
+        (finding.reason == Reason::LoadsDiffer, u64::MAX - finding.count, finding.place.offset)
+    });
     if with_timelines {
         comparison.timelines = timeline::gather(traces, &places, &comparison, &writes)?;
     }

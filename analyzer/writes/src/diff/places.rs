@@ -6,7 +6,7 @@ use serde::Serialize;
 use tacit_output::printable;
 
 use crate::Error;
-use crate::file::{BlockWrite, Event, Index, SiteId, Step};
+use crate::file::{BlockWrite, Event, Index, Loads, SiteId, Step};
 
 /// An instruction, as a comparison names it.
 #[derive(Clone, Debug, Serialize)]
@@ -21,6 +21,9 @@ pub struct NamedSite {
     /// Taint analysis saw it store a secret.
     #[serde(skip)]
     pub stores_secret: bool,
+    /// In each trace.
+    #[serde(skip)]
+    pub loads: [Loads; 2],
     /// A trace that lists the module, and its position there.
     #[serde(skip)]
     pub listed_at: (usize, usize),
@@ -68,6 +71,7 @@ impl Places {
                             function: site.function.clone(),
                             in_runtime: site.in_runtime,
                             stores_secret: false,
+                            loads: Default::default(),
                             file: None,
                             line: None,
                             listed_at: (side, site.module),
@@ -75,6 +79,7 @@ impl Places {
                         all.len() - 1
                     });
                 all[number].stores_secret |= site.stores_secret;
+                all[number].loads[side].add(site.loads.unwrap_or_default());
                 numbers[side].push(number as SiteId);
             }
         }

@@ -43,6 +43,7 @@ pub fn compare(traces: [&Trace; 2], places: &Places) -> Result<(Comparison, Vec<
         targets: fork.targets.map(|target| target.map(|site| places.get(site).clone())),
         rejoined: fork.always_joined,
     }));
+    judge_loads(&mut comparison, places, indices);
     comparison.compared_writes = alignment.pairs.iter().map(|pairs| pairs.total).sum();
     comparison.uncompared_writes = alignment.uncompared;
     comparison.masks = indices[0].is_hardened().then(|| Masks::of(&alignment.writes));
@@ -79,6 +80,34 @@ fn judge_sites(comparison: &mut Comparison, alignment: &Alignment, places: &Plac
     }
 }
 
+fn has_loads(index: &Index) -> bool {
+    index.sites.iter().any(|site| site.loads.is_some())
+}
+
+/// Once the runs have parted, their heaps may have too, and only equally many loads can be taken for the same ones.
+fn judge_loads(comparison: &mut Comparison, places: &Places, indices: [&Index; 2]) {
+    let went_alike = comparison.partings.is_empty() && comparison.unmatched_threads.is_empty();
+    let has_one_layout = went_alike && indices[0].layout == indices[1].layout;
+    for (site, place) in (0..).zip(&places.all).filter(|_| indices.into_iter().all(has_loads)) {
+        let [first, second] = place.loads;
+        let is_comparable = first.count == second.count || went_alike && first.count.min(second.count) > 0;
+        if is_comparable
+            && (first.in_modules != second.in_modules
+                || has_one_layout && first.elsewhere != second.elsewhere)
+        {
+            let (reason, count) = (Reason::LoadsDiffer, first.count);
+            comparison.sites.push(Finding {
+                place: place.clone(),
+                reason,
+                count,
+                writes: count,
+                chance: None,
+                site,
+            });
+        }
+    }
+}
+
 fn notes(comparison: &Comparison, indices: [&Index; 2]) -> Vec<String> {
     let either = |holds: fn(&Index) -> bool| indices.into_iter().any(holds);
     let gave_up = format!(
@@ -88,12 +117,16 @@ fn notes(comparison: &Comparison, indices: [&Index; 2]) -> Vec<String> {
         (comparison.partings.iter().any(|parting| !parting.rejoined), &*gave_up),
         (
             !comparison.partings.is_empty(),
-            "After control flow parted, only outcomes were compared, not addresses.",
+            "After control flow parted, only outcomes were compared, not addresses; and of loads, only those from a module's own tables that ran equally often.",
         ),
         (
             indices[0].layout != indices[1].layout,
             "The runs' memory layouts differ, so addresses were not compared, and alignment may cause differences. \
              Use arguments and variables of equal lengths, on a system that lets address randomisation be turned off.",
+        ),
+        (
+            either(|index| !has_loads(index)),
+            "A trace has no record of its loads, so they were not compared. Trace again.",
         ),
         (either(|index| !index.has_fixed_clock), "A run read the real clock, which may cause differences."),
         (

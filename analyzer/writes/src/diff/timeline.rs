@@ -32,6 +32,25 @@ pub struct Timeline {
     pub panels: [Panel; 2],
 }
 
+impl Timeline {
+    /// For each row of one panel, the columns at which the other has no write or another outcome.
+    pub fn differences(&self, side: usize) -> Vec<Vec<usize>> {
+        let (own, other) = (&self.panels[side], &self.panels[1 - side]);
+        // Where no block is common, the memory has moved, and rows go by their order.
+        let has_moved = own.rows.keys().all(|key| !other.rows.contains_key(key));
+        let rows = own.rows.iter().enumerate().map(|(position, (key, cells))| {
+            let theirs = if has_moved { other.rows.values().nth(position) } else { other.rows.get(key) };
+            let is_theirs = |cell: &(usize, Outcome)| {
+                theirs.is_some_and(|row| {
+                    row.binary_search_by_key(&cell.0, |it| it.0).is_ok_and(|at| row[at] == *cell)
+                })
+            };
+            cells.iter().filter(|cell| !is_theirs(cell)).map(|cell| cell.0).collect()
+        });
+        rows.collect()
+    }
+}
+
 impl Panel {
     fn add(&mut self, write: BlockWrite) {
         let key = (write.is_mask, write.block);
@@ -52,8 +71,8 @@ impl Panel {
 }
 
 fn choose(comparison: &Comparison, writes: &[Writes]) -> Vec<SiteId> {
-    let findings = comparison.sites.iter().chain(&comparison.closed);
-    let mut sites: Vec<_> = findings.map(|finding| finding.site).take(MAX_TIMELINES).collect();
+    let mut sites: Vec<_> =
+        comparison.findings_of_writes().map(|finding| finding.site).take(MAX_TIMELINES).collect();
     if sites.is_empty() {
         sites.extend((0..writes.len() as SiteId).filter(|&site| writes[site as usize].masked > 0));
         sites.sort_by_key(|&site| u64::MAX - writes[site as usize].masked);
@@ -62,7 +81,7 @@ fn choose(comparison: &Comparison, writes: &[Writes]) -> Vec<SiteId> {
     sites
 }
 
-/// The timelines are in the order of the comparison's sites, then its closed ones.
+/// The timelines are in the order of `Comparison::findings_of_writes`.
 pub fn gather(
     traces: [&Trace; 2],
     places: &Places,

@@ -67,6 +67,25 @@ pub struct Site {
     pub function: Option<String>,
     pub in_runtime: bool,
     pub stores_secret: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loads: Option<Loads>,
+}
+
+/// The cache lines from which one instruction loaded, in order, as two digests.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Loads {
+    pub count: u64,
+    /// Of those in a module's own file, which stay in place whatever happens to the heap.
+    pub in_modules: u32,
+    pub elsewhere: u32,
+}
+
+impl Loads {
+    pub fn add(&mut self, other: Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.in_modules = self.in_modules.wrapping_add(other.in_modules);
+        self.elsewhere = self.elsewhere.wrapping_add(other.elsewhere);
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

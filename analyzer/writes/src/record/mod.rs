@@ -2,6 +2,7 @@
 
 mod audit;
 mod history;
+mod loads;
 mod pairing;
 mod recorder;
 mod sites;

@@ -1,10 +1,11 @@
 //! Turns the tracer's events into a trace's: steps between original instructions, and outcomes.
 
-use iced_x86::{Decoder, DecoderOptions};
+use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tacit_pintools::{BLOCK_BYTES, Block, Captured, Event, Origin, Run, Syscall, Write, WriteObserver};
 
 use super::history::History;
+use super::loads::{Digests, Load};
 use super::pairing::{Pairing, is_bookkeeping, is_sliver};
 use super::sites::{Layout, Sites};
 use crate::file::{self, BlockWrite, Index, SiteId, Step, Writer};
@@ -12,13 +13,14 @@ use crate::file::{self, BlockWrite, Index, SiteId, Step, Writer};
 const RSP: Captured = Captured::General(4);
 const RANDOM_DEVICES: [u64; 2] = [libc::makedev(1, 8), libc::makedev(1, 9)];
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct KnownBlock {
     /// The sites of its first and last instructions. The runtime's blocks have none, as their
     /// path depends on the masks.
     ends: Option<(SiteId, SiteId)>,
     instructions: u32,
     stack_word: usize,
+    loads: Vec<Load>,
 }
 
 /// What a copy of a process inherits. Its memory lies in other frames, so not the history.
@@ -45,6 +47,7 @@ struct Thread {
     last_site: Option<SiteId>,
     is_in_runtime: bool,
     pairing: Pairing,
+    loads: Digests,
     children: u32,
 }
 
@@ -75,7 +78,8 @@ impl Recorder {
         }
     }
 
-    pub fn finish(self) -> (Writer, Index) {
+    pub fn finish(mut self) -> (Writer, Index) {
+        self.threads.into_values().for_each(|thread| thread.loads.add_to(&mut self.sites.sites));
         // Threads report their start in any order, but their parents start them in the same one.
         let mut threads: Vec<file::Thread> = Vec::new();
         let mut parents = self.parents;
@@ -94,13 +98,21 @@ impl Recorder {
         self.threads.entry(origin.thread).or_insert_with(|| {
             self.thread_ids.push(origin.thread);
             let number = self.writer.add_thread();
-            Thread { number, last_site: None, is_in_runtime: false, pairing: Pairing::default(), children: 0 }
+            Thread {
+                number,
+                last_site: None,
+                is_in_runtime: false,
+                pairing: Pairing::default(),
+                loads: Digests::default(),
+                children: 0,
+            }
         });
     }
 
     fn end_thread(&mut self, origin: Origin) {
         if let Some(thread) = self.threads.remove(&origin.thread) {
             self.writer.end_thread(thread.number);
+            thread.loads.add_to(&mut self.sites.sites);
         }
         let process = self.processes.entry(origin.process).or_default();
         process.threads = process.threads.saturating_sub(1);
@@ -113,7 +125,11 @@ impl Recorder {
         let code = &mut self.processes.entry(origin.process).or_default().code;
         let decoder = Decoder::with_ip(64, &block.code, block.address, DecoderOptions::NONE);
         let (mut instructions, mut last) = (0, 0);
+        let (mut loads, mut factory) = (Vec::new(), InstructionInfoFactory::new());
         for instruction in decoder {
+            loads.extend(Load::all_of(&instruction, block, &mut factory, || {
+                self.sites.at(&code.layout, instruction.ip())
+            }));
             (instructions, last) = (instructions + 1, instruction.ip());
             if code.is_hardened && is_bookkeeping(&instruction, block) {
                 code.bookkeeping.insert(last);
@@ -125,6 +141,7 @@ impl Recorder {
             ends: (!self.sites.sites[first as usize].in_runtime).then_some((first, last)),
             instructions,
             stack_word: block.word_of(RSP, 0).unwrap_or_default().into(),
+            loads,
         };
         if self.index.layout[0] == 0 {
             self.index.layout[0] = block.address;
@@ -193,7 +210,8 @@ impl WriteObserver for Recorder {
     }
 
     fn run(&mut self, origin: Origin, run: Run<'_>) {
-        let block = self.processes.get(&origin.process).and_then(|it| it.code.blocks.get(run.block as usize));
+        let Some(Process { code, .. }) = self.processes.get(&origin.process) else { return };
+        let block = code.blocks.get(run.block as usize);
         let (Some(block), Some(thread)) = (block, self.threads.get_mut(&origin.thread)) else { return };
         let stack_pointer = run.words.get(block.stack_word).copied().unwrap_or_default();
         if self.index.instructions == 0 {
@@ -202,6 +220,7 @@ impl WriteObserver for Recorder {
         self.index.instructions += u64::from(block.instructions);
         thread.is_in_runtime = block.ends.is_none();
         let Some((to, last)) = block.ends else { return };
+        thread.loads.add_run(&block.loads, run.words, &code.layout);
         // A branch within one template is no step of the original program.
         match thread.last_site.replace(last) {
             Some(from) if from == to => {}

@@ -54,6 +54,13 @@ struct Placement {
 #[derive(Clone, Default)]
 pub struct Layout(Vec<Placement>);
 
+impl Layout {
+    /// The address in its module's own file, if it lies in one.
+    pub fn offset_in_module(&self, address: u64) -> Option<u64> {
+        self.0.iter().find(|it| it.addresses.contains(&address)).map(|it| address.wrapping_sub(it.bias))
+    }
+}
+
 #[derive(Default)]
 pub struct Sites {
     pub modules: Vec<Module>,
@@ -109,7 +116,7 @@ impl Sites {
         let (offset, in_runtime) = (original.unwrap_or(address), original.is_none());
         *self.by_place.entry((module, offset, in_runtime)).or_insert_with(|| {
             let function = file.function_at(offset).or_else(|| file.function_at(address));
-            self.sites.push(Site { module, offset, function, in_runtime, stores_secret: false });
+            self.sites.push(Site { module, offset, function, in_runtime, stores_secret: false, loads: None });
             (self.sites.len() - 1) as SiteId
         })
     }

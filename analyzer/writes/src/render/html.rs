@@ -21,7 +21,8 @@ fn class_of(outcome: Outcome) -> &'static str {
     }
 }
 
-fn drawing(panel: &Panel, columns: usize) -> String {
+/// `differences` has the columns to mark in each row.
+fn drawing(panel: &Panel, differences: &[Vec<usize>], columns: usize) -> String {
     let paths = [Outcome::Changed, Outcome::Stayed, Outcome::Returned].map(|outcome| {
         let mut outline = String::new();
         for (row, cells) in panel.rows.values().enumerate() {
@@ -33,16 +34,23 @@ fn drawing(panel: &Panel, columns: usize) -> String {
         }
         format!("<path class=\"{}\" d=\"{outline}\"/>", class_of(outcome))
     });
+    let mut marks = String::new();
+    for (row, columns) in differences.iter().enumerate() {
+        for stretch in columns.chunk_by(|a, b| a + 1 == *b) {
+            marks += &format!("M{} {row}.6h{length}v.26h-{length}z", stretch[0], length = stretch.len());
+        }
+    }
+    let marks = (!marks.is_empty()).then(|| format!("<path class=\"differs\" d=\"{marks}\"/>"));
     let rows = panel.rows.len();
     format!(
         "<svg role=\"img\" aria-label=\"blocks against time\" viewBox=\"0 0 {columns} {rows}\" height=\"{}\" \
          preserveAspectRatio=\"none\">{}</svg>",
         rows * ROW_PIXELS,
-        paths.concat()
+        paths.concat() + &marks.unwrap_or_default()
     )
 }
 
-fn figure(panel: &Panel, name: &str, columns: usize) -> String {
+fn figure(panel: &Panel, differences: &[Vec<usize>], name: &str, columns: usize) -> String {
     let label = |&(is_mask, block): &(bool, u64)| {
         format!("<span>{} {:x}0</span>", if is_mask { "mask" } else { "data" }, block & 0xfff_ffff)
     };
@@ -55,7 +63,7 @@ fn figure(panel: &Panel, name: &str, columns: usize) -> String {
     format!(
         "<figure><figcaption>{}: {extent}</figcaption><div class=\"blocks\">{labels}</div>{}</figure>\n",
         escape(name),
-        drawing(panel, columns)
+        drawing(panel, differences, columns)
     )
 }
 
@@ -63,16 +71,20 @@ fn timelines(comparison: &Comparison) -> String {
     if comparison.timelines.is_empty() {
         return String::new();
     }
-    let mut findings = comparison.sites.iter().chain(&comparison.closed);
+    let mut findings = comparison.findings_of_writes();
+    let has_marks = comparison.mode == Mode::Secrets;
     let mut section = format!(
         "<h2>Blocks against time</h2><p>Each row is a 16-byte block, and time runs to the right. A write left its block \
          <b class=\"changed\"></b> changed, <b class=\"stayed\"></b> as it was, or <b class=\"returned\"></b> back at \
-         one of its last {WINDOW} contents.</p>\n"
+         one of its last {WINDOW} contents.{}</p>\n",
+        if has_marks { " A <b class=\"differs\"></b> bar marks where the two runs differ." } else { "" }
     );
-    for (nth, Timeline { place, panels }) in comparison.timelines.iter().enumerate() {
+    for (nth, timeline @ Timeline { place, panels }) in comparison.timelines.iter().enumerate() {
         let columns = panels.iter().map(|panel| panel.columns).fold(MIN_COLUMNS, usize::max);
-        let figures =
-            [0, 1].map(|side| figure(&panels[side], &trace_name(&comparison.traces[side]), columns));
+        let figures = [0, 1].map(|side| {
+            let differences = if has_marks { timeline.differences(side) } else { Vec::new() };
+            figure(&panels[side], &differences, &trace_name(&comparison.traces[side]), columns)
+        });
         section += &format!(
             "<details{}><summary><code>{}</code> {}</summary>\n{}</details>\n",
             if nth < OPEN_TIMELINES { " open" } else { "" },

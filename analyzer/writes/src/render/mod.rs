@@ -57,13 +57,21 @@ fn verdict(comparison: &Comparison) -> String {
         Mode::Secrets => {
             let parted = !comparison.partings.is_empty() || !comparison.unmatched_threads.is_empty();
             let control_flow = if parted { "Control flow parted." } else { "Control flow is the same." };
-            format!("The pattern of writes leaks at {}. {control_flow}", counted(sites, "site"))
+            let writes = comparison.findings_of_writes().count() as u64;
+            let loads = match sites - writes {
+                0 => String::new(),
+                loads => format!(", and that of loads at {loads}"),
+            };
+            format!("The pattern of writes leaks at {}{loads}. {control_flow}", counted(writes, "site"))
         }
     }
 }
 
 fn evidence(finding: &Finding) -> String {
     let what = match finding.reason {
+        Reason::LoadsDiffer => {
+            return format!("the cache lines of {} differ", counted(finding.count, "load"));
+        }
         Reason::Differs => "differ",
         Reason::MaskRepeats => "repeat under masks",
         Reason::Unmasked => "repeat without a mask",
@@ -112,6 +120,11 @@ fn remarks(comparison: &Comparison) -> Vec<String> {
     let has = |reason| comparison.sites.iter().any(|finding| finding.reason == reason);
     if has(Reason::MaskRepeats) {
         remarks.push("Narrow masks repeat. Level `enhanced` widens them, unless another thread could be using the word.".into());
+    }
+    if has(Reason::LoadsDiffer) {
+        remarks.push(
+            "Masks do not hide which memory is loaded. Read every entry of such a table, and select.".into(),
+        );
     }
     if comparison.masks.is_none() && has(Reason::Differs) {
         remarks.push("`tacit harden` masks these writes.".into());

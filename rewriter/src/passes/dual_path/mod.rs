@@ -20,7 +20,7 @@ use crate::lower::dual_path::Emitter;
 use crate::plan::Detours;
 use crate::plan::dual_path::{Evidence, Plan, Refusal};
 use listing::{Locator, Verdicts};
-use tacit_elf::{Editor, Image};
+use tacit_elf::Editor;
 
 pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
     let (profile, sources, untrained) = (&draft.job.profile, &draft.sources.all, Trained::default());
@@ -68,9 +68,7 @@ pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
             () if lacks_header => Refusal::ThreadHeader,
             () => Refusal::Form,
         };
-        let is_real =
-            |address: &&u64| !(is_system(module) && tests_for_end_of_file(&sources[module].data, **address));
-        for &address in trained.secret_branches.keys().filter(is_real) {
+        for &address in trained.secret_branches.keys() {
             verdicts.entry(Site { module, address }).or_insert((Evidence::Observed, Some(refusal.clone())));
         }
     }
@@ -115,13 +113,6 @@ pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
         );
     }
     Ok(())
-}
-
-/// `fread` compares the first byte of a new buffer with `EOF`. Training cannot know that no byte equals it.
-fn tests_for_end_of_file(file: &[u8], branch: u64) -> bool {
-    let before = Image::parse_headers(file).map_or(&[][..], |image| image.bytes(branch.wrapping_sub(8), 8));
-    // call; cmp eax, -1
-    matches!(before, [0xe8, _, _, _, _, 0x83, 0xf8, 0xff])
 }
 
 /// Copies what the regions call, and what that calls, in whichever module it is.

@@ -83,6 +83,7 @@ pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> 
             original: &source.data,
             bytes: draft.outputs[index].bytes.as_deref().unwrap_or(&source.data),
             has_all_imports: sources.has_all_imports(index),
+            was_shown_avx512: supplement.was_shown_avx512,
         };
         let trained = job.profile.modules.iter().find(|module| module.path == source.path);
         let is_for_secrets = supplement.secret_modules.iter().any(|name| is_called(source, name));

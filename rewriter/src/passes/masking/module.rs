@@ -3,6 +3,7 @@
 use std::cell::LazyCell;
 use std::path::Path;
 
+use iced_x86::EncodingKind;
 use tacit_elf::{Image, Linkage, Problem, Symboliser};
 use tacit_profile::{Module as Trained, sha256_hex};
 
@@ -34,6 +35,8 @@ pub struct Input<'a> {
     pub bytes: &'a [u8],
     /// Whether every function that it calls is defined as soon as it is loaded, so that all can be bound then.
     pub has_all_imports: bool,
+    /// Whether training may have run code that the copy never will, as it is not shown AVX-512.
+    pub was_shown_avx512: bool,
 }
 
 #[derive(Default)]
@@ -60,6 +63,7 @@ pub fn rewrite_library(data: &[u8], options: Options) -> Result<Vec<u8>, Problem
         original: data,
         bytes: data,
         has_all_imports: true,
+        was_shown_avx512: false,
     };
     let knowledge = Knowledge {
         trained: &Trained::default(),
@@ -82,7 +86,7 @@ pub fn rewrite(input: &Input, knowledge: Knowledge, options: Options) -> Result<
     let mut facts = Facts::of(input.bytes, knowledge.trained.blocks.keys().copied(), is_loader)?;
     let mut plan = Plan::new(&facts, knowledge, options.mask_all, program.is_some());
     let lowered = masking::lower(&facts, &mut plan, options);
-    check_trained_code_runs(&facts, &plan, &lowered)?;
+    check_trained_code_runs(input, &facts, &plan, &lowered)?;
     let (described, homes) = (
         describe(input, &facts, &plan, &lowered, knowledge.trained),
         HomeTables::new(&facts.graph, &plan.homes),
@@ -114,10 +118,20 @@ fn describe(input: &Input, facts: &Facts, plan: &Plan, lowered: &Lowered, traine
 }
 
 /// Fails if the copy would stop at an instruction that training ran.
-fn check_trained_code_runs(facts: &Facts, plan: &Plan, lowered: &Lowered) -> Result<(), ModuleFailure> {
+fn check_trained_code_runs(
+    input: &Input,
+    facts: &Facts,
+    plan: &Plan,
+    lowered: &Lowered,
+) -> Result<(), ModuleFailure> {
+    let will_run = |&index: &usize| {
+        let instruction = &facts.graph.instructions[index];
+        let names_opmask = (0..instruction.op_count()).any(|operand| instruction.op_register(operand).is_k());
+        let is_avx512 = instruction.encoding() == EncodingKind::EVEX || names_opmask;
+        plan.runs[index] > 0 && !(is_avx512 && input.was_shown_avx512)
+    };
     let first_trained = |outcome| {
-        let instruction =
-            &facts.graph.instructions[lowered.with_outcome(outcome).find(|&index| plan.runs[index] > 0)?];
+        let instruction = &facts.graph.instructions[lowered.with_outcome(outcome).find(will_run)?];
         Some(format!("`{instruction}` at {:#x}", instruction.ip()))
     };
     if let Some(instruction) = first_trained(Outcome::Unsupported) {

@@ -20,6 +20,7 @@ pub const END: Register = Register::R9;
 /// Holds an address, or a pointer into shadow memory.
 pub const ADDRESS: Register = Register::RAX;
 pub const SCRATCH: Register = Register::R10;
+pub const SECOND_SCRATCH: Register = Register::R11;
 
 /// An offset in the arena. Code is emitted last step first, so every jump has a known target.
 pub type Label = u32;
@@ -76,12 +77,20 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn add(&mut self, to: Register, value: u64) -> Option<()> {
+        if value == 0 {
+            Some(())
+        } else {
+            self.with_constant([Code::Add_rm64_imm32, Code::Add_r64_rm64], to, value)
+        }
+    }
+
+    /// Applies an operation with a constant. The codes are its forms for an immediate and for memory.
+    pub fn with_constant(&mut self, [short, long]: [Code; 2], register: Register, value: u64) -> Option<()> {
         match i32::try_from(value as i64) {
-            Ok(0) => Some(()),
-            Ok(small) => self.emit(Instruction::with2(Code::Add_rm64_imm32, to, small)),
+            Ok(small) => self.emit(Instruction::with2(short, register, small)),
             Err(_) => {
                 let large = self.constant(value.into())?;
-                self.emit(Instruction::with2(Code::Add_r64_rm64, to, large))
+                self.emit(Instruction::with2(long, register, large))
             }
         }
     }
@@ -105,20 +114,29 @@ impl<'a> Emitter<'a> {
         }
         // A narrow read can take its value from a narrow write that is still on its way.
         let (first, last) = (bytes.mask.trailing_zeros() as usize / 8, bytes.mask.ilog2() as usize / 8);
-        let width = [1, 4, 8, 16].into_iter().find(|width| first / width == last / width)?;
+        let width = [1, 2, 4, 8, 16].into_iter().find(|width| first / width == last / width)?;
         let skipped = first / width * width;
         let [mask, taint] = [bytes.mask, bytes.taint].map(|it| it >> (8 * skipped));
         let place = at(base, offset + skipped);
+        let is_whole = mask.count_ones() as usize == 8 * width;
         match width {
+            1 if is_whole => self.emit(Instruction::with2(Code::Cmp_rm8_imm8, place, taint as u32))?,
+            4 if is_whole => self.emit(Instruction::with2(Code::Cmp_rm32_imm32, place, taint as u32))?,
+            8 if is_whole && taint as i64 == i64::from(taint as i32) => {
+                self.emit(Instruction::with2(Code::Cmp_rm64_imm32, place, taint as i32))?
+            }
+            8 if is_whole => {
+                self.emit(Instruction::with2(Code::Mov_r64_imm64, SCRATCH, taint as u64))?;
+                self.emit(Instruction::with2(Code::Cmp_r64_rm64, SCRATCH, place))?;
+            }
             1 if taint == 0 => self.emit(Instruction::with2(Code::Test_rm8_imm8, place, mask as u32))?,
             4 if taint == 0 => self.emit(Instruction::with2(Code::Test_rm32_imm32, place, mask as u32))?,
-            8 if taint == 0 && mask == u64::MAX.into() => {
-                self.emit(Instruction::with2(Code::Cmp_rm64_imm8, place, 0))?
-            }
-            1 | 4 => {
-                let load = if width == 1 { Code::Movzx_r32_rm8 } else { Code::Mov_r32_rm32 };
+            1 | 2 | 4 => {
+                let load = [Code::Movzx_r32_rm8, Code::Movzx_r32_rm16, Code::Mov_r32_rm32][width / 2];
                 self.emit(Instruction::with2(load, Register::R10D, place))?;
-                self.emit(Instruction::with2(Code::And_rm32_imm32, Register::R10D, mask as u32))?;
+                if !is_whole {
+                    self.emit(Instruction::with2(Code::And_rm32_imm32, Register::R10D, mask as u32))?;
+                }
                 self.emit(Instruction::with2(Code::Cmp_rm32_imm32, Register::R10D, taint as u32))?;
             }
             8 => {

@@ -5,6 +5,7 @@
 mod arena;
 mod emitter;
 mod ending;
+mod questions;
 mod translate;
 
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};

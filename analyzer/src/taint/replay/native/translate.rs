@@ -6,8 +6,9 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
 use super::emitter::{ADDRESS, END, Emitter, Label, PAGES, REGISTERS, RUN, SCRATCH, STATE, STOP, at};
 use super::{Interval, MAX_WINDOWS, MAX_ZONES, Outcome, ReplayId, Source, State};
+use crate::taint::registers::{BITS, OPMASKS, VECTORS, Word};
 use crate::taint::replay::{Group, Guard, Hazard, Piece, Relative, Replay, Selection};
-use crate::taint::shadow::{CACHED_PAGES, CachedPage, PAGE_BYTES, PIECE_BYTES};
+use crate::taint::shadow::{BITS_OFFSET, CACHED_PAGES, CachedPage, PAGE_BYTES, PIECE_BYTES};
 
 pub const WORD_BYTES: usize = size_of::<u64>();
 /// Pieces this close share one look-up. A window that spans two pages is left to `Replay::apply`.
@@ -17,7 +18,7 @@ pub struct Translator<'a, 'b> {
     pub emitter: &'a mut Emitter<'b>,
     pub source: Source<'a>,
     /// Where to go if the replay does not fit.
-    misfit: Label,
+    pub misfit: Label,
 }
 
 /// Returns the block's entry.
@@ -44,6 +45,22 @@ impl From<Selection<u64>> for Selection<u128> {
     fn from(word: Selection<u64>) -> Self {
         Self { mask: word.mask.into(), taint: word.taint.into() }
     }
+}
+
+/// Words of registers, by their offsets. Those of vectors go two at a time.
+fn in_pairs(words: &[(Word, Selection<u64>)]) -> impl Iterator<Item = (usize, Selection<u128>)> {
+    let is_pair = |low: Word, high: Word| {
+        (VECTORS..OPMASKS).contains(&(low % BITS)) && low.is_multiple_of(2) && high == low + 1
+    };
+    words.chunk_by(move |low, high| is_pair(low.0, high.0)).map(|pair| {
+        let joined = |part: fn(&Selection<u64>) -> u64| {
+            pair.iter().rev().fold(0, |all, (_, word)| all << 64 | u128::from(part(word)))
+        };
+        (
+            usize::from(pair[0].0) * WORD_BYTES,
+            Selection { mask: joined(|it| it.mask), taint: joined(|it| it.taint) },
+        )
+    })
 }
 
 impl Translator<'_, '_> {
@@ -93,8 +110,8 @@ impl Translator<'_, '_> {
     }
 
     fn conditions(&mut self, replay: &Replay) -> Option<()> {
-        for &(word, bytes) in &replay.inputs {
-            self.emitter.expect(REGISTERS, usize::from(word) * WORD_BYTES, bytes.into(), self.misfit)?;
+        for (offset, bytes) in in_pairs(&replay.inputs) {
+            self.emitter.expect(REGISTERS, offset, bytes, self.misfit)?;
         }
         if !self.source.footprint.places.is_empty() {
             self.emitter.expect_flag(
@@ -120,6 +137,7 @@ impl Translator<'_, '_> {
 
     fn guard(&mut self, guard: &Guard) -> Option<()> {
         let (place, interval, is_inside) = match *guard {
+            Guard::Value(_, ref question, answer) => return self.question(question, answer),
             Guard::Zone(_, MAX_ZONES..) => return None,
             Guard::Zone(at, zone) => (at, offset_of!(State, zones) + zone * size_of::<Interval>(), true),
             Guard::AllocatorMetadata(at, was) => (at, offset_of!(State, allocator_stack), !was),
@@ -191,12 +209,9 @@ impl Translator<'_, '_> {
                 window.iter().filter(is_written).any(|it| it.after.taint | it.held != 0),
             )?;
             for piece in *window {
-                self.emitter.expect(
-                    ADDRESS,
-                    distance(window[0], piece) as usize,
-                    piece.before,
-                    self.misfit,
-                )?;
+                let offset = distance(window[0], piece) as usize;
+                self.emitter.expect(ADDRESS, offset, piece.before, self.misfit)?;
+                self.emitter.expect(ADDRESS, BITS_OFFSET + offset, piece.bits[0], self.misfit)?;
             }
             if (read_only..last).contains(&index) {
                 self.emitter.emit(Instruction::with2(Code::Mov_rm64_r64, saved(index), ADDRESS))?;
@@ -211,6 +226,9 @@ impl Translator<'_, '_> {
                 if !piece.after.follows_from(piece.before) {
                     self.emitter.write(ADDRESS, offset, piece.after)?;
                 }
+                if !piece.bits[1].follows_from(piece.bits[0]) {
+                    self.emitter.write(ADDRESS, BITS_OFFSET + offset, piece.bits[1])?;
+                }
                 self.emitter.write(
                     ADDRESS,
                     PAGE_BYTES + offset,
@@ -222,13 +240,11 @@ impl Translator<'_, '_> {
     }
 
     fn outputs(&mut self, replay: &Replay) -> Option<()> {
-        for &(word, after) in &replay.outputs {
-            if !replay.inputs.iter().any(|&(input, before)| {
-                input == word && Selection::<u128>::from(after).follows_from(before.into())
-            }) {
-                self.emitter.write(REGISTERS, usize::from(word) * WORD_BYTES, after.into())?;
-            }
-        }
-        Some(())
+        let is_there = |&(word, after): &(Word, Selection<u64>)| {
+            let before = replay.inputs.iter().find(|input| input.0 == word);
+            before.is_some_and(|&(_, before)| Selection::<u128>::from(after).follows_from(before.into()))
+        };
+        let changed = Vec::from_iter(replay.outputs.iter().copied().filter(|output| !is_there(output)));
+        in_pairs(&changed).try_for_each(|(offset, after)| self.emitter.write(REGISTERS, offset, after))
     }
 }
