@@ -31,7 +31,7 @@ fn the_constant_time_test_of_libsecp256k1_gets_memchecks_verdict() {
             r#"#include <stdlib.h>
             #include "{source}/include/secp256k1_preallocated.h"
             #define {prefix}_context_create(flags) \
-                {prefix}_context_preallocated_create(malloc({prefix}_context_preallocated_size(flags)), flags)
+                {prefix}_context_preallocated_create(malloc({prefix}_context_preallocated_size(flags)), (flags) & KEPT_FLAGS)
             #define {prefix}_context_destroy {prefix}_context_preallocated_destroy
             "#
         ),
@@ -43,24 +43,26 @@ fn the_constant_time_test_of_libsecp256k1_gets_memchecks_verdict() {
         .map(|it| format!("-DENABLE_MODULE_{it}"));
     let files = ["secp256k1", "precomputed_ecmult", "precomputed_ecmult_gen", "ctime_tests"]
         .map(|it| format!("{source}/src/{it}.c"));
-    let build = |compiler: &str, marks: &str| {
+    let build = |compiler: &str, kept_flags: &str| {
         let (modules, [library @ .., test]) = (modules.join(" "), &files);
-        let flags = format!("{compiler} -w -gdwarf-4 {modules} -Isrc -I{source}/include");
-        scratch.succeed(&format!("{flags} {marks} -c {}", library.join(" ")));
-        scratch.succeed(&format!("{flags} -DVALGRIND -include allocation.h {test} *.o -o ctime_tests"));
+        let flags = format!("{compiler} -w -gdwarf-4 -DVALGRIND {modules} -Isrc -I{source}/include");
+        scratch.succeed(&format!("{flags} -c {}", library.join(" ")));
+        scratch.succeed(&format!(
+            "{flags} -DKEPT_FLAGS={kept_flags} -include allocation.h {test} *.o -o ctime_tests"
+        ));
     };
     for compiler in
         ["gcc -O2", "gcc -O3 -mavx2 -mbmi2", "gcc -Os", "clang -O2", "clang -O3 -mavx2 -mbmi2", "clang -Os"]
     {
-        build(compiler, "-DVALGRIND");
+        build(compiler, "-1");
         let [expected, found] = verdicts(&scratch, "./ctime_tests");
         println!("{compiler}: {expected:?}");
         assert_eq!(found, expected, "{compiler}");
     }
-    // Without its marks, the library no longer says which values are public.
-    build("gcc -O2", "");
+    // Without the context's flag for it, the library no longer says which values are public.
+    build("gcc -O2", "SECP256K1_CONTEXT_NONE");
     let [expected, found] = verdicts(&scratch, "./ctime_tests");
-    println!("without marks: {} functions by memcheck, {} by tacit", expected.len(), found.len());
+    println!("without declassifying: {} functions by memcheck, {} by tacit", expected.len(), found.len());
     assert!(!expected.is_empty() && expected.is_subset(&found), "{:?}", &expected - &found);
 }
 
@@ -72,6 +74,7 @@ fn kyber_has_no_false_site() {
     scratch.write("main.c", include_str!("kyber.c"));
     for compiler in ["gcc -O2", "gcc -O3", "clang -O2"] {
         let kyber = format!("{source}/crypto_kem/kyber768/avx2");
+        scratch.succeed(&format!("{compiler} -fsyntax-only -Wall -Wextra -Werror -I{kyber} main.c"));
         scratch.succeed(&format!(
             "{compiler} -w -gdwarf-4 -mavx2 -mbmi2 -mpopcnt -I{source}/common -I{kyber} main.c {kyber}/*.[cS] \
              {source}/common/fips202.c {source}/common/keccak4x/KeccakP-1600-times4-SIMD256.c -o kyber"
