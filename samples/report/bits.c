@@ -54,7 +54,17 @@ APART __attribute__((target("avx2"))) void lane_masks(uint64_t key) {
     __asm__ volatile("vpmaskmovd %0, %1, %2" : : "x"(public), "x"(secret), "m"(lanes[16])); /* leak: address algorithm */
 }
 
-APART void on_stack(uint64_t key) { kept = __builtin_alloca(16 + (key & 0xff)); /* leak: address algorithm */
+/* In a block of its own, so that nothing else there is secret. */
+APART __attribute__((target("avx2"))) void overwrite_lanes(void) {
+    _mm256_maskstore_epi32(lanes + 8, _mm256_set1_epi32(-(int)one), _mm256_setzero_si256());
+}
+
+APART void wiped_lanes(void) {
+    if (*(volatile int32_t *)&lanes[8]) USE(0);
+}
+
+APART void on_stack(uint64_t key) {
+    kept = __builtin_alloca(16 + (key & 0xff)); /* leak: address algorithm */
     USE(0);
 }
 
@@ -65,6 +75,6 @@ APART ssize_t to_kernel(uint64_t key) { return write(-1, padding, key & 0xff); }
 int main(int argc, char **argv) {
     uint64_t key = read_word(argv[1]);
     cleared_bit(key), set_bit(key), public_mask(key), public_choice(key), writable_table(key);
-    full_gather(key), lane_masks(key), on_stack(key);
+    full_gather(key), lane_masks(key), overwrite_lanes(), wiped_lanes(), on_stack(key);
     if (argc > 2) kept = on_heap(key), zero = to_kernel(key);
 }

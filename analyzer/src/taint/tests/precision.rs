@@ -58,6 +58,7 @@ fn public_values_hide_secret_bits() {
     assert_eq!(bits(b"\x0f\xbe\xc0", 0x7f, &[]), 0x7f, "movsx eax, al");
     assert_eq!(bits(b"\x0f\x44\xc1", ALL, &[(CONDITION_VALUE, 1)]), 0, "cmove eax, ecx, which moves");
     assert_eq!(bits(b"\xf3\x0f\xbc\xc0", 0xff00, &[(RAX, 0x10)]), 0, "tzcnt eax, eax");
+    assert_eq!(bits(b"\xc4\xe2\x78\xf3\xd0", 0xff00, &[(RAX, 0x10)]), 0, "blsmsk eax, eax");
     assert_eq!(bits(b"\xc4\xe2\x70\xf5\xc0", 0xff00, &[(RCX, 9)]), 0x100, "bzhi eax, eax, ecx");
 }
 
@@ -77,6 +78,8 @@ fn known_bits_decide_comparisons() {
         [0, 1],
         "test; je"
     );
+    let incremented = |value| branches(b"\xff\xc0\x74\x00", 0xffff_feff, value);
+    assert_eq!([incremented(0), incremented(0x100)], [0, 1], "inc eax; je");
     assert_eq!(branches(b"\x3d\xff\x00\x00\x00\x72\x00", 0xff, 7), 1, "cmp eax, 255; jb");
     assert_eq!(branches(b"\x3d\xff\x00\x00\x00\xff\xc3\x77\x00", 0xff, 7), 1, "cmp eax, 255; inc ebx; ja");
 }

@@ -73,7 +73,13 @@ impl Builder<'_> {
         let is_zero = match carry {
             Some(_) => result,
             None if subtracts => self.is_zero(Operation::Xor, sources, inputs, width),
-            None => self.is_zero(Operation::Add, sources, result, width),
+            None => match sources[1].value.filter(Value::is_constant) {
+                Some(added) => {
+                    let opposite = Source::constant(added.constant.wrapping_neg());
+                    self.is_zero(Operation::Xor, [sources[0], opposite], inputs, width)
+                }
+                None => self.is_zero(Operation::Add, sources, result, width),
+            },
         };
         self.set_flags_by([inputs, carry.unwrap_or(ALWAYS_PUBLIC)], result, is_zero, width);
         if let (Cmp | Sub, Some(constant)) = (mnemonic, self.immediate()) {
