@@ -37,7 +37,8 @@ static void insert_load(void *context, instrlist_t *block, instr_t *where, reg_i
     }
     opnd_set_size(&source, opnd_size_from_bytes(bytes < 8 ? bytes : 8));
     opnd_t target = REG(bytes < 8 ? reg_64_to_32(to) : to);
-    instr_t *load = bytes < 4 ? INSTR_CREATE_movzx(context, target, source) : INSTR_CREATE_mov_ld(context, target, source);
+    instr_t *load =
+        bytes < 4 ? INSTR_CREATE_movzx(context, target, source) : INSTR_CREATE_mov_ld(context, target, source);
     instrlist_preinsert(block, where, INSTR_XL8(load, instr_get_app_pc(where)));
 }
 
@@ -56,7 +57,8 @@ static void insert_first_load(void *context, instrlist_t *block, instr_t *where,
 static instr_t *store_vector(void *context, opnd_t slot, int bit) {
     int number = bit % VECTOR_COUNT;
     if (bit >= VECTOR_COUNT)
-        return INSTR_CREATE_vextracti64x4_mask(context, slot, REG(DR_REG_K0), OPND_CREATE_INT8(1), REG(DR_REG_ZMM0 + number));
+        return INSTR_CREATE_vextracti64x4_mask(context, slot, REG(DR_REG_K0), OPND_CREATE_INT8(1),
+                                               REG(DR_REG_ZMM0 + number));
     if (number >= 16) return INSTR_CREATE_vmovdqu64_mask(context, slot, REG(DR_REG_K0), REG(DR_REG_YMM0 + number));
     return INSTR_CREATE_vmovdqu(context, slot, REG(DR_REG_YMM0 + number));
 }
@@ -88,13 +90,15 @@ void insert_capture(void *context, instrlist_t *block, instr_t *where, struct ne
             INSERT(INSTR_CREATE_mov_st(context, slot, REG(value)));
             INSERT(INSTR_CREATE_mov_ld(context, REG(value), SLOT(second_spill)));
         } else if (bit == CONDITION_BIT) {
-            INSERT(INSTR_CREATE_setcc(context, OP_seto + instr_get_opcode(where) - OP_cmovo, OPND_CREATE_MEM8(cursor, offset)));
+            int opcode = OP_seto + instr_get_opcode(where) - OP_cmovo;
+            INSERT(INSTR_CREATE_setcc(context, opcode, OPND_CREATE_MEM8(cursor, offset)));
         } else if (bit >= FIRST_OPMASK_BIT) {
             INSERT(INSTR_CREATE_kmovq(context, slot, REG(DR_REG_K0 + bit - FIRST_OPMASK_BIT)));
         }
         offset += is_vector_bit(bit) ? VECTOR_WORDS * 8 : 8;
     }
     for (uint64 rest = needs.vectors; rest; rest &= rest - 1, offset += VECTOR_WORDS * 8)
-        INSERT(store_vector(context, opnd_create_base_disp(cursor, DR_REG_NULL, 0, offset, OPSZ_32), __builtin_ctzll(rest)));
+        INSERT(store_vector(context, opnd_create_base_disp(cursor, DR_REG_NULL, 0, offset, OPSZ_32),
+                            __builtin_ctzll(rest)));
     INSERT(INSTR_CREATE_mov_ld(context, REG(cursor), SLOT(spill)));
 }

@@ -198,7 +198,8 @@ struct needs surviving(instr_t *instruction) {
     int opcode = instr_get_opcode(instruction);
     struct needs written = {.scalars = ~(uint64)UINT16_MAX};
     for (int i = 0; i < instr_num_dsts(instruction); i++)
-        if (opnd_is_reg(instr_get_dst(instruction, i))) add_register(&written, opnd_get_reg(instr_get_dst(instruction, i)));
+        if (opnd_is_reg(instr_get_dst(instruction, i)))
+            add_register(&written, opnd_get_reg(instr_get_dst(instruction, i)));
     written.vectors |= written.vectors << VECTOR_COUNT;
     if (opcode == OP_vzeroupper || opcode == OP_vzeroall || opcode == OP_xrstor32 || opcode == OP_xrstor64 ||
         opcode == OP_fxrstor32 || opcode == OP_fxrstor64)

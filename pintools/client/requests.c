@@ -111,5 +111,6 @@ void requests_end_block(void *context, instrlist_t *block) {
 
 void requests_instrument(void *context, instrlist_t *block) {
     if (is_request(instrlist_last_app(block)))
-        dr_insert_clean_call_ex(context, block, NULL, serve, DR_CLEANCALL_READS_APP_CONTEXT | DR_CLEANCALL_WRITES_APP_CONTEXT, 0);
+        dr_insert_clean_call_ex(context, block, NULL, serve,
+                                DR_CLEANCALL_READS_APP_CONTEXT | DR_CLEANCALL_WRITES_APP_CONTEXT, 0);
 }

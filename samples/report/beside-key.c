@@ -27,7 +27,8 @@ int main(int argc, char **argv) {
     (void)argv;
     for (size_t length = 1; length < 400; length += 1 + length / 8)
         for (size_t offset = 3900; offset < 4100; offset += 13) {
-            char *one = place(pages[0], offset, length, 'b'), *other = place(pages[1], 1024 + length, length, 'b' + offset % 2);
+            char *one = place(pages[0], offset, length, 'b');
+            char *other = place(pages[1], 1024 + length, length, 'b' + offset % 2);
             if (argc > 1) tacit_classify(one, 1);
             use(strlen(one));
             use(strnlen(one, length - 1));
