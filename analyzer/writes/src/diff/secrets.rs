@@ -117,7 +117,11 @@ fn notes(comparison: &Comparison, indices: [&Index; 2]) -> Vec<String> {
         (comparison.partings.iter().any(|parting| !parting.rejoined), &*gave_up),
         (
             !comparison.partings.is_empty(),
-            "After control flow parted, only outcomes were compared, not addresses; and of loads, only those from a module's own tables that ran equally often.",
+            "After control flow parted, only outcomes were compared, not addresses.",
+        ),
+        (
+            !comparison.partings.is_empty() && indices.into_iter().all(has_loads),
+            "Of loads, only those from a module's own tables that ran equally often were compared.",
         ),
         (
             indices[0].layout != indices[1].layout,
