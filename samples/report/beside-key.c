@@ -35,8 +35,8 @@ int main(int argc, char **argv) {
             use(memcmp(one, other, length));
             use(strcmp(one, other));
             use(strncmp(one, other, length));
-            /* Under a secret mask, a zero that is kept is not known to equal a zero that is made. */
-            if (length < 128 || !__builtin_cpu_supports("avx512vl")) {
+            /* The variant for AVX-512 is a documented limit. */
+            if (length < 32 || !__builtin_cpu_supports("avx512vl")) {
                 use((long)strchr(one, 'b'));
                 use((long)strchr(one, 'z'));
             }

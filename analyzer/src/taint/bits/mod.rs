@@ -154,5 +154,9 @@ impl Machine<'_> {
             let kept = if is_certain { 0 } else { self.memory.load_bits(address, 1) };
             self.memory.store_bits(address, 1, bits | kept);
         }
+        // A later element of a scatter may go to the same place, and keeps only the bits that mean something by then.
+        if bits != 0 && access.address.field.is_some() {
+            self.memory.add(span(start, access.bytes.into()), NARROW);
+        }
     }
 }

@@ -296,8 +296,8 @@ fn masked_element(name: &str) -> u8 {
     const ENDINGS: &[(u8, &str)] = &[
         (1, "alignr unpcklbw unpckhbw"),
         (2, "unpcklwd unpckhwd u16"),
-        (4, "unpckldq unpckhdq ps 32 32x2 32x4 32x8 pbusds pwssds"),
-        (8, "pd ddup 64 64x2 64x4"),
+        (4, "unpckldq unpckhdq ps 32 32x2 32x4 32x8 pbusds pwssds castss pcmpd"),
+        (8, "pd ddup 64 64x2 64x4 castsd"),
         (2, "w"),
         (4, "d"),
         (8, "q"),
