@@ -36,7 +36,7 @@ impl Folder {
 
     fn analyze(&self, arguments: &str) -> Profile {
         self.succeed(&format!(
-            "echo input | TOKEN={TOKEN} OTHER=public \"$TACIT\" analyze -o profile {arguments} 7<key"
+            "echo input | TOKEN={TOKEN} OTHER=public \"$TACIT\" analyze --cpu-level avx2 -o profile {arguments} 7<key"
         ));
         self.assert_no_temporary_files();
         Profile::load(&self.path("profile")).unwrap()

@@ -149,7 +149,7 @@ fn without_a_second_secret_nothing_is_traced_and_that_is_said() {
     scratch.succeed(&format!("{harden} --other-secret two -- ./leaky checked one"));
     assert!(hints_in(&listing(&scratch, "out/leaky"), "exponentiate").contains(&"short-trace".into()));
 
-    scratch.succeed(&format!("$TACIT analyze --secret-file a.key -o profile -- ./leaky file a.key; {HARDEN} --profile profile -- ./leaky file a.key"));
+    scratch.succeed(&format!("$TACIT analyze --cpu-level avx2 --secret-file a.key -o profile -- ./leaky file a.key; {HARDEN} --profile profile -- ./leaky file a.key"));
     let listing = listing(&scratch, "out/leaky");
     assert!(
         listing["traces"] == Value::Array(Vec::new()) && listing["summary"]["single_target"] == 0,

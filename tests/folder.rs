@@ -113,7 +113,7 @@ fn it_is_reproducible_and_follows_its_sources() {
     };
     verify(0, "intact");
     scratch.succeed(
-        "\"$TACIT\" analyze --secret-file a.key -o profile -- ./program a.key &&
+        "\"$TACIT\" analyze --cpu-level avx2 --secret-file a.key -o profile -- ./program a.key &&
          \"$TACIT\" harden --profile profile -o one && RAYON_NUM_THREADS=1 \"$TACIT\" harden --profile profile -o two && diff -r one two",
     );
 

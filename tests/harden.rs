@@ -78,7 +78,7 @@ fn every_level_and_generator_gives_the_same_results() {
     // Static, so that there is little to rewrite each time.
     scratch.succeed(&format!(
         "{CC} -static \"$SAMPLES/workloads/mbedtls.c\" -o mbedtls -lmbedcrypto &&
-         \"$TACIT\" analyze --secret-file a.key -o profile -- ./mbedtls chachapoly a.key 2"
+         \"$TACIT\" analyze --cpu-level avx2 --secret-file a.key -o profile -- ./mbedtls chachapoly a.key 2"
     ));
     let mut programs = std::collections::BTreeSet::new();
     for level in ["fast", "base", "enhanced"] {

@@ -232,7 +232,7 @@ fn a_pem_key_gives_a_short_report() {
     let sign = |secret: &str, key: &str| {
         // Without AVX2: that SHA-512 also loads stale stack, which makes a few of its stores secret by chance.
         scratch.succeed(&format!(
-            "OPENSSL_ia32cap=':~0x20' \"$TACIT\" analyze -o profile {secret} \
+            "OPENSSL_ia32cap=':~0x20' \"$TACIT\" analyze --cpu-level avx2 -o profile {secret} \
              -- openssl pkeyutl -sign -inkey {key} -rawin -in b.key -out signature"
         ));
         let report = report(&scratch, "");

@@ -49,7 +49,7 @@ fn primitives(runner: &Runner, columns: &[String], runs: usize) -> Result<()> {
     for (library, primitive, rounds) in WORKLOADS {
         let [training, measured] = ["a", "b"].map(|key| key_file(primitive, key));
         runner.run(&format!(
-            "\"$TACIT\" analyze --secret-file {training} -o profile -- ./{library} {primitive} {training} 3"
+            "\"$TACIT\" analyze --cpu-level avx2 --secret-file {training} -o profile -- ./{library} {primitive} {training} 3"
         ))?;
         let words = [library, primitive, &measured, &rounds.to_string()];
         let run = |folder: &str| output_of(&mut command(runner, folder, &words));
