@@ -366,3 +366,31 @@ fn two_keys_confirm_a_table_look_up_and_the_picture_marks_a_difference() {
     let page = text(&scratch.run("\"$TACIT\" diff --format html a.trace b.trace").stdout);
     assert!(page.contains("<path class=\"differs\""));
 }
+
+/// One time in 256 a byte's mask is zero, and a public store over that byte takes another path.
+#[test]
+fn the_paths_that_masks_choose_are_not_the_programs() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "main.c",
+        r#"#include "report/sample.h"
+        static volatile union { uint64_t word; uint8_t bytes[8]; } cell;
+        APART void wipe(int round) { cell.bytes[3] = 0; USE(round + 1); }
+        APART void pick(uint64_t key) { if (key & 4) __asm__ volatile("nop"); }
+        int main(int argc, char **argv) {
+            uint64_t key = read_word(argv[1]);
+            for (int i = 0; i < 4000; i++) cell.word = key, wipe(i);
+            if (argv[2][0] == 'b') pick(key);
+        }"#,
+    );
+    scratch.succeed("cc -O1 -g -I\"$SAMPLES\" main.c -o sample");
+    harden(&scratch, "enhanced", "./sample");
+    for (mode, expected) in [("1", &[][..]), ("branch", &["pick"])] {
+        scratch.succeed(&format!(
+            "for k in a b; do \"$TACIT\" trace -o $k.trace -- enhanced/sample $k.key {mode} || exit; done"
+        ));
+        let (leaks, result) = diff(&scratch, "a.trace b.trace");
+        let parted = Vec::from_iter(list(&result["partings"]).iter().map(|parting| &parting["function"]));
+        assert!(parted == expected && leaks != expected.is_empty(), "{result}");
+    }
+}

@@ -29,6 +29,8 @@ struct Code {
     layout: Layout,
     blocks: Vec<KnownBlock>,
     stores: FxHashMap<u64, SiteId>,
+    /// The sites of all those.
+    storing_sites: FxHashSet<SiteId>,
     is_hardened: bool,
     /// The instructions whose writes are left out. The return address of a call into the runtime shares a block
     /// with flags that masks have set.
@@ -221,9 +223,11 @@ impl WriteObserver for Recorder {
         thread.is_in_runtime = block.ends.is_none();
         let Some((to, last)) = block.ends else { return };
         thread.loads.add_run(&block.loads, run.words, &code.layout);
-        // A branch within one template is no step of the original program.
+        // A branch within one template is no step of the original program. Nor is the way out of a store's template,
+        // which is a jump only when the masks have led to its slow path.
+        let leaves_store = |from| code.storing_sites.contains(&from) && self.sites.are_adjacent(from, to);
         match thread.last_site.replace(last) {
-            Some(from) if from == to => {}
+            Some(from) if from == to || code.is_hardened && leaves_store(from) => {}
             from => {
                 let step = Step { from: from.unwrap_or(to), to, stack_pointer };
                 self.writer.push(thread.number, file::Event::Step(step));
@@ -240,10 +244,11 @@ impl WriteObserver for Recorder {
         if code.bookkeeping.contains(&write.instruction) {
             return;
         }
-        let site = *code
-            .stores
-            .entry(write.instruction)
-            .or_insert_with(|| self.sites.at(&code.layout, write.instruction));
+        let site = *code.stores.entry(write.instruction).or_insert_with(|| {
+            let site = self.sites.at(&code.layout, write.instruction);
+            code.storing_sites.insert(site);
+            site
+        });
         let masking = thread.pairing.observe(site, &write, code.is_hardened);
         for (nth, (&before, &after)) in write.before.iter().zip(write.after).enumerate() {
             let block = write.address / BLOCK_BYTES as u64 + nth as u64;

@@ -109,6 +109,13 @@ impl Sites {
         }
     }
 
+    /// Whether the second lies no further behind the first than one instruction can be long.
+    pub fn are_adjacent(&self, first: SiteId, second: SiteId) -> bool {
+        const MAX_INSTRUCTION_BYTES: u64 = 15;
+        let [first, second] = [first, second].map(|site| &self.sites[site as usize]);
+        first.module == second.module && second.offset.wrapping_sub(first.offset) <= MAX_INSTRUCTION_BYTES
+    }
+
     pub fn at(&mut self, layout: &Layout, address: u64) -> SiteId {
         let (module, address) = self.locate(layout, address);
         let file = &self.files[module];
