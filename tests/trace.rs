@@ -367,23 +367,26 @@ fn two_keys_confirm_a_table_look_up_and_the_picture_marks_a_difference() {
     assert!(page.contains("<path class=\"differs\""));
 }
 
-/// One time in 256 a byte's mask is zero, and a public store over that byte takes another path.
+/// One time in 256 a byte's mask is zero, and a store over it in a module without secrets takes another path.
 #[test]
 fn the_paths_that_masks_choose_are_not_the_programs() {
     let scratch = Scratch::new();
     scratch.write(
         "main.c",
         r#"#include "report/sample.h"
-        static volatile union { uint64_t word; uint8_t bytes[8]; } cell;
-        APART void wipe(int round) { cell.bytes[3] = 0; USE(round + 1); }
+        static volatile uint64_t cell;
+        void wipe(volatile void *);
         APART void pick(uint64_t key) { if (key & 4) __asm__ volatile("nop"); }
         int main(int argc, char **argv) {
             uint64_t key = read_word(argv[1]);
-            for (int i = 0; i < 4000; i++) cell.word = key, wipe(i);
+            for (int i = 0; i < 4000; i++) cell = key, wipe(&cell);
             if (argv[2][0] == 'b') pick(key);
         }"#,
     );
-    scratch.succeed("cc -O1 -g -I\"$SAMPLES\" main.c -o sample");
+    scratch
+        .write("wipe.c", "volatile long rounds; void wipe(volatile char *cell) { cell[3] = 0; rounds++; }");
+    scratch.succeed("cc -O1 -shared -fPIC wipe.c -o libwipe.so");
+    scratch.succeed("cc -O1 -g -I\"$SAMPLES\" main.c -L. -lwipe -Wl,-rpath,'$ORIGIN' -o sample");
     harden(&scratch, "enhanced", "./sample");
     for (mode, expected) in [("1", &[][..]), ("branch", &["pick"])] {
         scratch.succeed(&format!(
