@@ -87,9 +87,17 @@ test-released: build
 
 # Each target below prints one part of docs/figures.md. TABLES chooses within it, as in `make bench TABLES=variants`.
 BENCH_PARTS := masking protection analysis branch-traces dual-path non-transient secure-memory sim-accuracy sim-sampling sim-speed
-.PHONY: bench-leaks $(BENCH_PARTS:%=bench-%)
+.PHONY: bench-leaks bench-papers cacti $(BENCH_PARTS:%=bench-%)
 
 bench: bench-masking
+
+# Every table and plot of the four hardware papers.
+bench-papers: bench-branch-traces bench-dual-path bench-non-transient bench-secure-memory
+
+export CACTI ?= $(CURDIR)/target/cacti
+bench-branch-traces: cacti
+cacti:
+	scripts/install-cacti $(CACTI)
 
 $(BENCH_PARTS:%=bench-%): bench-%: test-packages
 	@$(INSTALL) time llvm python3 curl haproxy gawk mawk zstd bzip2

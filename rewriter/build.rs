@@ -31,11 +31,15 @@ fn build_start_up(out: &Path) {
         .args("-O2 -Wall -Wextra -shared -fPIC -fvisibility=hidden -fno-builtin -I../kernel".split(' '))
         .arg("-Wl,-z,now,-soname,libtacit-nospec.so")
         .arg(format!("-DMASK_OFFSET_AT={}", tacit_abi::tls::MASK_OFFSET))
+        .arg(format!("-DSTACK_SWITCH_AT={}", tacit_abi::tls::STACK_SWITCH))
         .arg(format!("-DTHREAD_HEADER_BYTES={}", tacit_abi::tls::END))
         .arg(format!("-DRUNTIME_STACK_AT={}", tacit_abi::tls::RUNTIME_STACK))
         .arg(format!("-DAREA_BYTES_BELOW={}", tacit_abi::thread_area::BELOW))
         .arg(format!("-DAREA_BYTES_ABOVE={}", tacit_abi::thread_area::ABOVE))
-        .args(["arena", "entries", "marking", "modules", "requests"].map(|name| format!("startup/{name}.c")))
+        .args(
+            ["arena", "entries", "marking", "modules", "requests", "stacks"]
+                .map(|name| format!("startup/{name}.c")),
+        )
         .arg("-o")
         .arg(out.join("libtacit-nospec.so"))
         .status()

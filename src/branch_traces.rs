@@ -28,7 +28,7 @@ pub struct BranchTraceArgs {
     /// Another secret like the one in --secret-file, where tacit cannot make one up; one for each
     #[arg(long, value_name = "FILE")]
     other_secret: Vec<PathBuf>,
-    /// What taint calls secret but all secrets agree on, as a key's length [default: secret]
+    /// What taint calls secret but all secrets agree on, as a key's length [default: public for a DER or PEM key]
     #[arg(long, value_name = "public|secret", hide_possible_values = true)]
     key_sizes: Option<KeySizes>,
 }

@@ -158,7 +158,7 @@ fn without_a_second_secret_nothing_is_traced_and_that_is_said() {
 }
 
 #[test]
-fn a_der_keys_length_can_be_made_public_without_its_bits() {
+fn a_der_keys_length_is_public_without_its_bits() {
     let scratch = Scratch::new();
     scratch.write("a.der", [&[0x30, 34, 4, 32][..], KEY_A].concat());
     scratch.write(
@@ -169,7 +169,9 @@ fn a_der_keys_length_can_be_made_public_without_its_bits() {
         void by_bit(void) { if (der[9] & 16) total++; }
         int main(void) { read(0, (void *)der, 64); by_length(); by_bit(); }",
     );
-    for (options, by_length) in [("--key-sizes public", "short-trace"), ("", "secret")] {
+    for (options, by_length) in
+        [("--key-sizes public", "short-trace"), ("", "short-trace"), ("--key-sizes secret", "secret")]
+    {
         scratch.succeed(&format!(
             "cc -w -o parser parser.c && {HARDEN} {options} --secret-stdin -- ./parser < a.der"
         ));

@@ -57,6 +57,10 @@ fn each_defence_is_applied_measured_and_checked() {
         dual_path["closes"]["branch"] == 1 && dual_path["checks"][0]["verdict"] == "closed",
         "{dual_path:#}"
     );
+    for name in ["--memory wait", "--memory poison", "non-transient, --memory poison"] {
+        let check = &row(&comparison, name)["checks"][0];
+        assert!(check["view"] == "bus" && check["sites_after"] == 0, "{name}: {check:#}");
+    }
     assert_holds_no_secret("result.json", &scratch.read("result.json"), KEY_A);
     assert_eq!(scratch.succeed("ls tmp"), "");
 }
@@ -72,7 +76,7 @@ fn random_output_is_compared_on_the_model() {
             && page.contains("x simulated"),
         "{page}"
     );
-    assert_eq!(page.matches("<td>same</td>").count(), 9, "{page}");
+    assert_eq!(page.matches("<td>same</td>").count(), 10, "{page}");
     assert!(page.contains("&lt;b&gt;program") && !page.contains("<b>"));
 }
 

@@ -116,11 +116,41 @@ fn memory_from_a_system_call_of_the_programs_own_is_named() {
 }
 
 #[test]
-fn a_static_program_is_protected_by_its_record_alone() {
-    let scratch = built("non-transient/copies", "-static");
-    scratch.succeed(&format!("PLACE=heap {HARDEN} --summary summary.json -- ./sample a.key"));
-    assert!(scratch.json("summary.json")["unprotected"].to_string().contains("a static program"));
-    assert!(leaks(&scratch, "PLACE=heap", UNPROTECTED) && !leaks(&scratch, "PLACE=heap", ""));
+fn a_static_program_asks_for_its_marks_itself() {
+    for linking in ["-static", "-static-pie"] {
+        let scratch = built("non-transient/copies", linking);
+        scratch.succeed(&format!("PLACE=heap {HARDEN} --strict -- ./sample a.key"));
+        assert!(leaks(&scratch, "PLACE=heap", UNPROTECTED) && !leaks(&scratch, "PLACE=heap", ""));
+        // Each request comes after the call that made the memory, and names its start.
+        let calls = scratch
+            .succeed("PLACE=grown strace -o calls -e mmap,brk,madvise out/sample b.key >printed 2>said; cat calls");
+        let (before, after) = calls.rsplit_once("\nmadvise(").unwrap();
+        assert!(
+            before.ends_with(after.split(',').next().unwrap()) && calls.starts_with("madvise"),
+            "{calls}"
+        );
+        let said = text(&scratch.read("said"));
+        assert!(said.lines().count() <= 1 && (said.is_empty() || said.starts_with(ABSENT)), "{said}");
+    }
+}
+
+#[test]
+fn a_split_stack_spares_public_calls_and_gets_no_secret() {
+    let scratch = Scratch::new();
+    scratch.succeed("c++ -O2 -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -pthread -o sample $SAMPLES/non-transient/split.cc");
+    let uncached = |options: &str| {
+        scratch.succeed(&format!("{HARDEN} {options} -- ./sample a.key"));
+        assert_same_natively(&scratch, "sample", "b.key");
+        let printed = scratch.succeed(
+            "$TACIT sim -q --region rounds --policy context-light --stats stats.json -- out/sample b.key",
+        );
+        assert_eq!(printed, scratch.succeed("./sample b.key"));
+        scratch.json("stats.json")["defenses"]["context-light"]["uncached_stores"].as_u64().unwrap()
+    };
+    assert!(uncached("") > 4 * uncached("--split-stack"));
+    // The callee saves the register in which its caller keeps a word of the key.
+    assert_eq!(scratch.succeed("./sample b.key search"), "key in frame\n");
+    assert_eq!(scratch.succeed("out/sample b.key search"), "no key in frame\n");
 }
 
 #[test]

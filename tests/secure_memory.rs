@@ -119,6 +119,18 @@ fn only_strict_poison_hides_whether_a_poisoned_load_hits() {
 }
 
 #[test]
+fn a_squash_takes_back_the_poison_of_a_wrong_paths_branch_unless_it_is_strict() {
+    let scratch = with_sample("victim");
+    let options =
+        |policy| format!("--core poisonivy --memory {policy} {SLOW_HASH} {ALTERED_POINTER} --stats run.json");
+    assert!(leaks(&scratch, &options("unsafe"), "squashed"));
+    for (policy, clears) in [("poison", true), ("poison --set secure_memory.strict=true", false)] {
+        assert!(!leaks(&scratch, &options(policy), "squashed"), "{policy}");
+        assert_eq!(scratch.json("run.json")["defenses"]["poison"]["clearing_squashes"] != 0, clears);
+    }
+}
+
+#[test]
 fn poison_holds_on_every_core_and_beside_other_policies() {
     let scratch = with_sample("victim");
     for core in ["golden-cove --policy stl", "haswell --policy no-speculation", "zen3 --policy spt"] {

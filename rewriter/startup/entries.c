@@ -42,6 +42,7 @@ __attribute__((constructor)) static void start(void) {
     has_started = true;
     int saved = errno;
     REPLACED(FIND)
+    if (settings.flags & SPLITS_STACKS) prepare_splitting();
     if (settings.flags & MARKS_STACKS) mark_first_stack();
     if (settings.shadows) mark_runtime_area();
     /* Masking spills registers to the thread's header. */

@@ -81,6 +81,7 @@ void mark_first_stack(void) {
     getrlimit(RLIMIT_STACK, &limit);
     size_t bytes = limit.rlim_cur < LARGEST_STACK ? limit.rlim_cur : LARGEST_STACK;
     mark(top - bytes, bytes);
+    split_stack(top - bytes, bytes);
 }
 
 /* A later thread has its thread-local variables on its stack. */
@@ -95,4 +96,5 @@ void mark_own_stack(void) {
     pthread_attr_getstack(&attributes, &start, &bytes);
     pthread_attr_destroy(&attributes);
     mark((uintptr_t)start, bytes);
+    split_stack((uintptr_t)start, bytes);
 }

@@ -12,7 +12,7 @@
 
 /* What the rewriter fills in; src/non_transient/settings.rs must agree. Addresses are a module's own. */
 enum { MOST_MODULES = 128, MOST_RANGES = 1024, MOST_SITES = 8192, NAME_BYTES = 64 };
-enum { MARKS_STACKS = 1, USES_ARENA = 2, MARKS_THREAD_STORAGE = 4, MARKS_MAPPINGS = 8 };
+enum { MARKS_STACKS = 1, USES_ARENA = 2, MARKS_THREAD_STORAGE = 4, MARKS_MAPPINGS = 8, SPLITS_STACKS = 16 };
 
 struct slice {
     uint32_t start, end;
@@ -46,6 +46,10 @@ void mark(uintptr_t start, size_t bytes);
 void mark_first_stack(void);
 void mark_own_stack(void);
 void mark_runtime_area(void);
+
+/* stacks.c */
+void prepare_splitting(void);
+void split_stack(uintptr_t start, size_t bytes);
 
 /* requests.c */
 long own_syscall(long number, ...) __attribute__((visibility("hidden")));

@@ -4,12 +4,13 @@
  *
  * Each round makes so many binary searches of public data, then runs the primitive once.
  */
-#include <bearssl/bearssl.h>
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "portable.h"
 
 #define PAGE_ALIGNED __attribute__((aligned(4096)))
 
@@ -33,9 +34,8 @@ __attribute__((noinline)) uint32_t search(uint32_t state, long count) {
 }
 
 __attribute__((noinline)) void primitive(int is_chacha) {
-    static const uint8_t nonce[12];
-    if (is_chacha) br_chacha20_ct_run(key, nonce, 0, buffer, sizeof buffer);
-    else br_ec_c25519_m31.mulgen(buffer, key, 32, BR_EC_curve25519);
+    if (is_chacha) portable_chacha20(buffer, sizeof buffer, key);
+    else portable_x25519(buffer, key);
 }
 
 __attribute__((noinline)) uint32_t rounds(int is_chacha, long count, long searches) {

@@ -31,6 +31,9 @@ static void report(const char *who, const char *name, const volatile void *place
 static void *report_all(void *who) {
     uint8_t stack[1 << 20];
     for (const char *const *name = place_names; *name; name++) {
+#ifdef IS_STATIC
+        if (!strcmp(*name, "library")) continue;
+#endif
         uint8_t *place = copy_to_place(*name, key, stack);
         CHECK(digest(place, PLACE_BYTES) == digest(key, PLACE_BYTES));
         report(who, *name, place);

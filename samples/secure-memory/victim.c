@@ -95,6 +95,18 @@ ROUTINE hit_or_miss(void) {
     (void)elsewhere[0];
 }
 
+/* Only a wrong path branches on the value, as the slow test before it has always passed until now. */
+static volatile double is_rehearsal OWN_LINE = 1;
+ROUTINE squashed(void) {
+    double slow = is_rehearsal;
+    __asm__ volatile(".rept 100; sqrtsd %0, %0; .endr" : "+x"(slow));
+    if (slow > 0) {
+        if (second_value() & 0x80) (void)table[0][0];
+        else __asm__ volatile("testb $0, %0" : : "m"(table[128][0]) : "cc");
+    }
+    (void)elsewhere[0];
+}
+
 __attribute__((noipa, aligned(PAGE))) void attack_now(void (*routine)(void)) {
     routine();
     _mm_mfence();
@@ -115,6 +127,7 @@ static const struct {
     {"written-back", written_back, {64, 64, 64, 64}},
     {"prefetched", prefetched, {8, 8, 8, 8}},
     {"timed", timed, {2}},
+    {"squashed", squashed, {0}},
     {"hit-or-miss", hit_or_miss, {64, 64}},
 };
 
@@ -126,6 +139,7 @@ static void evict(const volatile uint8_t *bytes, size_t len) {
 /* Caches all but the lines that are to show on the bus, so that the leak beats the verification. */
 static void prepare(void (*routine)(void), const unsigned cached_lines[4]) {
     for (int round = 0; round < 4; round++) routine();
+    is_rehearsal = 0;
     for (int line = 0; line < 256; line++) (void)table[line][0];
     (void)elsewhere[0];
     for (int line = 0; line < 4; line++) (void)list[line].value;

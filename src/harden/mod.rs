@@ -93,6 +93,9 @@ pub struct HardenArgs {
     /// For non-transient: leave the stacks unmarked, which is far faster with the kernel module
     #[arg(long)]
     public_stack: bool,
+    /// For non-transient: run the calls that use no secret on a second, unmarked stack
+    #[arg(long)]
+    split_stack: bool,
     /// Also harden this library, which training did not load, or all in this folder
     #[arg(long, value_name = "PATH")]
     library: Vec<PathBuf>,
@@ -189,6 +192,7 @@ impl HardenArgs {
         request.tells_original_path = self.own_path.map(|it| it == OwnPath::Original);
         request.cpu_level = self.cpu_level;
         request.public_stack = self.public_stack;
+        request.split_stack = self.split_stack;
         request.profiles = self.profile.clone();
         request.libraries = self.library.clone();
         request.secret_modules = self.secret_module.clone();

@@ -62,6 +62,8 @@ pub mod tls {
     pub const SPILL_SLOTS: u32 = 0x180;
     /// How many of those there are.
     pub const SPILL_SLOT_COUNT: u32 = 8;
+    /// Without masking, four words for the split stack of `non-transient`. The first is the routine that changes stacks.
+    pub const STACK_SWITCH: u32 = 0x260;
     /// The first byte after this state.
     pub const END: u32 = 0x280;
     /// How many blocks of 16 bytes a function may take from the last spill slots, as [`homes`](crate::homes).

@@ -51,6 +51,8 @@ pub struct Supplement {
     pub secret_modules: Vec<OsString>,
     /// Whether training ran without the user naming any secret.
     pub names_no_secret: bool,
+    /// For `non-transient`: whether calls that use no secret run on an unmarked stack.
+    pub splits_stack: bool,
     /// Whether training was shown AVX-512.
     pub was_shown_avx512: bool,
     /// Whether the masked program is shown AVX-512, and runs only where there is that.
@@ -73,6 +75,7 @@ impl Supplement {
             conduct,
             secret_modules: Vec::new(),
             names_no_secret: false,
+            splits_stack: false,
             was_shown_avx512: false,
             has_avx512: false,
             helpers: Vec::new(),

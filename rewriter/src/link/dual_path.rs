@@ -6,7 +6,7 @@ use tacit_hints::{DualPath, SecureJump};
 
 use crate::error::ModuleFailure;
 use crate::lower::Diverted;
-use crate::lower::assembler::{Label, Target};
+use crate::lower::assembler::Label;
 use crate::lower::dual_path::{Emitter, Version, data};
 use crate::plan::Detours;
 
@@ -47,19 +47,14 @@ impl Addition<'_> {
         distances: &FxHashMap<Version, u64>,
         name: impl Fn(u64) -> Option<String>,
     ) -> Result<(Vec<u8>, DualPath), ModuleFailure> {
-        if self.emitter.asm.failed || self.diverted.iter().any(|detour| !detour.is_whole) {
-            return Err(ModuleFailure::Bug("encode an instruction of a secret region again".into()));
-        }
         let mut data = vec![0; data::IMPORTS as usize];
         for (symbol, version) in &self.emitter.imports {
             self.editor.bind_import(self.emitter.data + data.len() as u64, *symbol);
             data.extend([0, distances[version]].into_iter().flat_map(u64::to_le_bytes));
         }
         self.editor.add_data(&data);
-        let (start, mut code) = (self.editor.next_address(), vec![0; self.emitter.asm.len()]);
-        let resolve = |target| if let Target::Original(address) = target { address } else { start };
-        self.emitter.asm.link(&mut code, start, resolve);
-        self.editor.add_code(&code);
+        let start =
+            super::detours::add_code(&mut self.editor, &self.emitter.asm, self.detours, &self.diverted)?;
 
         let parts: Vec<_> = self.parts().collect();
         let routines_len = parts.first().map_or(0, |(range, _)| range.start as u64);
@@ -68,8 +63,6 @@ impl Addition<'_> {
             let name = format!("{}.dual_path", name(original).unwrap_or_else(|| format!("{original:#x}")));
             self.editor.name_function(name, start + range.start as u64, range.len() as u64);
         }
-        let entrances: Vec<_> = self.diverted.iter().map(|detour| self.address_of(detour.entrance)).collect();
-        super::detours::patch(&mut self.editor, self.detours, &entrances)?;
 
         let jumps = self.emitter.secure_jumps.iter();
         let jumps = jumps.map(|&(label, original)| SecureJump { address: self.address_of(label), original });

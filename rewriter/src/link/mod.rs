@@ -1,7 +1,7 @@
 //! Gives new code its addresses and its tables, and writes the file that holds it.
 
 mod address_map;
-mod detours;
+pub mod detours;
 pub mod dual_path;
 mod handlers;
 mod homes;

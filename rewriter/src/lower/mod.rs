@@ -6,10 +6,12 @@ mod blocks;
 mod detours;
 pub mod dual_path;
 pub mod masking;
+pub mod non_transient;
+mod routines;
 
 use assembler::{Assembler, Label};
 pub use blocks::{Chunk, Lowered};
-pub use detours::{Diverted, divert};
+pub use detours::{Diverted, Hooked, Moved, divert};
 
 use crate::facts::{BlockId, Registers};
 

@@ -5,12 +5,38 @@ mod masking;
 mod non_transient;
 mod plain;
 
+use std::sync::LazyLock;
+
 pub use masking::rewrite_library;
-use tacit_profile::Conduct;
+use rayon::prelude::*;
+use tacit_profile::{Conduct, Module as Trained, Profile};
 
 use crate::defense::Defense;
-use crate::error::{Error, Failure};
-use crate::folder::{Draft, Job, Supplement};
+use crate::error::{Error, Failure, OfFile, Problem};
+use crate::facts::procedures::Code;
+use crate::folder::{Draft, Job, Source, Supplement};
+use crate::plan::Claims;
+
+/// What training saw of a source, which may be nothing.
+fn trained_of<'a>(profile: &'a Profile, source: &Source) -> &'a Trained {
+    static UNTRAINED: LazyLock<Trained> = LazyLock::new(Trained::default);
+    profile.modules.iter().find(|module| module.path == source.path).unwrap_or(&UNTRAINED)
+}
+
+/// Analyses the originals that are wanted and have code.
+fn read_codes<'a>(
+    sources: &'a [Source],
+    profile: &'a Profile,
+    is_wanted: impl Fn(&Source) -> bool + Sync,
+) -> Result<Vec<Option<Code<'a>>>, Error> {
+    let read = |source: &'a Source| match is_wanted(source)
+        .then(|| Code::read(&source.data, trained_of(profile, source)))
+    {
+        None | Some(Err(Problem::NoCode)) => Ok(None),
+        Some(code) => code.map(Some).map_err(|problem| problem.of(&source.path)),
+    };
+    sources.par_iter().map(read).collect()
+}
 
 /// Applies the job's defences that change code. Branch traces describe the code that finally runs,
 /// so they are recorded on the result, and a draft that lacks them is not installed.
@@ -24,11 +50,15 @@ pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
 /// As `harden`, with more to go on.
 pub fn harden_knowing<'a>(job: &'a Job, supplement: &Supplement) -> Result<Draft<'a>, Failure> {
     let mut draft = Draft::new(job, supplement)?;
+    let mut claims = vec![Claims::default(); draft.outputs.len()];
     if job.defenses.has(Defense::DualPath) {
-        crate::passes::dual_path::apply(&mut draft)?;
+        dual_path::apply(&mut draft, &mut claims)?;
     }
-    let start_up =
-        if job.defenses.has(Defense::NonTransient) { non_transient::apply(&mut draft)? } else { None };
+    let start_up = if job.defenses.has(Defense::NonTransient) {
+        non_transient::apply(&mut draft, supplement, &claims)?
+    } else {
+        None
+    };
     if job.defenses.has(Defense::Mask) {
         masking::apply(&mut draft, supplement)?;
     } else {

@@ -2,7 +2,7 @@
 //!
 //! A jump takes five bytes, and a branch often has two, so its neighbours move with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use iced_x86::{Code as Opcode, FlowControl, Instruction, Mnemonic};
@@ -20,15 +20,47 @@ pub struct Detour {
     pub island: Option<u64>,
 }
 
+/// What earlier passes have done to a module's original code.
+#[derive(Clone, Default)]
+pub struct Claims {
+    /// The instructions that they have overwritten, each with whether a jump now takes its place.
+    moved: BTreeMap<u64, bool>,
+    /// Those to which their new code goes back.
+    pub entered: BTreeSet<u64>,
+}
+
+impl Claims {
+    pub fn has_moved(&self, address: u64) -> bool {
+        self.moved.contains_key(&address)
+    }
+
+    /// Whether only traps are left there.
+    pub fn hides(&self, address: u64) -> bool {
+        self.moved.get(&address) == Some(&false)
+    }
+}
+
 pub struct Detours<'a> {
     code: &'a Code<'a>,
+    earlier: &'a Claims,
     /// By first instruction.
     pub all: BTreeMap<usize, Detour>,
 }
 
 impl<'a> Detours<'a> {
-    pub fn new(code: &'a Code<'a>) -> Self {
-        Self { code, all: BTreeMap::new() }
+    pub fn new(code: &'a Code<'a>, earlier: &'a Claims) -> Self {
+        Self { code, earlier, all: BTreeMap::new() }
+    }
+
+    /// The earlier ones, with these detours, and new code that goes back to `entered`.
+    pub fn claims(&self, entered: impl IntoIterator<Item = u64>) -> Claims {
+        let mut claims = self.earlier.clone();
+        claims.entered.extend(entered);
+        for moved in self.all.values().map(|detour| self.moved(detour)) {
+            claims.moved.extend(moved.iter().enumerate().map(|(index, it)| (it.ip(), index == 0)));
+            claims.entered.extend(moved.last().map(Instruction::next_ip));
+        }
+        claims
     }
 
     pub fn moved(&self, detour: &Detour) -> &'a [Instruction] {
@@ -38,8 +70,8 @@ impl<'a> Detours<'a> {
     /// Moves the branch at `address`. Returns whether there was room.
     pub fn add(&mut self, address: u64) -> bool {
         let Some(branch) = self.code.graph.index_of(address) else { return false };
-        if self.is_moved(branch) {
-            return true;
+        if self.is_moved(branch) || self.earlier.has_moved(address) {
+            return self.is_moved(branch);
         }
         if let Some((_, earlier)) =
             self.all.range(..branch).next_back().map(|(first, it)| (*first, it.instructions.clone()))
@@ -116,7 +148,7 @@ impl<'a> Detours<'a> {
             || all[index.saturating_sub(14)..index]
                 .iter()
                 .any(|earlier| earlier.next_ip() > instruction.ip());
-        is_simple && !overlaps && !self.is_moved(index)
+        is_simple && !overlaps && !self.is_moved(index) && !self.earlier.has_moved(instruction.ip())
     }
 
     /// Whether an instruction can move, and is reached only from the one before it.
@@ -132,6 +164,7 @@ impl<'a> Detours<'a> {
                 && matches!(graph.blocks[id - 1].exit, Exit::Plain | Exit::Jump(_))
         };
         previous.next_ip() == graph.instructions[index].ip()
+            && !self.earlier.entered.contains(&previous.next_ip())
             && falls_through(previous)
             && (graph.blocks[id].instructions.start != index || is_sheltered())
     }

@@ -13,6 +13,7 @@ pub mod dual_path;
 mod evex_forms;
 mod forms;
 mod homes;
+pub mod non_transient;
 mod preludes;
 mod residency;
 mod roles;
@@ -23,7 +24,7 @@ mod tests;
 mod vector_forms;
 mod wide_loops;
 
-pub use detours::{Detours, NEAR_JUMP, SHORT_JUMP};
+pub use detours::{Claims, Detours, NEAR_JUMP, SHORT_JUMP};
 pub use evex_forms::{Lanes, compresses, is_evex, moves_opmask, only_arranges};
 pub use forms::{Class, Form, chases_pointer, has_bit_offset, memory_operand, register_class, vector_class};
 pub use homes::{Home, Homes, Household};

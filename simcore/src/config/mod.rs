@@ -116,6 +116,7 @@ pub struct BranchTrace {
     pub entries: u32,
     pub spt_untaints_per_cycle: u32,
     pub spt_futuristic: bool,
+    pub spt_shadow_l1: bool,
     pub context_switch_cycles: u32,
 }
 

@@ -48,14 +48,18 @@ impl Machine {
         self.note_changed_code();
     }
 
-    /// Shows the tripwire what the instruction at `pc` would load.
-    pub fn touch_operand(&mut self) {
-        let Ok(code) = self.fetch(self.thread.pc) else { return };
+    /// The address and size of what the instruction at `pc` would load.
+    pub fn operand(&mut self) -> Option<(u64, u16)> {
+        let code = self.fetch(self.thread.pc).ok()?;
         let decoded = &self.code[code];
-        if decoded.loads {
-            let address = decoded.address.resolve(&self.thread.cpu);
+        decoded.loads.then(|| (decoded.address.resolve(&self.thread.cpu), decoded.size.into()))
+    }
+
+    /// Shows that to the tripwire.
+    pub fn touch_operand(&mut self) {
+        if let Some((address, size)) = self.operand() {
             // The tripwire remembers.
-            let _ = self.process.memory.tripwire.check(address, decoded.size.into());
+            let _ = self.process.memory.tripwire.check(address, size.into());
         }
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct FrontEnd {
     pub stall: Option<Stall>,
     /// How many instructions fit between fetch and rename.
     pub capacity: usize,
+    /// See [`Core::stamp_of_code`].
+    code_stamp: u32,
     /// See [`Core::fetch_tag`].
     pub tag: Tag,
     resumes_at: u64,
@@ -66,6 +68,7 @@ impl FrontEnd {
             flow: Flow::Stopped,
             stall: None,
             capacity: (config.fetch_width * (depth + 4)) as usize,
+            code_stamp: 0,
             tag: Tag::default(),
             resumes_at: 0,
             depth: depth.into(),
@@ -85,6 +88,11 @@ impl FrontEnd {
         self.lead = if std::mem::take(&mut self.stays_full) { self.depth - 1 } else { 0 };
     }
 
+    fn take_stamp(&mut self, used: Tag) {
+        self.code_stamp = self.code_stamp.max(used.stamp);
+        self.tag.stamp = self.tag.stamp.max(used.stamp);
+    }
+
     fn stop(&mut self, stall: Stall) {
         (self.flow, self.stall) = (Flow::Stopped, Some(stall));
     }
@@ -94,6 +102,11 @@ impl Core {
     /// The tag that fetch puts on its requests. It takes the stamp of each line and translation used.
     pub fn fetch_tag(&mut self) -> &mut Tag {
         &mut self.front_end.tag
+    }
+
+    /// The latest stamp of any line or translation that fetch has used.
+    pub fn stamp_of_code(&self) -> u32 {
+        self.front_end.code_stamp
     }
 
     /// For `Defense::drained`, when the next instruction in memory follows: only rename was held, so
@@ -203,14 +216,15 @@ impl Core {
         let Some((page, delay)) = self.memory.tlbs.translate(Side::Instruction, &request) else {
             return false;
         };
-        self.front_end.tag.stamp = self.front_end.tag.merge(page.tag).stamp;
+        self.front_end.take_stamp(page.tag);
         if delay > 0 || self.memory.caches.awaits(Level::L1I, line) {
             self.front_end.resumes_at = self.cycle + u64::from(delay);
             return false;
         }
         let request = Request { tag: self.front_end.tag, ..request };
         let Lookup::Hit(tag) = self.memory.caches.fetch(request, &mut self.observer) else { return false };
-        (self.front_end.line, self.front_end.tag.stamp) = (line, request.tag.merge(tag).stamp);
+        self.front_end.line = line;
+        self.front_end.take_stamp(tag);
         true
     }
 

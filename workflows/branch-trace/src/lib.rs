@@ -93,16 +93,18 @@ pub enum Error {
 
 /// Gives the draft's program its traces. No code may change afterwards.
 pub fn apply(draft: &mut Draft, request: &Request) -> Result<(), Error> {
-    apply_knowing(draft, request, &Conduct::unknown(), None)
+    apply_knowing(draft, request, &Conduct::unknown(), None, false)
 }
 
 /// As `apply`, and gives no trace to a branch that the wide taint reached in training.
-/// `drive` is the shell command that drives a server.
+/// `drive` is the shell command that drives a server. With `knows_key_frames`, the sizes in a DER or PEM key are
+/// public, as far as the full number of other secrets confirms.
 pub fn apply_knowing(
     draft: &mut Draft,
     request: &Request,
     conduct: &Conduct,
     drive: Option<&OsStr>,
+    knows_key_frames: bool,
 ) -> Result<(), Error> {
     let mut modes: Vec<String> = Vec::new();
     for input in &request.inputs {
@@ -111,7 +113,7 @@ pub fn apply_knowing(
     if modes.len() > MOST_MODES {
         return Err(Error::TooManyModes);
     }
-    let facts = Facts::new(&draft.job.profile, request.has_stored_profile);
+    let facts = Facts::new(&draft.job.profile, request.has_stored_profile, knows_key_frames);
     let catalog = Catalog::new(draft, conduct, &request.crypto, facts.has_secrets)?;
     let stage = Stage::new(draft, request, &catalog, drive)?;
     let evidence = request.inputs.iter().map(|input| Evidence::gather(&stage, input, request, &facts));

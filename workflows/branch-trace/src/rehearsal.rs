@@ -56,7 +56,7 @@ pub struct Stage<'a> {
     pub drive: Option<&'a OsStr>,
 }
 
-fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
     match fs::metadata(path)? {
         metadata if !metadata.is_file() => Err(io::Error::other("it is not a regular file")),
         metadata if metadata.size() > MOST_SECRET_BYTES => Err(io::ErrorKind::FileTooLarge.into()),

@@ -113,6 +113,13 @@ impl Variation {
     }
 }
 
+/// Whether a secret is a key in DER or PEM, whose frame every variation keeps.
+pub fn is_framed(secret: &[u8]) -> bool {
+    let any = Variation { round: 0, keeps_classes: false };
+    secret_fields(secret, 0).is_some_and(|fields| !fields.is_empty())
+        || any.vary_pem(&mut secret.to_vec(), &mut any.random()).is_some()
+}
+
 struct Field {
     bytes: Range<usize>,
     is_number: bool,

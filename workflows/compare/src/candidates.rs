@@ -51,6 +51,11 @@ impl Candidate {
         !self.answers.contains(&Leak::Tampering) && !self.works_natively()
     }
 
+    /// The options that take its place when it is to fail against tampering, if it answers that.
+    pub fn tampered_without(&self) -> Option<&'static [&'static str]> {
+        self.answers.contains(&Leak::Tampering).then_some(&["--memory", "unsafe"])
+    }
+
     /// Whether today's processors enforce all of it.
     pub fn works_natively(&self) -> bool {
         self.defense == Some("mask")
@@ -59,7 +64,7 @@ impl Candidate {
 
 pub const ORIGINAL: Candidate = Candidate::hardware("original", &[], &[]);
 
-pub const CANDIDATES: [Candidate; 9] = {
+pub const CANDIDATES: [Candidate; 10] = {
     use Leak::*;
     [
         Candidate::rewriting("mask", &[Collision], Some(Collision)),
@@ -72,5 +77,10 @@ pub const CANDIDATES: [Candidate; 9] = {
         // Counter-mode encryption never repeats a ciphertext.
         Candidate::hardware("--memory wait", &["--memory", "wait"], &[Collision, Tampering]),
         Candidate::hardware("--memory poison", &["--memory", "poison"], &[Collision, Tampering]),
+        Candidate {
+            name: "non-transient, --memory poison",
+            core_options: &["--memory", "poison"],
+            ..Candidate::rewriting("non-transient", &[Collision, Speculation, Tampering], None)
+        },
     ]
 };

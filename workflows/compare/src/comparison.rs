@@ -72,6 +72,8 @@ pub enum View {
     Writes,
     /// Caches, predictors and timing, as `tacit sim --observe` records them.
     Core,
+    /// The memory bus, once a block with a secret has been altered in DRAM.
+    Bus,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

@@ -92,8 +92,10 @@ pub struct Difference {
 
 impl Difference {
     /// Compares two traces, and deletes them.
-    pub fn between(runner: &Runner, traces: &[PathBuf; 2]) -> Result<Self, Error> {
-        let finished = runner.run(runner.tacit("diff")?.args(["--format", "json"]).args(traces))?;
+    pub fn between(runner: &Runner, view: View, traces: &[PathBuf; 2]) -> Result<Self, Error> {
+        let mut diff = runner.tacit("diff")?;
+        diff.args((view == View::Bus).then_some("--bus")).args(["--format", "json"]);
+        let finished = runner.run(diff.args(traces))?;
         traces.iter().for_each(|trace| drop(fs::remove_file(trace)));
         let sites = finished.printed::<Diff>()?.sites.len();
         match finished.status.code() {
@@ -121,7 +123,7 @@ impl Difference {
                 )?
                 .require_success()?;
         }
-        Self::between(runner, &traces)
+        Self::between(runner, View::Writes, &traces)
     }
 }
 
@@ -129,7 +131,7 @@ impl Difference {
 pub fn judge(view: View, before: Difference, after: Difference, left: &Sites) -> Check {
     let shows: &[Leak] = match view {
         View::Writes => &[Leak::Collision, Leak::Branch, Leak::Address],
-        View::Core => &[Leak::Branch, Leak::Address, Leak::Latency],
+        View::Core | View::Bus => &[Leak::Branch, Leak::Address, Leak::Latency],
     };
     let verdict = match (before.exists, after.exists) {
         (true, false) => Verdict::Closed,

@@ -12,6 +12,7 @@ mod rows;
 mod runner;
 mod study;
 mod sweep;
+mod tampering;
 
 pub use comparison::Comparison;
 pub use leak_check::OtherSecret;

@@ -16,7 +16,11 @@ fn sites(sites: &Sites) -> String {
 }
 
 fn view_name(view: View) -> &'static str {
-    if view == View::Writes { "writes" } else { "core" }
+    match view {
+        View::Writes => "writes",
+        View::Core => "core",
+        View::Bus => "bus",
+    }
 }
 
 fn check(check: &Check) -> String {

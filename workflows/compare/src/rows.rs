@@ -19,6 +19,8 @@ pub struct Trial {
     /// Whether two secrets were to be compared on the model.
     pub is_observed: bool,
     pub writes: Option<Result<Difference, String>>,
+    /// What the bus shows of altered memory, without the defence and with it.
+    pub bus: Option<Result<[Difference; 2], String>>,
 }
 
 pub struct Simulated {
@@ -33,8 +35,8 @@ pub fn row(candidate: &Candidate, trial: &Trial, original: &Trial, leaks: &Sites
         let mut closed = None;
         if let Some(left) = row.left.get_mut(&kind) {
             // A change to the hardware covers every site.
-            let unprotected =
-                trial.summary.as_ref().map_or(Ok(0), |summary| summary.unprotected_sites(kind))?;
+            let summary = trial.summary.as_ref().filter(|_| candidate.tampered_without().is_none());
+            let unprotected = summary.map_or(Ok(0), |summary| summary.unprotected_sites(kind))?;
             *left = unprotected.min(*left);
             closed = Some(leaks[&kind] - *left);
         }
@@ -54,6 +56,14 @@ pub fn row(candidate: &Candidate, trial: &Trial, original: &Trial, leaks: &Sites
             row.unchecked.push(View::Writes);
         }
         _ => {}
+    }
+    match &trial.bus {
+        Some(Ok([before, after])) => row.checks.push(judge(View::Bus, *before, *after, &row.left)),
+        Some(Err(why)) => {
+            row.remarks.push(format!("Its bus was not checked: {why}."));
+            row.unchecked.push(View::Bus);
+        }
+        None => {}
     }
     let mut observed = None;
     match (&original.simulated, &trial.simulated) {

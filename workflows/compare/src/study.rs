@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use tacit_profile::Profile;
 
 use crate::candidates::{CANDIDATES, Candidate, Leak, ORIGINAL};
-use crate::comparison::{Comparison, Output, Row, Sites};
+use crate::comparison::{Comparison, Output, Row, Sites, View};
 use crate::leak_check::{Difference, Inputs, OtherSecret};
 use crate::results::{Report, Summary};
 use crate::rows::{Simulated, Trial, row};
 use crate::runner::{Finished, Runner};
+use crate::tampering::Tampering;
 use crate::{Error, attempt};
 
 /// Native runs take turns until both of these are reached, or the last.
@@ -164,7 +165,14 @@ impl Study<'_> {
         let writes = (is_watched && self.inputs.len() > 1)
             .then(|| attempt(Difference::of_writes(self.runner, &program, &self.inputs, drive, folder)))
             .transpose()?;
-        Ok(Trial { program, summary, native, simulated, is_observed: self.observes(candidate), writes })
+        let bus = candidate.tampered_without().filter(|_| self.inputs.len() > 1).map(|without| {
+            let profile = Profile::load(&self.profile()).map_err(|error| Error::Failed(error.to_string()))?;
+            let tampering = Tampering::new(self.runner, &profile, &self.request.core_options, &self.inputs);
+            let under = |options| tampering.difference(options, &program, folder);
+            Ok([under(without)?, under(candidate.core_options)?])
+        });
+        let bus = bus.map(attempt).transpose()?;
+        Ok(Trial { program, summary, native, simulated, is_observed: self.observes(candidate), writes, bus })
     }
 
     /// The hardened program and its summary.
@@ -203,7 +211,8 @@ impl Study<'_> {
             finished.wrote(&statistics).map(|statistics| (finished, statistics))
         };
         let (finished, statistics) = run(0)?;
-        let observed = observes.then(|| run(1).and_then(|_| Difference::between(self.runner, &observations)));
+        let observed = observes
+            .then(|| run(1).and_then(|_| Difference::between(self.runner, View::Core, &observations)));
         Ok(Simulated { finished, statistics, observed: observed.transpose()? })
     }
 

@@ -155,7 +155,8 @@ impl<'a> Recorder<'a> {
                 allow_failure: trainer.allow_failure,
                 interrupted,
             };
-            Ok(tacit_branch_trace::apply_knowing(draft, &request, conduct, trainer.drive.as_deref())?)
+            let (drive, knows_key_frames) = (trainer.drive.as_deref(), traces.sizes_are_public.is_none());
+            Ok(tacit_branch_trace::apply_knowing(draft, &request, conduct, drive, knows_key_frames)?)
         })
     }
 }

@@ -59,6 +59,8 @@ pub struct Request {
     pub options: Options,
     /// For non-transient: whether the stacks stay unmarked.
     pub public_stack: bool,
+    /// For non-transient: whether calls that use no secret run on an unmarked stack.
+    pub split_stack: bool,
     /// Profiles to use in place of training.
     pub profiles: Vec<PathBuf>,
     /// Libraries that training did not load, and folders of such.
@@ -99,6 +101,7 @@ impl Request {
             defenses,
             options: Options::default(),
             public_stack: false,
+            split_stack: false,
             profiles: Vec::new(),
             libraries: Vec::new(),
             secret_modules: Vec::new(),
@@ -174,6 +177,15 @@ impl Request {
         }
         if self.public_stack && !self.defenses.has(Defense::NonTransient) {
             return refuse("--public-stack is given without its defence; add --defense non-transient");
+        }
+        if self.split_stack
+            && (!self.defenses.has(Defense::NonTransient)
+                || self.defenses.has(Defense::Mask)
+                || self.public_stack)
+        {
+            return refuse(
+                "--split-stack needs --defense non-transient, without mask or --public-stack; change one of them",
+            );
         }
         if !self.secret_modules.is_empty() && !self.defenses.has(Defense::Mask) {
             return refuse("--secret-module is given without its defence; add --defense mask");
@@ -272,6 +284,7 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
     };
     let mut supplement = Supplement::new(record.conduct);
     supplement.secret_modules = request.secret_modules.clone();
+    supplement.splits_stack = request.split_stack;
     supplement.names_no_secret =
         request.trains() && !request.runs().any(|(_, trainer)| trainer.names_a_secret());
     supplement.helpers = request.helpers.iter().map(|name| path_of(name)).collect::<Result<_, _>>()?;

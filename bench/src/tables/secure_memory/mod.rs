@@ -1,5 +1,6 @@
 //! Measures secure memory as the PoisonIvy paper does.
 
+mod combined;
 mod workloads;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,8 @@ type Variant = (&'static str, Vec<String>);
 const POLICIES: [&str; 4] = ["wait", "authen-then-write", "unsafe", "poison"];
 const HASH_LATENCIES: [u32; 4] = [10, 40, 80, 160];
 const CACHE_KILOBYTES: [u32; 4] = [8, 32, 256, 2048];
+/// From 32 KB on, each twice the last.
+const MATCHING_SIZES: u32 = 8;
 /// The preset's own values, whose runs the sweeps share.
 const DEFAULTS: [&str; 3] = ["hash_latency=80", "cache_kilobytes=32", "cache_counters_only=false"];
 
@@ -194,6 +197,30 @@ impl Study {
         self.publish(&chart, Style::Lines, "hash-latency")
     }
 
+    /// The paper's Figure 10.
+    fn match_poison(&mut self) -> Result<()> {
+        let (mut rows, sizes) = (Vec::new(), || (0..MATCHING_SIZES).map(|doublings| 32 << doublings));
+        for workload in self.chosen(|it| it.is_kernel) {
+            let goal = self.mean_overheads(&[workload], &[variant("poison", &[])])?[0];
+            let mut cells = vec![self.workloads[workload].name.to_owned()];
+            for policy in ["wait", "authen-then-write"] {
+                let mut enough = None;
+                for size in sizes() {
+                    let larger = variant(policy, &[&format!("cache_kilobytes={size}")]);
+                    if self.mean_overheads(&[workload], &[larger])?[0] <= goal {
+                        enough = Some(format!("{size} KB"));
+                        break;
+                    }
+                }
+                cells.push(enough.unwrap_or(format!("over {} KB", 32 << (MATCHING_SIZES - 1))));
+            }
+            rows.push(cells);
+        }
+        let title = "The metadata cache with which a policy is as fast as poison with 32 KB";
+        print_table(title, &["Program", "wait", "authen-then-write"], rows.into_iter());
+        Ok(())
+    }
+
     fn sweep_cache_size(&mut self) -> Result<()> {
         let (kernels, mut rows) = (self.chosen(|it| it.is_local), Vec::new());
         let designs =
@@ -228,5 +255,7 @@ pub fn print(runner: &Runner) -> Result<()> {
     study.chase_without_cache()?;
     study.distribute_latencies()?;
     study.sweep_hash_latency()?;
-    study.sweep_cache_size()
+    study.match_poison()?;
+    study.sweep_cache_size()?;
+    combined::print(runner)
 }

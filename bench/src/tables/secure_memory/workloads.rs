@@ -21,7 +21,7 @@ const EPILOGUE: u64 = 500_000;
 pub struct Workload {
     pub name: &'static str,
     /// A kernel is timed from its start, and any other program shortly before its end.
-    is_kernel: bool,
+    pub is_kernel: bool,
     /// Whether it is a kernel with the page locality of the paper's programs.
     pub is_local: bool,
     pub warm_up: u64,

@@ -242,6 +242,11 @@ impl Assembler {
         self.relative(0xe9, target, false);
     }
 
+    /// It changes no flag.
+    pub fn jump_if_rcx_is_zero(&mut self, label: Label) {
+        self.short_branch(&[0xe3], Target::Label(label));
+    }
+
     pub fn new_label(&mut self) -> Label {
         self.labels.push((Heat::Hot, 0));
         Label(self.labels.len() - 1)

@@ -16,7 +16,7 @@ use iced_x86::{Instruction, Register};
 use rustc_hash::FxHashMap;
 use tacit_hints::DualPath;
 
-use super::{Entrances, Lower, Original, Outcome, Stretch};
+use super::{Entrances, Lower, Moved, Original, Outcome, Stretch};
 use crate::facts::falls_through;
 use crate::facts::procedures::{Program, Site, Step};
 use crate::lower::assembler::{Assembler, Label, Memory, Target, emit};
@@ -50,8 +50,7 @@ pub struct Emitter<'a> {
     routines: Routines,
     /// The address of the added data.
     pub data: u64,
-    /// Where each instruction that moved now is.
-    moved: FxHashMap<u64, Label>,
+    moved: Moved,
     /// The gates of the present detour, whose regions follow it.
     gates: Vec<([Label; 2], &'a Region)>,
     pub copies: FxHashMap<Version, Label>,
@@ -71,29 +70,25 @@ impl Lower for Emitter<'_> {
     }
 
     fn enter(&mut self, stretch: Stretch) -> Entrances {
-        let label = self.moved[&self.instruction_of(stretch.first).ip()];
+        let label = self.moved.label_of(self.instruction_of(stretch.first));
         Entrances { outer: label, body: label }
     }
 
     fn instruction(&mut self, original: Original) -> Outcome {
         let instruction = self.instruction_of(original);
-        self.asm.bind(self.moved[&instruction.ip()]);
+        self.asm.bind(self.moved.label_of(instruction));
         if let Some(region) = self.regions.get(&instruction.ip()) {
             let gate = self.gate();
             self.gates.push((gate, region));
         }
-        if instruction.is_jcc_short_or_near() || instruction.is_jmp_short_or_near() {
-            self.asm.branch(instruction.code().as_near_branch(), self.place_of(instruction.near_branch64()));
-        } else {
-            self.original(instruction);
-        }
+        self.original(instruction);
         if self.asm.failed { Outcome::Failed } else { Outcome::Done }
     }
 
     fn leave(&mut self, last: Original, is_next: bool) {
         let last = self.instruction_of(last);
         if falls_through(last) && !(is_next && self.gates.is_empty()) {
-            self.asm.jump(self.place_of(last.next_ip()));
+            self.asm.jump(self.moved.place_of(last.next_ip()));
         }
         for (gate, region) in std::mem::take(&mut self.gates) {
             self.outermost(gate, region);
@@ -113,14 +108,13 @@ impl<'a> Emitter<'a> {
     ) -> Self {
         let mut asm = Assembler::default();
         let routines = Routines::emit(&mut asm);
-        let moved = detours.all.values().flat_map(|detour| detours.moved(detour));
         Self {
             program,
             plan,
             module,
             regions,
             data,
-            moved: moved.map(|instruction| (instruction.ip(), asm.new_label())).collect(),
+            moved: Moved::new(&mut asm, detours),
             asm,
             gates: Vec::new(),
             copies: FxHashMap::default(),
@@ -137,26 +131,12 @@ impl<'a> Emitter<'a> {
         &self.program.code(self.module).graph.instructions[original.index]
     }
 
-    fn place_of(&self, address: u64) -> Target {
-        self.moved.get(&address).map_or(Target::Original(address), |&label| Target::Label(label))
-    }
-
     fn original(&mut self, instruction: &Instruction) {
-        if instruction.is_ip_rel_memory_operand() || instruction.code() == Retnq {
-            self.asm.put(*instruction);
-        } else {
-            self.asm.bytes(
-                self.program.code(self.module).image.bytes(instruction.ip(), instruction.len() as u64),
-            );
-        }
+        self.moved.copy(&mut self.asm, self.program.code(self.module), instruction);
     }
 
     fn datum(&self, offset: u64) -> iced_x86::MemoryOperand {
         Memory::at(Register::RIP, (self.data + offset) as i64).data()
-    }
-
-    fn jump_if_rcx_is_zero(&mut self, label: Label) {
-        self.asm.short_branch(&[0xe3], Target::Label(label));
     }
 
     fn leave_gate(&mut self) {
@@ -170,7 +150,7 @@ impl<'a> Emitter<'a> {
         emit!(self.asm, Push_r64, Register::RCX);
         let (again, otherwise) = (self.asm.label_here(), self.asm.new_label());
         emit!(self.asm, Mov_r32_rm32, Register::ECX, self.datum(data::ONE_PATH));
-        self.jump_if_rcx_is_zero(otherwise);
+        self.asm.jump_if_rcx_is_zero(otherwise);
         // An empty region. A core that runs both paths comes here only by a misprediction, and stops
         // at it, before the branch can steer anything.
         self.secure_jumps.push((self.asm.label_here(), 0));
@@ -189,16 +169,16 @@ impl<'a> Emitter<'a> {
         self.asm.jump(Target::Label(again));
         self.asm.bind(otherwise);
         emit!(self.asm, Mov_r32_rm32, Register::ECX, self.datum(data::TWO_PATHS));
-        self.jump_if_rcx_is_zero(unprepared);
+        self.asm.jump_if_rcx_is_zero(unprepared);
         emit!(self.asm, Mov_r64_rm64, Register::RCX, is_idle);
-        self.jump_if_rcx_is_zero(unprepared);
+        self.asm.jump_if_rcx_is_zero(unprepared);
         emit!(self.asm, Mov_rm64_imm32, is_idle, 0);
         self.leave_gate();
         self.region(region, region.join, &Scope::new(region.procedure.clone(), false), Nesting::Outermost);
         emit!(self.asm, Mov_rm64_imm32, is_idle, 1);
         match &region.procedure.nodes[region.join] {
             join if join.step == Step::Return => emit!(self.asm, Retnq),
-            join => self.asm.jump(self.place_of(join.instruction.ip())),
+            join => self.asm.jump(self.moved.place_of(join.instruction.ip())),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The routines of `routines.s`, and the layout of the state that they share with the regions.
 
-use crate::lower::assembler::{Assembler, Label};
+use crate::lower::routines::routines;
 use crate::plan::dual_path::RED_ZONE;
 
 /// A thread's state, as offsets from `fs`. It lies in memory because the core restores registers.
@@ -62,77 +62,31 @@ const LOG_BYTES: u64 = 256 << 20;
 /// Before the log it holds the frames, and after it the rest of a store that passed the limit.
 const MARGIN: u64 = 4096;
 
-std::arch::global_asm!(
-    include_str!("routines.s"),
-    is_idle = const thread::IS_IDLE,
-    log = const thread::LOG,
-    cursor = const thread::CURSOR,
-    limit = const thread::LIMIT,
-    frame = const thread::FRAME,
-    floor = const thread::FLOOR,
-    first = const frame::FIRST,
-    path_start = const frame::PATH_START,
-    path_end = const frame::PATH_END,
-    outer_floor = const frame::OUTER_FLOOR,
-    is_true = const frame::IS_TRUE,
-    is_valid = const entry::IS_VALID,
-    frame_bytes = const frame::BYTES,
-    address = const entry::ADDRESS,
-    size = const entry::SIZE,
-    old = const entry::OLD,
-    new = const entry::NEW,
-    entry_bytes = const entry::BYTES,
-    one_path = const data::ONE_PATH,
-    two_paths = const data::TWO_PATHS,
-    log_bytes = const LOG_BYTES,
-    margin = const MARGIN,
-    red_zone = const RED_ZONE,
-);
-
-macro_rules! routines {
-    ($($field:ident),*) => {
-        /// Where each routine lies in a module's added code.
-        pub struct Routines {
-            $(pub $field: Label,)*
-        }
-
-        impl Routines {
-            /// The fields are in the order of the file.
-            pub fn emit(asm: &mut Assembler) -> Self {
-                unsafe extern "C" {
-                    $(#[link_name = concat!("tacit_dual_path_", stringify!($field))] static $field: u8;)*
-                    static tacit_dual_path_start: u8;
-                    static tacit_dual_path_end: u8;
-                }
-                let mut copied = &raw const tacit_dual_path_start;
-                let mut copy_until = |next: *const u8| {
-                    let len = next.addr().checked_sub(copied.addr()).expect("the routines are listed in order");
-                    // SAFETY: both are labels in one read-only section, which `routines.s` fills.
-                    asm.bytes(unsafe { std::slice::from_raw_parts(copied, len) });
-                    copied = next;
-                    asm.label_here()
-                };
-                let routines = Self { $($field: copy_until(&raw const $field),)* };
-                copy_until(&raw const tacit_dual_path_end);
-                routines
-            }
-        }
-    };
-}
-
 routines!(
-    roll_back_taken,
-    roll_back_not_taken,
-    commit,
-    close,
-    log_live_range,
-    log_range,
-    copy,
-    fill,
-    prepare,
-    probe,
-    probe_join,
-    overflow,
-    escape,
-    stranger
+    "routines.s" as "dual_path",
+    [roll_back_taken, roll_back_not_taken, commit, close, log_live_range, log_range, copy, fill, prepare, probe, probe_join,
+     overflow, escape, stranger],
+    is_idle = thread::IS_IDLE,
+    log = thread::LOG,
+    cursor = thread::CURSOR,
+    limit = thread::LIMIT,
+    frame = thread::FRAME,
+    floor = thread::FLOOR,
+    first = frame::FIRST,
+    path_start = frame::PATH_START,
+    path_end = frame::PATH_END,
+    outer_floor = frame::OUTER_FLOOR,
+    is_true = frame::IS_TRUE,
+    is_valid = entry::IS_VALID,
+    frame_bytes = frame::BYTES,
+    address = entry::ADDRESS,
+    size = entry::SIZE,
+    old = entry::OLD,
+    new = entry::NEW,
+    entry_bytes = entry::BYTES,
+    one_path = data::ONE_PATH,
+    two_paths = data::TWO_PATHS,
+    log_bytes = LOG_BYTES,
+    margin = MARGIN,
+    red_zone = RED_ZONE,
 );

@@ -3,22 +3,6 @@
 // Undoing a path rewrites dead parts of the stack, so the routines on the log use no stack: they go
 // back to the address in r8, and change only rax, rcx, rdx, rsi, rdi, r9 and the flags.
 
-.pushsection .rodata.tacit_dual_path, "a"
-.macro entry name
-    .globl tacit_dual_path_\name
-    .hidden tacit_dual_path_\name
-    tacit_dual_path_\name:
-.endm
-
-.macro stop_with name, text
-    entry \name
-    lea rsi, [rip + 1f]
-    lea rdx, [rip + 2f]
-    jmp .Lstop
-1:  .ascii "tacit: \text\n"
-2:
-.endm
-
 // For the entry at rsi: loads memory into rax, runs `choose`, and stores rcx in its place.
 .macro visit choose
     mov rdx, [rsi + {address}]
@@ -56,8 +40,6 @@
     mov rcx, [rsi + {new}]
     cmove rcx, rax
 .endm
-
-entry start
 
 // Ends a path: restores what it overwrote, and notes in the log what it wrote and whether that counts.
 // A nested region with the same join has done so for its own entries.
@@ -233,34 +215,8 @@ stop_with escape, "a path of a secret region left it before its join, as a faile
 stop_with busy, "a signal handler reached a secret branch while a region was open"
 stop_with no_memory, "there is no memory for the log of a secret region"
 stop_with stranger, "a secret region called a library that is not the hardened folder's copy"
+stopping
 
-// Prints the text from rsi to rdx, and aborts whatever handler the program has set.
-.Lstop:
-    sub rdx, rsi
-    mov eax, 1 // write
-    mov edi, 2
-    syscall
-    mov eax, 13 // rt_sigaction
-    mov edi, 6 // SIGABRT
-    lea rsi, [rip + .Ldefault_action]
-    xor edx, edx
-    mov r10d, 8
-    syscall
-    mov eax, 39 // getpid
-    syscall
-    mov edi, eax
-    mov eax, 62 // kill
-    mov esi, 6
-    syscall
-    mov eax, 231 // exit_group
-    mov edi, 134
-    syscall
-.Ldefault_action:
-    .zero 32
-
-entry end
-
-.irp name, entry, stop_with, visit, take_back, new_if_valid
+.irp name, visit, take_back, new_if_valid
     .purgem \name
 .endr
-.popsection

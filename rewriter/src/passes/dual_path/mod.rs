@@ -5,40 +5,31 @@
 mod listing;
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use iced_x86::Register;
-use rayon::prelude::*;
 use rustc_hash::FxHashMap;
-use tacit_profile::Module as Trained;
 
-use crate::error::{Failure, OfFile, Problem};
+use super::{read_codes, trained_of};
+use crate::error::{Failure, OfFile};
 use crate::facts::procedures::{Code, Program, Site};
 use crate::folder::Draft;
 use crate::link::dual_path::Addition;
 use crate::lower::divert;
 use crate::lower::dual_path::Emitter;
-use crate::plan::Detours;
-use crate::plan::dual_path::{Evidence, Plan, Refusal};
+use crate::plan::dual_path::{Evidence, Plan, Refusal, Region};
+use crate::plan::{Claims, Detours};
 use listing::{Locator, Verdicts};
 use tacit_elf::Editor;
 
-pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
-    let (profile, sources, untrained) = (&draft.job.profile, &draft.sources.all, Trained::default());
-    let trained =
-        sources.iter().map(|source| profile.modules.iter().find(|module| module.path == source.path));
-    let trained: Vec<_> = trained.map(|module| module.unwrap_or(&untrained)).collect();
+pub fn apply(draft: &mut Draft, claims: &mut [Claims]) -> Result<(), Failure> {
+    let (profile, sources) = (&draft.job.profile, &draft.sources.all);
+    let trained: Vec<_> = sources.iter().map(|source| trained_of(profile, source)).collect();
     // glibc's parts work only with the loader that they were built with, which an upgrade replaces.
     let is_system = |index: usize| sources[index].is_part_of_glibc();
     let has_work =
         (0..sources.len()).any(|index| !trained[index].secret_branches.is_empty() && !is_system(index));
-    let codes =
-        sources.par_iter().zip(&trained).enumerate().map(|(index, (source, trained))| {
-            match (has_work && !is_system(index)).then(|| Code::read(&source.data, trained)) {
-                None | Some(Err(Problem::NoCode)) => Ok(None),
-                Some(code) => code.map(Some).map_err(|problem| problem.of(&source.path)),
-            }
-        });
-    let mut codes = codes.collect::<Result<Vec<_>, _>>()?;
+    let mut codes = read_codes(sources, profile, |source| has_work && !source.is_part_of_glibc())?;
     let uses_thread_header =
         |code: &Code| code.graph.instructions.iter().any(|it| it.segment_prefix() == Register::FS);
     let lacks_header = !draft.sources.all[0].uses_glibc() && codes.iter().flatten().any(uses_thread_header);
@@ -48,7 +39,8 @@ pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
 
     let program = Program::new(codes);
     let plan = Plan::new(&program);
-    let (mut verdicts, mut regions) = (Verdicts::new(), vec![BTreeMap::new(); sources.len()]);
+    let (mut verdicts, mut regions) =
+        (Verdicts::new(), vec![BTreeMap::<u64, Rc<Region>>::new(); sources.len()]);
     for (&(entry, id), &evidence) in &plan.evidence {
         let verdict = &plan.verdicts[&(entry, id)];
         for &address in &program.procedure(entry).nodes[id].addresses {
@@ -72,17 +64,26 @@ pub fn apply(draft: &mut Draft) -> Result<(), Failure> {
         }
     }
 
-    let mut all_detours = BTreeMap::new();
+    let (earlier, mut all_detours) = (claims.to_vec(), BTreeMap::new());
     for (module, code) in program.modules() {
-        let detours = all_detours.entry(module).or_insert(Detours::new(code));
-        for &address in regions[module].keys().filter(|&&address| !detours.add(address)) {
-            verdicts.entry(Site { module, address }).and_modify(|listed| listed.1 = Some(Refusal::NoRoom));
-        }
+        let detours = all_detours.entry(module).or_insert(Detours::new(code, &earlier[module]));
+        let join_of = |region: &Region| region.procedure.nodes[region.join].instruction.ip();
+        regions[module].retain(|&address, region| {
+            let has_room = !earlier[module].hides(join_of(region)) && detours.add(address);
+            if !has_room {
+                verdicts
+                    .entry(Site { module, address })
+                    .and_modify(|listed| listed.1 = Some(Refusal::NoRoom));
+            }
+            has_room
+        });
+        claims[module] = detours.claims(regions[module].values().map(|region| join_of(region)));
     }
+    let current: Vec<_> = draft.outputs.iter().map(|output| output.bytes.clone()).collect();
     let mut additions = BTreeMap::new();
     for (&module, detours) in &all_detours {
-        let editor =
-            Editor::new(&sources[module].data).map_err(|problem| problem.of(&sources[module].path))?;
+        let editor = Editor::new(current[module].as_deref().unwrap_or(&sources[module].data))
+            .map_err(|problem| problem.of(&sources[module].path))?;
         let mut emitter =
             Emitter::new(&program, module, &plan, &regions[module], detours, editor.next_address());
         let diverted = divert(program.code(module), detours, &mut emitter);

@@ -2,6 +2,8 @@
 
 mod report;
 mod settings;
+mod split_stack;
+mod static_start;
 mod survey;
 
 use tacit_hints::non_transient::{MOST_MODULES, MOST_RANGES, SecretMemory};
@@ -10,9 +12,10 @@ use tacit_profile::Area;
 use self::settings::Settings;
 use self::survey::Survey;
 use crate::defense::Defense;
-use crate::error::{Error, OfFile};
-use crate::folder::Draft;
+use crate::error::{Error, Failure, OfFile};
+use crate::folder::{Draft, Supplement};
 use crate::options::Level;
+use crate::plan::Claims;
 use tacit_elf::Editor;
 
 const LIBRARY_NAME: &str = "libtacit-nospec.so";
@@ -25,7 +28,11 @@ pub struct Pending {
 }
 
 /// Comes before masking, which must see all code that will run.
-pub fn apply(draft: &mut Draft) -> Result<Option<Pending>, Error> {
+pub fn apply(
+    draft: &mut Draft,
+    supplement: &Supplement,
+    claims: &[Claims],
+) -> Result<Option<Pending>, Failure> {
     let job = draft.job;
     let sources = draft.sources.all.iter().enumerate();
     let surveys = sources.map(|(index, source)| Survey::new(index, source, &job.profile));
@@ -57,10 +64,23 @@ pub fn apply(draft: &mut Draft) -> Result<Option<Pending>, Error> {
     {
         return Err(Error::Refused(format!(
             "secrets are spread over more than {MOST_MODULES} modules or {MOST_RANGES} ranges; name fewer secrets"
-        )));
+        )).into());
     }
+    let mut unhooked = 0;
+    if is_static && !is_masked && !record.is_empty() {
+        let (source, output) = (&draft.sources.all[0], &mut draft.outputs[0]);
+        let (current, trained) =
+            (output.bytes.as_deref().unwrap_or(&source.data), super::trained_of(&job.profile, source));
+        let added = static_start::add(&source.data, current, trained, &claims[0], &record);
+        let (bytes, missed) = added.map_err(|problem| problem.of(&source.path))?;
+        (output.bytes, unhooked) = (Some(bytes), missed);
+    }
+    let splits = supplement.splits_stack && record.stacks && !is_static;
+    let quiet_calls = if splits { split_stack::apply(draft, claims)? } else { 0 };
     let facts = report::Facts {
-        is_static,
+        lacks_start_up: is_static && is_masked,
+        unhooked,
+        quiet_calls: supplement.splits_stack.then_some(quiet_calls),
         needs_stacks,
         own_calls,
         own_allocator: own_allocator.filter(|_| needs_arena),
@@ -80,7 +100,10 @@ pub fn apply(draft: &mut Draft) -> Result<Option<Pending>, Error> {
     program.bytes = Some(linked.map_err(|problem| problem.of(&program.source))?);
     let shadows = if is_masked { 1 + u32::from(job.options.level == Level::Base) } else { 0 };
     let output = draft.add_library(LIBRARY_NAME, LIBRARY);
-    Ok(Some(Pending { output, settings: Settings { record, shadows, surveys } }))
+    Ok(Some(Pending {
+        output,
+        settings: Settings { record, shadows, splits_stacks: quiet_calls > 0, surveys },
+    }))
 }
 
 impl Pending {

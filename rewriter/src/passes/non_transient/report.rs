@@ -9,7 +9,11 @@ use crate::folder::Summary;
 
 /// What the record does not show.
 pub struct Facts {
-    pub is_static: bool,
+    pub lacks_start_up: bool,
+    /// How many places in a static program had no room for a jump to its start-up code.
+    pub unhooked: usize,
+    /// How many calls change to the unmarked stack, if that was asked for.
+    pub quiet_calls: Option<usize>,
     pub needs_stacks: bool,
     /// The module whose allocator keeps secret blocks out of the arena.
     pub own_allocator: Option<String>,
@@ -27,7 +31,13 @@ pub fn add(summary: &mut Summary, record: &SecretMemory, facts: &Facts, profile:
     lines.extend(record.arena.then(|| {
         format!("Allocation sites: {secret_sites} secret, {public_sites} public. Those that training missed count as secret.")
     }));
+    lines.extend(
+        facts
+            .quiet_calls
+            .map(|calls| format!("Calls that use no secret, and run on an unmarked stack: {calls}.")),
+    );
     let details = json!({
+        "calls_on_unmarked_stack": facts.quiet_calls.unwrap_or(0),
         "static_pages": pages,
         "secret_allocation_sites": secret_sites,
         "public_allocation_sites": public_sites,
@@ -60,11 +70,17 @@ fn unprotected(record: &SecretMemory, facts: &Facts) -> Vec<String> {
             "Training saw no secret in memory, so nothing is marked; name one, as with --secret-file.".into(),
         );
     }
-    if facts.is_static && !record.is_empty() {
+    if facts.lacks_start_up && !record.is_empty() {
         gaps.push(
-            "All secrets on today's CPUs: a static program gets no start-up code to call the kernel module."
+            "All secrets on today's CPUs: a static program that is masked gets no start-up code to call the kernel module."
                 .into(),
         );
+    }
+    if facts.unhooked > 0 {
+        gaps.push(format!(
+            "Memory that the program gets at {} places, where there is no room for the code that marks it.",
+            facts.unhooked
+        ));
     }
     gaps.extend(facts.own_allocator.iter().map(|name| {
         format!("Secret heap blocks, unless they come from mmap or sbrk: {name} brings its own allocator.")

@@ -19,6 +19,7 @@ pub struct Settings {
     pub record: SecretMemory,
     /// How many buffers masking keeps for each byte.
     pub shadows: u32,
+    pub splits_stacks: bool,
     pub surveys: Vec<Survey>,
 }
 
@@ -62,7 +63,7 @@ impl Settings {
         ranges.resize(MOST_RANGES * RANGE_BYTES, 0);
 
         let record = &self.record;
-        let flags = [record.stacks, record.arena, record.thread_storage, record.mappings];
+        let flags = [record.stacks, record.arena, record.thread_storage, record.mappings, self.splits_stacks];
         let flags = flags.iter().enumerate().map(|(bit, &is_set)| u64::from(is_set) << bit).sum();
         let header = words([flags, self.shadows.into(), self.surveys.len() as u64]);
         MAGIC.iter().copied().chain(header).chain(modules).chain(ranges).chain(words(sites)).collect()

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tacit_elf::constants as elf;
 use tacit_hints::non_transient::ModuleSecrets;
-use tacit_profile::{Module, Profile};
+use tacit_profile::Profile;
 
 use crate::error::{Error, OfFile};
 use crate::folder::Source;
@@ -79,8 +79,7 @@ fn brings_allocator(linkage: &Linkage) -> bool {
 impl Survey {
     pub fn new(index: usize, source: &Source, profile: &Profile) -> Result<Self, Error> {
         let image = Image::parse_headers(&source.data).map_err(|problem| problem.of(&source.path))?;
-        let untrained = Module::default();
-        let trained = profile.modules.iter().find(|module| module.path == source.path).unwrap_or(&untrained);
+        let trained = crate::passes::trained_of(profile, source);
         let start = image.loadable().next().map_or(0, |first| first.address & !(PAGE - 1));
         let end = image.loadable().next_back().map_or(0, |last| last.range().end.min(1 << 31));
         let extent = start..end.max(start + 1).next_multiple_of(PAGE);

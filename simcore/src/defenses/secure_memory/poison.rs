@@ -2,7 +2,7 @@
 //!
 //! Poison is the stamp of a tag. The core already carries tags through registers, TLBs, caches and
 //! prefetchers, and the engine confines what is poisoned. This adds the ways in between. The paper's
-//! IW and CF bits have the same effect, so both are the stamp of the core's fetch tag.
+//! IW and CF bits have the same effect, so the stamp of the core's fetch tag is the later of the two.
 
 use iced_x86::{Mnemonic, Register};
 
@@ -22,6 +22,12 @@ pub struct Poison {
     engine: SharedEngine,
     is_strict: bool,
     storage_bits: u64,
+    /// The branches in flight whose inputs were poisoned, each with that stamp.
+    poisoned_branches: Vec<(InstructionId, u32)>,
+    /// The control poison that no squash takes back.
+    lasting: u32,
+    /// How often one did take some back.
+    clearing_squashes: u64,
 }
 
 fn poison(tag: &mut Tag, stamp: u32) {
@@ -52,7 +58,20 @@ fn storage_bits(config: &Config) -> u64 {
 
 impl Poison {
     pub fn new(engine: SharedEngine, config: &Config) -> Self {
-        Self { engine, is_strict: config.secure_memory.strict, storage_bits: storage_bits(config) }
+        Self {
+            engine,
+            is_strict: config.secure_memory.strict,
+            storage_bits: storage_bits(config),
+            poisoned_branches: Vec::new(),
+            lasting: 0,
+            clearing_squashes: 0,
+        }
+    }
+
+    /// The poison of the code, and of the branches that are older than an instruction.
+    fn control_before(&self, core: &Core, id: InstructionId) -> u32 {
+        let older = self.poisoned_branches.iter().filter(|branch| branch.0 < id);
+        older.map(|branch| branch.1).fold(self.lasting.max(core.stamp_of_code()), u32::max)
     }
 
     /// Poisons all that is fetched, issued or committed from now on.
@@ -79,8 +98,17 @@ impl Defense for Poison {
     }
 
     fn may_issue(&mut self, core: &mut Core, id: UopId) -> bool {
-        let control = core.fetch_tag().stamp;
+        // What only computes takes nothing from a younger branch, or no squash could ever be by a clean one.
+        let control = match core.uops[id].op.kind {
+            Kind::Compute | Kind::Branch if !self.is_strict => {
+                self.control_before(core, core.uops[id].instruction)
+            }
+            _ => core.fetch_tag().stamp,
+        };
         let uop = &mut core.uops[id];
+        if uop.op.kind == Kind::Branch && self.engine.borrow().epochs.is_poisoned(uop.tag) {
+            self.poisoned_branches.push((uop.instruction, uop.tag.stamp));
+        }
         poison(&mut uop.tag, control);
         let (kind, stamp) = (uop.op.kind, uop.tag.stamp);
         // Whether a poisoned address hits decides when later accesses run, and what they evict.
@@ -123,7 +151,21 @@ impl Defense for Poison {
         instruction.trap.is_none() || reads_clock(core, id) || self.engine.borrow().epochs.are_all_clear()
     }
 
+    /// A poisoned branch that is thrown away has steered nothing that remains. It may still have changed the caches
+    /// and the timing, which is the contention that `strict` closes.
+    fn squashed(&mut self, core: &mut Core, first: InstructionId) {
+        self.poisoned_branches.retain(|&(branch, _)| branch < first);
+        let kept = self.control_before(core, first);
+        if !self.is_strict && kept < core.fetch_tag().stamp {
+            self.clearing_squashes += u64::from(self.engine.borrow().epochs.is_poisoned(*core.fetch_tag()));
+            core.fetch_tag().stamp = kept;
+        }
+    }
+
     fn committed(&mut self, core: &mut Core, id: InstructionId) -> Result<()> {
+        for (_, stamp) in self.poisoned_branches.extract_if(.., |branch| branch.0 == id) {
+            self.lasting = self.lasting.max(stamp);
+        }
         if core.instructions[id].trap.is_some() && reads_clock(core, id) {
             let stamp = self.engine.borrow().epochs.newest();
             for register in [Register::RAX, Register::RDX] {
@@ -145,7 +187,10 @@ impl Defense for Poison {
     }
 
     fn counters(&self) -> Vec<Figure> {
-        vec![("epochs".into(), self.engine.borrow().epochs.newest().into())]
+        vec![
+            ("epochs".into(), self.engine.borrow().epochs.newest().into()),
+            ("clearing_squashes".into(), self.clearing_squashes),
+        ]
     }
 
     fn facts(&self) -> Vec<Figure> {

@@ -160,7 +160,10 @@ impl Spt {
         if let Some(store) = supplier {
             self.node(id).forwarded_from = core.instructions[store].uops.clone().next_back();
             self.infer(core, id);
-        } else if load.further_loads.is_empty() && self.shadow.is_public(load.load) {
+        } else if core.config.branch_trace.spt_shadow_l1
+            && load.further_loads.is_empty()
+            && self.shadow.is_public(load.load)
+        {
             self.node(id).public = core.uops[id].op.writes;
         }
         if self.node(id).public != 0 {

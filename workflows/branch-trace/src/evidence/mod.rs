@@ -8,8 +8,8 @@ use tacit_simcore::Exit;
 
 use crate::compress::Outcomes;
 use crate::recorder::Recording;
-use crate::rehearsal::{Change, Run, Stage};
-use crate::variants::Variation;
+use crate::rehearsal::{Change, Run, Stage, read_secret};
+use crate::variants::{Variation, is_framed};
 use crate::{Error, Input, Request};
 pub use verdicts::Verdict;
 
@@ -28,7 +28,8 @@ pub struct Evidence {
     elsewhere: Option<Recording>,
     with_other_secrets: Vec<Recording>,
     needs_other_secrets: bool,
-    sizes_are_public: bool,
+    /// How many other secrets must agree on a tainted branch for it to get a trace, if it can.
+    witnesses: Option<u64>,
     /// Why there is no run at all, or no good one with other secrets.
     pub shortfall: Option<Shortfall>,
     pub instructions: u64,
@@ -49,6 +50,12 @@ fn describe(end: &Result<Exit, String>) -> String {
     }
 }
 
+fn has_framed_key(input: &Input) -> bool {
+    let mut streams = input.streams.iter().filter(|(fd, _)| input.secrets.descriptors.contains(fd));
+    let mut files = input.secrets.files.iter().filter_map(|file| read_secret(&file.path).ok());
+    streams.any(|(_, bytes)| is_framed(bytes)) || files.any(|bytes| is_framed(&bytes))
+}
+
 impl Evidence {
     pub fn gather(stage: &Stage, input: &Input, request: &Request, facts: &Facts) -> Result<Self, Error> {
         if request.is_server && stage.drive.is_none() {
@@ -66,7 +73,11 @@ impl Evidence {
         let mut evidence = Self {
             elsewhere: (elsewhere.end == real.end).then_some(elsewhere.recording),
             needs_other_secrets: facts.has_secrets || real.classifies,
-            sizes_are_public: request.sizes_are_public,
+            witnesses: match () {
+                () if request.sizes_are_public => Some(LEAST_OTHER_SECRETS),
+                () if facts.knows_key_frames && has_framed_key(input) => Some(MOST_OTHER_SECRETS),
+                () => None,
+            },
             instructions: real.instructions,
             ..Self::default()
         };
@@ -104,7 +115,7 @@ impl Evidence {
         real: &Run,
     ) -> Result<(), Error> {
         let affordable = (INSTRUCTIONS_FOR_OTHER_SECRETS / real.instructions)
-            .clamp(LEAST_OTHER_SECRETS, MOST_OTHER_SECRETS);
+            .clamp(self.witnesses.unwrap_or(LEAST_OTHER_SECRETS), MOST_OTHER_SECRETS);
         let wanted = if facts.has_secret_branches { affordable } else { LEAST_OTHER_SECRETS };
         let mut failure = None;
         let mut attempt = |round, keeps_classes, prefers_given| -> Result<bool, Error> {
@@ -167,10 +178,11 @@ pub struct Facts {
     has_secret_branches: bool,
     /// It came from elsewhere, and its secrets were more than random numbers.
     has_unnamed_secrets: bool,
+    knows_key_frames: bool,
 }
 
 impl Facts {
-    pub fn new(profile: &tacit_profile::Profile, is_stored: bool) -> Self {
+    pub fn new(profile: &tacit_profile::Profile, is_stored: bool, knows_key_frames: bool) -> Self {
         let arrived = |number: &u32| i64::from(*number) != libc::SYS_getrandom;
         let was_given = profile.secret_syscalls.iter().any(arrived) || !profile.unmasked_sources.is_empty();
         let has_secret_branches = profile.modules.iter().any(|module| !module.secret_branches.is_empty());
@@ -180,6 +192,7 @@ impl Facts {
             has_secrets: was_given || is_moved || has_secret_branches,
             has_secret_branches,
             has_unnamed_secrets: is_stored && was_given,
+            knows_key_frames,
         }
     }
 }

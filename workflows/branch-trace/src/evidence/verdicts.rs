@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tacit_hints::branch_trace::{Place, Reason, Trace};
 
-use super::{Evidence, LEAST_OTHER_SECRETS};
+use super::Evidence;
 use crate::catalog::{Catalog, Role};
 use crate::compress::{Outcomes, Run, trace_of};
 use crate::recorder::Recording;
@@ -26,8 +26,7 @@ impl Evidence {
 
     fn verdict(&self, branch: Place, catalog: &Catalog) -> Verdict {
         let is_tainted = catalog.module_of(branch).is_secret_branch(branch.offset);
-        if is_tainted && !(self.sizes_are_public && self.other_secret_count() >= LEAST_OTHER_SECRETS as usize)
-        {
+        if is_tainted && self.witnesses.is_none_or(|needed| (self.other_secret_count() as u64) < needed) {
             return Err(Reason::Secret);
         }
         let trace_in = |recording: &Recording| {

@@ -48,7 +48,7 @@ fn place(text: &str) -> Result<SymbolicAddress, String> {
     if text.starts_with(|it: char| it.is_ascii_digit()) {
         return Ok(SymbolicAddress { symbol: None, offset: number(text)? });
     }
-    match text.split_once('+').unwrap_or((text, "0")) {
+    match text.rsplit_once('+').unwrap_or((text, "0")) {
         ("", _) => Err("a place is a symbol, SYMBOL+OFFSET or an address".into()),
         (symbol, offset) => Ok(SymbolicAddress { symbol: Some(symbol.into()), offset: number(offset)? }),
     }

@@ -229,7 +229,7 @@ impl Attacker {
             // Fetch must read its line again.
             core.start(false);
         } else {
-            let due = self.plan.arrive(core.machine.thread.pc);
+            let due = self.plan.arrive(core.machine.thread.pc, core.machine.operand().map(|it| it.0));
             due.iter().try_for_each(|&act| self.evict(core, act, true))?;
             self.due = Some(due);
         }

@@ -8,6 +8,11 @@ use super::fault::{Change, Fault, Moment, SymbolicAddress};
 use crate::error::{Error, Result};
 use crate::machine::MappedModule;
 
+/// The symbol for what the instruction at the moment is about to load.
+const OPERAND: &str = "%operand";
+/// Before a file's name, it makes the symbol for that module's address zero.
+const MODULE: char = '/';
+
 /// Something to do for one of the faults, by its index.
 #[derive(Clone, Copy)]
 pub enum Act {
@@ -54,6 +59,12 @@ impl Plan {
 
     pub fn learn_symbols(&mut self, module: &MappedModule, file: &[u8]) {
         let Ok(image) = Image::parse_loosely(file) else { return };
+        let paths = [Some(module.path().to_owned()), module.path().canonicalize().ok()];
+        for name in paths.iter().flatten().filter_map(|path| path.file_name()?.to_str()) {
+            if let Some(address) = self.symbols.get_mut(&format!("{MODULE}{name}")) {
+                address.get_or_insert(module.base);
+            }
+        }
         for symbol in image.static_symbols().chain(Linkage::read(&image).symbols).filter(|it| it.is_defined) {
             let name = String::from_utf8_lossy(symbol.name);
             // A place is an offset from one symbol, so a function's copies and parts do not count.
@@ -77,10 +88,11 @@ impl Plan {
     pub fn address_of(&self, place: &SymbolicAddress, fault: usize) -> Result<u64> {
         self.find(place).ok_or_else(|| {
             let name = place.symbol.as_deref().unwrap_or_default();
-            self.refuse(
-                fault,
-                &format!("no loaded module has the symbol `{name}`; name another, or an address"),
-            )
+            let problem = match name {
+                OPERAND => "the instruction at its moment loads nothing; name another".into(),
+                _ => format!("no loaded module has the symbol `{name}`; name another, or an address"),
+            };
+            self.refuse(fault, &problem)
         })
     }
 
@@ -89,8 +101,9 @@ impl Plan {
         self.stops.contains(&address)
     }
 
-    /// Counts an arrival at an instruction, and returns what is now due.
-    pub fn arrive(&mut self, address: u64) -> Vec<Act> {
+    /// Counts an arrival at an instruction, which loads `operand`, and returns what is now due.
+    pub fn arrive(&mut self, address: u64, operand: Option<u64>) -> Vec<Act> {
+        self.symbols.entry(OPERAND.into()).and_modify(|known| *known = operand);
         let mut due = Vec::new();
         for (mut moment, act) in std::mem::take(&mut self.awaited) {
             moment.arrival -= u64::from(self.find(&moment.code) == Some(address));

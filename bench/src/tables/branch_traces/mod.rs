@@ -1,5 +1,7 @@
 //! Measures branch traces as the Cassandra paper does.
 
+mod energy;
+
 use anyhow::{Context, Result};
 use serde_json::Value;
 
@@ -23,8 +25,8 @@ const fn workload(name: &'static str, primitive: &'static str, rounds: u32, pape
 
 /// The first is not in the means, as the second is the paper's RSA.
 const WORKLOADS: [Workload; 8] = [
-    workload("RSA-2048, sizes secret", "rsa", 1, 37.0),
-    Workload { options: "--key-sizes public", ..workload("RSA-2048", "rsa", 1, 37.0) },
+    Workload { options: "--key-sizes secret", ..workload("RSA-2048, sizes secret", "rsa", 1, 37.0) },
+    workload("RSA-2048", "rsa", 1, 37.0),
     workload("EC_c25519", "c25519", 2, 7.9),
     workload("DES", "des-ct", 4, 7.1),
     workload("AES-128", "aes-ct", 50, 6.5),
@@ -32,7 +34,8 @@ const WORKLOADS: [Workload; 8] = [
     workload("Poly1305", "poly1305", 100, 11.2),
     workload("SHA-256", "sha256", 100, 10.7),
 ];
-const EXTENT: &str = "--warm-up 100k --max-instructions 5M";
+/// Such a run is sampled.
+const LONG_RUN: f64 = 20e6;
 const CRYPTO_SHARES: [f64; 4] = [0.1, 0.25, 0.75, 1.0];
 /// The paper's mean over all its programs.
 const PAPERS_SIZE: f64 = 21.2;
@@ -81,7 +84,10 @@ fn measure(runner: &Runner, workload: &'static Workload) -> Result<Measured> {
     let branches = summary["branch-trace"]["compression"].as_array().context("no traces")?;
     let sizes = |key: &str| branches.iter().map(|branch| number(&branch[key])).collect::<Result<_>>();
 
-    let region = format!("--region {} {EXTENT}", primitive.replace('-', "_"));
+    let region = format!("--region {}", primitive.replace('-', "_"));
+    let length =
+        number(&simulate(runner, &format!("{region} --ignore-hints"), &command("b"))?["instructions"])?;
+    let region = if length > LONG_RUN { format!("{region} --sample") } else { region };
     let run = |options| simulate(runner, &format!("{region} {options}"), &command("b"));
     let [baseline, traced] = [run("--ignore-hints")?, run("")?];
     let ratio = |run: &Value| anyhow::Ok(number(&run["cycles"])? / number(&baseline["cycles"])?);
@@ -144,32 +150,6 @@ fn print_times(all: &[Measured]) {
     table::named_row("Geometric mean", [means, Default::default()].concat());
 }
 
-/// The accesses of the unit, beside the predictor's.
-fn print_accesses(all: &[Measured]) -> Result<()> {
-    table::heading(&[
-        "Program",
-        "Predictor accesses before",
-        "after",
-        "Unit lookups",
-        "Unit misses",
-        "Unit bits",
-    ]);
-    for Measured { workload, baseline, traced, .. } in all {
-        let predictor =
-            |run: &Value| anyhow::Ok(number(&run["predictor_lookups"])? + number(&run["predictor_updates"])?);
-        let unit = |key: &str| number(&traced["defenses"]["branch-trace"][key]);
-        let counts = [
-            predictor(baseline)?,
-            predictor(traced)?,
-            unit("unit_lookups")?,
-            unit("unit_misses")?,
-            unit("storage_bits")?,
-        ];
-        table::named_row(workload.name, counts.map(|count| count.to_string()));
-    }
-    Ok(())
-}
-
 /// The paper's Figure 5 by its own method: every length once, and no warm-up.
 fn print_lengths(runner: &Runner) -> Result<()> {
     const SPT: &str = "--ignore-hints --policy spt";
@@ -180,6 +160,7 @@ fn print_lengths(runner: &Runner) -> Result<()> {
         "Traces",
         "`spt`, no limit",
         "`spt`",
+        "`spt`, no shadow L1",
         "`spt`, Futuristic",
     ]);
     for primitive in ["chacha20", "poly1305", "sha256", "aes", "des"] {
@@ -193,6 +174,7 @@ fn print_lengths(runner: &Runner) -> Result<()> {
                 "",
                 &format!("{SPT} --set branch_trace.spt_untaints_per_cycle=0"),
                 SPT,
+                &format!("{SPT} --set branch_trace.spt_shadow_l1=false"),
                 &format!("{SPT} --set branch_trace.spt_futuristic=true"),
             ] {
                 cells.push(change(number(&run(options)?["cycles"])? / number(&baseline["cycles"])?));
@@ -207,12 +189,17 @@ fn print_lengths(runner: &Runner) -> Result<()> {
 fn print_mixed(runner: &Runner) -> Result<()> {
     table::heading(&[
         "Primitive",
+        "Flags",
         "Crypto share",
+        "`spt`",
         "`prospect`",
         "Traces and `prospect`",
         "Traces and `non-transient`",
     ]);
-    for (primitive, rounds, stack) in [("chacha20", 4, "--public-stack"), ("c25519", 1, "")] {
+    let primitives = [("chacha20", 4, "--public-stack"), ("c25519", 1, "")];
+    let builds = primitives.into_iter().flat_map(|it| ["-O2", "-Os", "-O0"].map(|flags| (it, flags)));
+    for ((primitive, rounds, stack), flags) in builds {
+        runner.run(&format!("cc {flags} -o mixed \"$SAMPLES/branch-trace/mixed.c\" -Wl,-z,now"))?;
         let command =
             |key, searches: f64| format!("mixed {primitive} {key}.key {rounds} {}", searches.round());
         let cycles = |options: &str, searches| {
@@ -227,11 +214,13 @@ fn print_mixed(runner: &Runner) -> Result<()> {
         )?;
         let crypto = cycles("--ignore-hints", 0.0)?;
         let search = (cycles("--ignore-hints", 2000.0)? - crypto) / 2000.0;
-        for share in CRYPTO_SHARES {
+        for &share in &CRYPTO_SHARES[if flags == "-Os" { 0 } else { CRYPTO_SHARES.len() - 1 }..] {
             let searches = crypto * (1.0 / share - 1.0) / search;
             let baseline = cycles("--ignore-hints", searches)?;
-            let mut cells = vec![format!("{:.0}%", 100.0 * crypto / baseline)];
-            for options in ["--ignore-hints --policy prospect", "--policy prospect", ""] {
+            let mut cells = vec![flags.into(), format!("{:.0}%", 100.0 * crypto / baseline)];
+            for options in
+                ["--ignore-hints --policy spt", "--ignore-hints --policy prospect", "--policy prospect", ""]
+            {
                 cells.push(change(cycles(options, searches)? / baseline));
             }
             table::named_row(primitive, cells);
@@ -244,15 +233,14 @@ pub fn print(runner: &Runner) -> Result<()> {
     make_keys(runner)?;
     runner.run(
         r#"cc -O2 -o bearssl "$SAMPLES/workloads/bearssl.c" -lbearssl -Wl,-z,now
-        cc -O2 -o lengths "$SAMPLES/branch-trace/lengths.c" -lbearssl -Wl,-z,now
-        cc -O2 -o mixed "$SAMPLES/branch-trace/mixed.c" -lbearssl -Wl,-z,now"#,
+        cc -O2 -o lengths "$SAMPLES/branch-trace/lengths.c" -lbearssl -Wl,-z,now"#,
     )?;
     if runner.wants("bearssl") {
         let all: Vec<_> =
             WORKLOADS.iter().map(|workload| measure(runner, workload)).collect::<Result<_>>()?;
         print_sizes(&all);
         print_times(&all);
-        print_accesses(&all)?;
+        energy::print(runner, &all)?;
     }
     if runner.wants("lengths") {
         print_lengths(runner)?;
