@@ -100,7 +100,7 @@ cacti:
 	scripts/install-cacti $(CACTI)
 
 $(BENCH_PARTS:%=bench-%): bench-%: test-packages
-	@$(INSTALL) time llvm python3 curl haproxy gawk mawk zstd bzip2
+	@$(INSTALL) time llvm python3 curl haproxy gawk mawk zstd bzip2 openssh-server
 	cargo build --release --locked -p tacit -p tacit-bench
 	@target/release/tacit-bench --tacit $(TACIT) --plots docs $* $(TABLES)
 

@@ -122,8 +122,9 @@ fn a_static_program_asks_for_its_marks_itself() {
         scratch.succeed(&format!("PLACE=heap {HARDEN} --strict -- ./sample a.key"));
         assert!(leaks(&scratch, "PLACE=heap", UNPROTECTED) && !leaks(&scratch, "PLACE=heap", ""));
         // Each request comes after the call that made the memory, and names its start.
-        let calls = scratch
-            .succeed("PLACE=grown strace -o calls -e mmap,brk,madvise out/sample b.key >printed 2>said; cat calls");
+        let calls = scratch.succeed(
+            "PLACE=grown strace -o calls -e mmap,brk,madvise out/sample b.key >printed 2>said; cat calls",
+        );
         let (before, after) = calls.rsplit_once("\nmadvise(").unwrap();
         assert!(
             before.ends_with(after.split(',').next().unwrap()) && calls.starts_with("madvise"),

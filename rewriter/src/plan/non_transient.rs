@@ -62,8 +62,10 @@ fn conduct(program: &Program, procedure: &Procedure) -> Conduct {
         passes_on || accessed.any(|it| values.is_callers(it)) || held(id).any(|it| values.is_callers(it))
     };
     let ids = || 0..procedure.nodes.len();
-        let has_array = ids().any(|id| held(id).next().is_some());
-    let on_stack = |&id: &NodeId| values.loads[id].iter().chain(&values.stores[id]).any(|it| has_array || it.slot.is_some());
+    let has_array = ids().any(|id| held(id).next().is_some());
+    let on_stack = |&id: &NodeId| {
+        values.loads[id].iter().chain(&values.stores[id]).any(|it| has_array || it.slot.is_some())
+    };
     let accesses: u64 =
         ids().filter(on_stack).map(|id| runs_of(code, procedure.nodes[id].instruction.ip())).sum();
     let calls = procedure.nodes.iter().filter_map(|node| {

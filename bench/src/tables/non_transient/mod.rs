@@ -1,5 +1,7 @@
 //! Measures non-transient on the core model.
 
+mod applications;
+
 use anyhow::Result;
 
 use crate::runner::{Runner, number};
@@ -46,7 +48,7 @@ const WORKLOADS: [Workload; 4] = [
 ];
 
 /// A heading, the hardened folder, and the options of `tacit sim`.
-const COLUMNS: [(&str, &str, &str); 6] = [
+const COLUMNS: [(&str, &str, &str); 7] = [
     ("Full", "marked", ""),
     ("Full, no cache bits", "marked", "--set non_transient.cache_bits=false"),
     ("Stalls", "marked", "--set non_transient.dummy_values=false"),
@@ -56,6 +58,7 @@ const COLUMNS: [(&str, &str, &str); 6] = [
         "--set non_transient.dummy_values=false --set non_transient.cache_bits=false",
     ),
     ("Light", "marked", "--policy context-light"),
+    ("Light, split stack", "split-stack", "--policy context-light"),
     ("Light, public stack", "public-stack", "--policy context-light"),
 ];
 
@@ -74,8 +77,10 @@ fn cycles(runner: &Runner, workload: &Workload, folder: &str, options: &str) -> 
 fn print_row(runner: &Runner, workload: &Workload) -> Result<[String; 3]> {
     let Workload { name, secret, command, .. } = workload;
     let program = command.split(' ').next().unwrap_or_default();
-    runner.run(&format!("rm -rf original marked public-stack; mkdir original; cp {program} original"))?;
-    for output in ["-o marked", "-o public-stack --public-stack"] {
+    runner.run(&format!(
+        "rm -rf original marked split-stack public-stack; mkdir original; cp {program} original"
+    ))?;
+    for output in ["-o marked", "-o split-stack --split-stack", "-o public-stack --public-stack"] {
         let harden = format!("$TACIT harden --defense non-transient {secret} {output} -- ./{command}");
         runner.run(&harden.replace("KEY", "training"))?;
     }
@@ -94,6 +99,12 @@ fn print_row(runner: &Runner, workload: &Workload) -> Result<[String; 3]> {
 
 pub fn print(runner: &Runner) -> Result<()> {
     runner.run(PREPARE)?;
+    if runner.wants("applications") {
+        applications::print(runner)?;
+    }
+    if !runner.wants("primitives") {
+        return Ok(());
+    }
     table::heading(&[&["Workload", "Cycles"][..], &COLUMNS.map(|column| column.0)].concat());
     let light: Vec<_> =
         WORKLOADS.iter().map(|workload| print_row(runner, workload)).collect::<Result<_>>()?;
