@@ -1,5 +1,5 @@
-//! Builds the runtime as a freestanding, position-independent image, and the start-up library of
-//! `non-transient`.
+//! Builds the runtime as a freestanding, position-independent image, the start-up library of `non-transient`, and
+//! the stand-ins of `constant-time`.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -47,12 +47,23 @@ fn build_start_up(out: &Path) {
     assert!(status.success(), "building the start-up library failed");
 }
 
+fn build_stand_ins(out: &Path) {
+    println!("cargo::rerun-if-changed=stand-ins.s");
+    let status = Command::new("cc")
+        .args(["-shared", "-nostdlib", "stand-ins.s", "-o"])
+        .arg(out.join("stand-ins.so"))
+        .status()
+        .expect("cc can be started");
+    assert!(status.success(), "building the stand-ins failed");
+}
+
 fn main() {
     println!("cargo::rerun-if-changed=../base/abi");
     println!("cargo::rerun-if-changed=../base/platform");
     println!("cargo::rerun-if-changed=runtime");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     build_start_up(&out);
+    build_stand_ins(&out);
     rustc(&["--crate-name=tacit_abi", "--crate-type=rlib", "../base/abi/src/lib.rs"], &out);
     rustc(&["--crate-name=tacit_platform", "--crate-type=rlib", "../base/platform/src/lib.rs"], &out);
     rustc(

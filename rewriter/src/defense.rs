@@ -41,12 +41,21 @@ impl fmt::Display for Defense {
 
 /// Defences that can share one binary.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Defenses(BTreeSet<Defense>);
+pub struct Defenses(BTreeSet<Member>);
+
+/// `Defense` is released, and programs match on all of it, so it can take no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Member {
+    ConstantTime,
+    #[serde(untagged)]
+    Other(Defense),
+}
 
 impl Defenses {
     /// Fails if they cannot be combined.
     pub fn new(defenses: impl IntoIterator<Item = Defense>) -> Result<Self, Error> {
-        let defenses = Self(defenses.into_iter().collect());
+        let defenses = Self(defenses.into_iter().map(Member::Other).collect());
         if defenses.has(Defense::Mask) && defenses.has(Defense::DualPath) {
             return Err(Error::Refused(
                 "dual-path cannot be combined with mask: undoing a path would rewind the mask generator and \
@@ -57,29 +66,47 @@ impl Defenses {
         Ok(defenses)
     }
 
+    /// Adds the repair of secret branches, addresses and divisions, which comes before all others.
+    pub fn with_constant_time(mut self) -> Result<Self, Error> {
+        if self.has(Defense::DualPath) {
+            return Err(Error::Refused(
+                "constant-time leaves dual-path no branch to protect; choose one of the two".into(),
+            ));
+        }
+        self.0.insert(Member::ConstantTime);
+        Ok(self)
+    }
+
+    /// Whether that is one of them.
+    pub fn has_constant_time(&self) -> bool {
+        self.0.contains(&Member::ConstantTime)
+    }
+
     /// Whether this is one of them.
     pub fn has(&self, defense: Defense) -> bool {
-        self.0.contains(&defense)
+        self.0.contains(&Member::Other(defense))
     }
 
     pub(crate) fn without(mut self, defense: Defense) -> Self {
-        self.0.remove(&defense);
+        self.0.remove(&Member::Other(defense));
         self
     }
 
     pub(crate) fn insert(&mut self, defense: Defense) {
-        self.0.insert(defense);
+        self.0.insert(Member::Other(defense));
     }
 
-    /// Each of them, in the order in which they are applied.
+    /// Each of them but constant-time, in the order in which they are applied.
     pub fn iter(&self) -> impl Iterator<Item = Defense> {
-        self.0.iter().copied()
+        self.0
+            .iter()
+            .filter_map(|member| if let Member::Other(defense) = member { Some(*defense) } else { None })
     }
 }
 
 impl Default for Defenses {
     fn default() -> Self {
-        Self([Defense::Mask].into())
+        Self([Member::Other(Defense::Mask)].into())
     }
 }
 

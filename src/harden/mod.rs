@@ -3,6 +3,7 @@
 mod config;
 mod configured;
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -21,10 +22,12 @@ use crate::{Verdict, say, usage_message};
 /// What a manifest holds in place of a `--drive` command with a secret.
 pub const WITHHELD_DRIVE: &str = "--drive=";
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum DefenseName {
     /// Mask secret writes against ciphertext side channels
     Mask,
+    /// Repair secret branches, addresses and divisions, for today's processors
+    ConstantTime,
     /// Replay crypto code's branches instead of predicting them, on the modified core
     BranchTrace,
     /// Run secret branches both ways, on the modified core
@@ -96,6 +99,9 @@ pub struct HardenArgs {
     /// For non-transient: run the calls that use no secret on a second, unmarked stack
     #[arg(long)]
     split_stack: bool,
+    /// For constant-time: leave alone the findings that the rules in this file match
+    #[arg(long, value_name = "FILE")]
+    suppress: Vec<PathBuf>,
     /// Also harden this library, which training did not load, or all in this folder
     #[arg(long, value_name = "PATH")]
     library: Vec<PathBuf>,
@@ -124,6 +130,15 @@ pub struct HardenArgs {
     training: TrainingArgs,
     #[command(flatten)]
     traces: BranchTraceArgs,
+}
+
+/// The JSON of `--summary`.
+#[derive(serde::Serialize)]
+struct WholeSummary<'a> {
+    #[serde(flatten)]
+    summary: &'a Summary,
+    #[serde(flatten)]
+    repairs: BTreeMap<&'a str, serde_json::Value>,
 }
 
 fn command_of<Arguments: Args>() -> Command {
@@ -170,9 +185,10 @@ pub fn run(given: HardenArgs, words: &[OsString], earlier: Option<Manifest>) -> 
     request.earlier = earlier;
     let output = arguments.output.as_deref().context("no folder is named; give -o")?;
     let summary_file = arguments.summary.as_deref().map(|path| summary_file(path, output)).transpose()?;
-    let Hardened { program, summary, .. } = tacit_harden::harden(&request, output, invocation)?;
+    let Hardened { program, summary, repairs, .. } = tacit_harden::harden(&request, output, invocation)?;
     if let Some(file) = summary_file {
-        file.finish(&(serde_json::to_string_pretty(&summary)? + "\n"))?;
+        let repairs = BTreeMap::from_iter(repairs.map(|details| ("constant-time", details)));
+        file.finish(&(serde_json::to_string_pretty(&WholeSummary { summary: &summary, repairs })? + "\n"))?;
     }
     print_summary(&summary, &program, arguments.verbose);
     Ok(if arguments.strict && !summary.unprotected.is_empty() { Verdict::Failed } else { Verdict::Clean })
@@ -180,12 +196,16 @@ pub fn run(given: HardenArgs, words: &[OsString], earlier: Option<Manifest>) -> 
 
 impl HardenArgs {
     fn request(&self) -> Result<Request> {
-        let defenses = Defenses::new(self.defense.iter().map(|name| match name {
-            DefenseName::Mask => Defense::Mask,
-            DefenseName::BranchTrace => Defense::BranchTrace,
-            DefenseName::DualPath => Defense::DualPath,
-            DefenseName::NonTransient => Defense::NonTransient,
+        let mut defenses = Defenses::new(self.defense.iter().filter_map(|name| match name {
+            DefenseName::Mask => Some(Defense::Mask),
+            DefenseName::BranchTrace => Some(Defense::BranchTrace),
+            DefenseName::DualPath => Some(Defense::DualPath),
+            DefenseName::NonTransient => Some(Defense::NonTransient),
+            DefenseName::ConstantTime => None,
         }))?;
+        if self.defense.contains(&DefenseName::ConstantTime) {
+            defenses = defenses.with_constant_time()?;
+        }
         let mut request = Request::new(self.command.clone(), defenses);
         request.options = self.options();
         request.helpers = self.program.clone();
@@ -193,6 +213,7 @@ impl HardenArgs {
         request.cpu_level = self.cpu_level;
         request.public_stack = self.public_stack;
         request.split_stack = self.split_stack;
+        request.suppressions = self.suppress.clone();
         request.profiles = self.profile.clone();
         request.libraries = self.library.clone();
         request.secret_modules = self.secret_module.clone();

@@ -156,6 +156,7 @@ impl Assembler<'_> {
         let stacks = stacks.collect();
         let line = self.sources.line(&location.source);
         let mut finding = Finding {
+            place,
             kind: recorded.kind,
             stacks,
             location,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use serde::Serialize;
 pub use tacit_elf::Frame;
 use tacit_output::counted;
-use tacit_profile::{Kind, Quantity};
+use tacit_profile::{Kind, Place, Quantity};
 
 use crate::parts::is_parser;
 
@@ -95,6 +95,9 @@ pub struct Line {
 
 #[derive(Clone, Serialize)]
 pub struct Finding {
+    /// In the profile.
+    #[serde(skip)]
+    pub place: Place,
     pub kind: Kind,
     #[serde(flatten)]
     pub location: Rc<Location>,
@@ -287,6 +290,13 @@ impl Report {
     /// How many findings of these kinds no suppression covers.
     pub fn count(&self, kinds: &[Kind]) -> usize {
         self.findings.iter().filter(|finding| kinds.contains(&finding.kind)).count()
+    }
+
+    /// The findings that suppressions cover under every one of their stacks.
+    pub fn wholly_suppressed(&self) -> BTreeSet<(Place, Kind)> {
+        let places =
+            |findings: &[Finding]| BTreeSet::from_iter(findings.iter().map(|it| (it.place, it.kind)));
+        &places(&self.suppressed) - &places(&self.findings)
     }
 
     /// Leaves out the findings of all other kinds.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use tacit_abi::LIBRARY_FOLDER;
 use tacit_hints::Hints;
-use tacit_profile::sha256_hex;
+use tacit_profile::{Profile, Record, sha256_hex};
 
 use super::manifest::{self, Entry, Manifest, Origin};
 use super::sources::{Part, Source, Sources};
@@ -52,6 +52,10 @@ pub struct Draft<'a> {
     pub outputs: Vec<Output>,
     /// What the defences have done so far.
     pub summary: Summary,
+    /// What constant-time did, as the summary's JSON has it under that name.
+    pub repairs: Option<serde_json::Value>,
+    /// The analysis of the repaired program, with each module under the path of its original.
+    pub retrained: Option<Record>,
     needs_avx512: bool,
     environment: BTreeMap<String, Option<String>>,
 }
@@ -89,7 +93,21 @@ impl<'a> Draft<'a> {
             )
         }));
         let (needs_avx512, environment) = (supplement.has_avx512, supplement.environment.clone());
-        Ok(Self { job, outputs: outputs.collect(), sources, summary, needs_avx512, environment })
+        Ok(Self {
+            job,
+            outputs: outputs.collect(),
+            sources,
+            summary,
+            repairs: None,
+            retrained: None,
+            needs_avx512,
+            environment,
+        })
+    }
+
+    /// What training saw of the code as it now is.
+    pub fn profile(&self) -> &Profile {
+        self.retrained.as_ref().map_or(&self.job.profile, |record| &record.profile)
     }
 
     /// Adds a library of Tacit's own, and returns its index.

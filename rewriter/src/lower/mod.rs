@@ -3,6 +3,7 @@
 
 pub mod assembler;
 mod blocks;
+pub mod constant_time;
 mod detours;
 pub mod dual_path;
 pub mod masking;

@@ -1,12 +1,15 @@
 //! The defences, each a pass over a [`Draft`] of the hardened folder.
 
+mod constant_time;
 mod dual_path;
+mod locator;
 mod masking;
 mod non_transient;
 mod plain;
 
 use std::sync::LazyLock;
 
+pub use constant_time::Examiner;
 pub use masking::rewrite_library;
 use rayon::prelude::*;
 use tacit_profile::{Conduct, Module as Trained, Profile};
@@ -49,9 +52,22 @@ pub fn harden(job: &Job) -> Result<Draft<'_>, Error> {
 
 /// As `harden`, with more to go on.
 pub fn harden_knowing<'a>(job: &'a Job, supplement: &Supplement) -> Result<Draft<'a>, Failure> {
+    harden_examining(job, supplement, None)
+}
+
+/// As `harden_knowing`, with a way to run the result. Constant-time needs that, and dual-path protects more with it.
+pub fn harden_examining<'a>(
+    job: &'a Job,
+    supplement: &Supplement,
+    examiner: Option<&mut dyn Examiner>,
+) -> Result<Draft<'a>, Failure> {
     let mut draft = Draft::new(job, supplement)?;
     let mut claims = vec![Claims::default(); draft.outputs.len()];
-    if job.defenses.has(Defense::DualPath) {
+    if job.defenses.has_constant_time() {
+        let unexamined =
+            || Error::Refused("constant-time must analyse its result; call harden_examining".into());
+        constant_time::apply(&mut draft, supplement, &mut claims, examiner.ok_or_else(unexamined)?)?;
+    } else if job.defenses.has(Defense::DualPath) {
         dual_path::apply(&mut draft, &mut claims)?;
     }
     let start_up = if job.defenses.has(Defense::NonTransient) {

@@ -86,6 +86,9 @@ impl<'a> Detours<'a> {
             self.all.insert(instructions.start, Detour { instructions, island: None });
             return true;
         }
+        if self.bytes(&instructions) < SHORT_JUMP {
+            return false;
+        }
         self.all.insert(instructions.start, Detour { instructions: instructions.clone(), island: None });
         let island = self.make_island(instructions.start);
         match island {

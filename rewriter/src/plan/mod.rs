@@ -6,6 +6,7 @@
 
 mod arithmetic;
 mod arrays;
+pub mod constant_time;
 mod constants;
 mod copies;
 mod detours;

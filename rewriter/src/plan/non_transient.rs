@@ -4,7 +4,7 @@ use iced_x86::Mnemonic;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::facts::procedures::{
-    Callee, Code, NodeId, Procedure, Program, RAX, RSP, Site, Step, Value, inputs, members,
+    Callee, NodeId, Procedure, Program, RAX, RSP, Site, Step, Value, inputs, members,
 };
 use crate::facts::{Exit, Gpr, Registers};
 
@@ -29,11 +29,6 @@ struct Conduct {
     /// For each time that training entered it.
     stack_accesses: u64,
     callees: Vec<(Site, bool)>,
-}
-
-fn runs_of(code: &Code, address: u64) -> u64 {
-    let block = code.trained.blocks.range(..=address).next_back();
-    block.filter(|(start, block)| address - **start < block.bytes.into()).map_or(0, |(_, block)| block.runs)
 }
 
 fn conduct(program: &Program, procedure: &Procedure) -> Conduct {
@@ -67,7 +62,7 @@ fn conduct(program: &Program, procedure: &Procedure) -> Conduct {
         values.loads[id].iter().chain(&values.stores[id]).any(|it| has_array || it.slot.is_some())
     };
     let accesses: u64 =
-        ids().filter(on_stack).map(|id| runs_of(code, procedure.nodes[id].instruction.ip())).sum();
+        ids().filter(on_stack).map(|id| code.runs_of(procedure.nodes[id].instruction.ip())).sum();
     let calls = procedure.nodes.iter().filter_map(|node| {
         let is_tail = matches!(node.step, Step::Call { is_tail: true, .. });
         Some((node.callee()?.site()?, is_tail)).filter(|_| node.ran || is_tail)
@@ -75,7 +70,7 @@ fn conduct(program: &Program, procedure: &Procedure) -> Conduct {
     Conduct {
         is_quiet: ids().all(is_quiet),
         looks_at_callers_frame: ids().any(looks_up),
-        stack_accesses: accesses / runs_of(code, procedure.entry.address).max(1),
+        stack_accesses: accesses / code.runs_of(procedure.entry.address).max(1),
         callees: calls.collect(),
     }
 }

@@ -57,7 +57,7 @@ impl Module {
             |wanted: &String| symboliser.functions().parts_of(wanted).map(|entry| entry.address).collect();
         let entries_by_name: Vec<Vec<u64>> = crypto.iter().map(entries_of).collect();
         let name = file_name(&output.path);
-        let trained = draft.job.profile.modules.iter().find(|module| module.path == output.source);
+        let trained = draft.profile().modules.iter().find(|module| module.path == output.source);
         let dual_path = output.hints.get::<DualPath>().ok().flatten();
         Ok(Self {
             secure_jumps: dual_path.iter().flat_map(|it| &it.jumps).map(|jump| jump.address).collect(),

@@ -113,7 +113,7 @@ pub fn apply_knowing(
     if modes.len() > MOST_MODES {
         return Err(Error::TooManyModes);
     }
-    let facts = Facts::new(&draft.job.profile, request.has_stored_profile, knows_key_frames);
+    let facts = Facts::new(draft.profile(), request.has_stored_profile, knows_key_frames);
     let catalog = Catalog::new(draft, conduct, &request.crypto, facts.has_secrets)?;
     let stage = Stage::new(draft, request, &catalog, drive)?;
     let evidence = request.inputs.iter().map(|input| Evidence::gather(&stage, input, request, &facts));

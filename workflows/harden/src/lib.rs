@@ -2,6 +2,7 @@
 
 mod avx512;
 mod branch_traces;
+mod examiner;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -9,12 +10,13 @@ use std::path::{Path, PathBuf};
 
 use branch_traces::Recorder;
 pub use branch_traces::{FurtherInput, TraceOptions};
+use examiner::Examiner;
 use tacit_analyzer::{ExecutableMemory, Level};
 use tacit_profile::Record;
 use tacit_rewriter::{
     Defense, Defenses, Destination, Invocation, Job, Manifest, Options, Summary, Supplement,
 };
-use tacit_rewriter::{check_can_harden, harden_knowing};
+use tacit_rewriter::{check_can_harden, harden_examining};
 use tacit_train::{Trainer, find_program, resolve_program, uninterruptibly};
 
 /// Each message is one line: the cause, then the remedy.
@@ -33,6 +35,9 @@ pub enum Error {
     /// A module cannot be rewritten.
     #[error(transparent)]
     Rewriting(#[from] tacit_rewriter::Failure),
+    /// A suppression file cannot be read.
+    #[error(transparent)]
+    Suppressions(#[from] tacit_report::Error),
     /// Branch traces cannot be recorded.
     #[error(transparent)]
     Traces(#[from] tacit_branch_trace::Error),
@@ -61,6 +66,8 @@ pub struct Request {
     pub public_stack: bool,
     /// For non-transient: whether calls that use no secret run on an unmarked stack.
     pub split_stack: bool,
+    /// For constant-time: files of rules for the findings to leave alone.
+    pub suppressions: Vec<PathBuf>,
     /// Profiles to use in place of training.
     pub profiles: Vec<PathBuf>,
     /// Libraries that training did not load, and folders of such.
@@ -91,6 +98,8 @@ pub struct Hardened {
     pub program: PathBuf,
     /// What was done, and what is left unprotected.
     pub summary: Summary,
+    /// What constant-time did, as the summary's JSON has it under that name.
+    pub repairs: Option<serde_json::Value>,
 }
 
 impl Request {
@@ -102,6 +111,7 @@ impl Request {
             options: Options::default(),
             public_stack: false,
             split_stack: false,
+            suppressions: Vec::new(),
             profiles: Vec::new(),
             libraries: Vec::new(),
             secret_modules: Vec::new(),
@@ -123,8 +133,14 @@ impl Request {
         self.defenses.has(Defense::BranchTrace)
     }
 
+    /// Whether the result is run under the analysis. Dual-path does without, if it is given only a profile.
+    fn examines(&self) -> bool {
+        let can_run = self.trains() || (!self.command.is_empty() && self.trainer.names_a_secret());
+        self.defenses.has_constant_time() || (self.defenses.has(Defense::DualPath) && can_run)
+    }
+
     fn only_masks(&self) -> bool {
-        self.defenses.iter().all(|defense| defense == Defense::Mask)
+        !self.defenses.has_constant_time() && self.defenses.iter().all(|defense| defense == Defense::Mask)
     }
 
     fn runs(&self) -> impl Iterator<Item = (&Vec<OsString>, &Trainer)> {
@@ -132,15 +148,24 @@ impl Request {
         [(&self.command, &self.trainer)].into_iter().chain(further)
     }
 
-    /// Adds each run to `record`. `helpers` are canonical paths.
-    fn train(&self, record: &mut Record, helpers: &[PathBuf], memory: ExecutableMemory) -> Result<(), Error> {
+    /// Adds each run to `record`. `helpers` are canonical paths. `copy` runs in place of the program.
+    fn train(
+        &self,
+        record: &mut Record,
+        copy: Option<&Path>,
+        helpers: &[PathBuf],
+        memory: ExecutableMemory,
+    ) -> Result<(), Error> {
         for (index, (command, trainer)) in self.runs().enumerate() {
             let mut trainer = trainer.clone();
             // Masks go by whole bytes.
             trainer.method.is_coarse |= self.only_masks();
             trainer.method.level = self.cpu_level.unwrap_or_default();
             trainer.situation.helpers = helpers.to_vec();
-            record.merge(trainer.train(command, memory).map_err(
+            let mut command = command.clone();
+            command.first_mut().zip(copy).into_iter().for_each(|(program, copy)| *program = copy.into());
+            trainer.show_output &= copy.is_none();
+            record.merge(trainer.train(&command, memory).map_err(
                 |error| match self.further_runs.len() {
                     0 => error.into(),
                     _ => Error::Request(format!("in run {}: {error}", index + 1)),
@@ -152,7 +177,7 @@ impl Request {
 
     /// The part of the command that matters: its arguments do only if the program is run.
     fn used_command(&self) -> &[OsString] {
-        let runs = self.trains() || self.records_branches();
+        let runs = self.trains() || self.records_branches() || self.examines();
         &self.command[..if runs { self.command.len() } else { self.command.len().min(1) }]
     }
 
@@ -169,6 +194,14 @@ impl Request {
             return refuse(format!(
                 "{other} needs training, which --mask-all skips; leave out one or the other"
             ));
+        }
+        if self.defenses.has_constant_time() && (self.command.is_empty() || self.options.mask_all) {
+            return refuse(
+                "constant-time runs its result to check it; give the program and its arguments after --, and no --mask-all",
+            );
+        }
+        if !self.suppressions.is_empty() && !self.defenses.has_constant_time() {
+            return refuse("--suppress is given without its defence; add --defense constant-time");
         }
         if self.traces.is_used() && !self.records_branches() {
             return refuse(
@@ -198,7 +231,7 @@ impl Request {
                 "several runs are for training alone; give one, and for branch-trace give the others as --input",
             );
         }
-        if !self.trains() && !self.records_branches() && self.trainer.names_a_secret() {
+        if !self.trains() && !self.records_branches() && !self.examines() && self.trainer.names_a_secret() {
             return refuse(
                 "secrets are named for training, which --profile and --mask-all skip; leave out one or the other",
             );
@@ -259,16 +292,17 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
     helpers.iter().try_for_each(|helper| check_can_harden(helper))?;
     let destination = Destination::check(output)?;
     let recorder = request.records_branches().then(|| Recorder::new(request)).transpose()?;
+    // Training should take the paths that the hardened program will.
+    let memory = if request.defenses.has(Defense::Mask) {
+        ExecutableMemory::Denied
+    } else {
+        ExecutableMemory::Allowed
+    };
+    let mut examiner = request.examines().then(|| Examiner::new(request, memory)).transpose()?;
     if request.trains() {
-        // Training should take the paths that the hardened program will.
-        let memory = if request.defenses.has(Defense::Mask) {
-            ExecutableMemory::Denied
-        } else {
-            ExecutableMemory::Allowed
-        };
         match &recorder {
             Some(recorder) => record = recorder.train(memory)?,
-            None => request.train(&mut record, &helpers, memory)?,
+            None => request.train(&mut record, None, &helpers, memory)?,
         }
     }
     // A program may act on the name that it is started by, so a link's name is kept.
@@ -293,12 +327,14 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
     supplement.environment = search_variables(request);
     supplement.was_shown_avx512 = avx512::was_shown(&record.coverage);
     supplement.has_avx512 = avx512::is_needed(request, &record.coverage);
-    let mut draft = harden_knowing(&job, &supplement)?;
+    let mut draft = harden_examining(&job, &supplement, examiner.as_mut().map(|it| it as _))?;
     draft.summary.notes.extend(avx512::note(request, &record.coverage, &draft.summary));
     request.earlier.iter().try_for_each(|earlier| draft.check_keeps_libraries_of(earlier))?;
     if let Some(recorder) = recorder {
-        recorder.apply(&mut draft, &supplement.conduct)?;
+        let conduct = draft.retrained.as_ref().map_or(&supplement.conduct, |it| &it.conduct).clone();
+        recorder.apply(&mut draft, &conduct)?;
     }
+    let repairs = draft.repairs.take();
     let summary = uninterruptibly(|| draft.install(&destination))?;
-    Ok(Hardened { program: output.join(&job.name), summary })
+    Ok(Hardened { program: output.join(&job.name), summary, repairs })
 }

@@ -3,20 +3,25 @@
 use iced_x86::{CodeSize, MemorySize, Mnemonic, OpAccess, OpKind, Register, UsedMemory};
 
 use crate::taint::builder::{Builder, writes};
-use crate::taint::registers::ALWAYS_PUBLIC;
-use crate::taint::summary::{Access, Op, Repeat, Special, StringKind, StringOp};
+use crate::taint::registers::{ALWAYS_PUBLIC, FLAGS};
+use crate::taint::summary::{Access, Flow, Op, Repeat, Special, StringKind, StringOp};
 
 /// The displacements in `nopl DISPLACEMENT(%rdi,%rsi,1)`: "TACS" and "TACP" in the code's bytes.
 const CLASSIFY: u64 = 0x5343_4154;
 const DECLASSIFY: u64 = 0x5043_4154;
+/// "TACF": constant-time code says that the flags are the same for every secret within its bounds.
+const PUBLIC_FLAGS: u64 = 0x4643_4154;
 
 impl Builder<'_> {
     pub(super) fn marker(&mut self) {
         let instruction = self.instruction;
         let displacement = instruction.memory_displacement64();
-        if (instruction.memory_base(), instruction.memory_index()) == (Register::RDI, Register::RSI)
-            && matches!(displacement, CLASSIFY | DECLASSIFY)
-        {
+        if (instruction.memory_base(), instruction.memory_index()) != (Register::RDI, Register::RSI) {
+            return;
+        }
+        if displacement == PUBLIC_FLAGS {
+            self.flow(Flow::new(FLAGS, ALWAYS_PUBLIC));
+        } else if matches!(displacement, CLASSIFY | DECLASSIFY) {
             let (pointer, length) = (self.captured(Register::RDI), self.captured(Register::RSI));
             self.emit(Op::Special(Special::Mark { pointer, length, is_secret: displacement == CLASSIFY }));
         }

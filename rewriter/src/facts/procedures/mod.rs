@@ -3,6 +3,7 @@
 
 mod call_graph;
 mod evaluation;
+mod joins;
 mod procedure;
 mod program;
 mod tails;

@@ -177,6 +177,16 @@ impl<'a> Code<'a> {
         }
     }
 
+    /// How often training ran the instruction at an address.
+    pub fn runs_of(&self, address: u64) -> u64 {
+        const MOST_OVERLAPPING: usize = 16;
+        let blocks = self.trained.blocks.range(..=address).rev().take(MOST_OVERLAPPING);
+        blocks
+            .filter(|(start, block)| address - **start < block.bytes.into())
+            .map(|(_, block)| block.runs)
+            .sum()
+    }
+
     /// The dynamic symbol that a GOT slot is for, with its index.
     fn import(&self, slot: u64) -> Option<(u32, &Symbol<'a>)> {
         let index = *self.linkage.imports.get(&slot)?;

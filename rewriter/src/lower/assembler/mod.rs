@@ -19,7 +19,7 @@ pub enum Heat {
     Cold,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Label(usize);
 
 #[derive(Clone, Copy, Debug)]

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use iced_x86::Register;
 use rustc_hash::FxHashMap;
 
+use super::locator::Locator;
 use super::{read_codes, trained_of};
 use crate::error::{Failure, OfFile};
 use crate::facts::procedures::{Code, Program, Site};
@@ -19,7 +20,7 @@ use crate::lower::divert;
 use crate::lower::dual_path::Emitter;
 use crate::plan::dual_path::{Evidence, Plan, Refusal, Region};
 use crate::plan::{Claims, Detours};
-use listing::{Locator, Verdicts};
+use listing::Verdicts;
 use tacit_elf::Editor;
 
 pub fn apply(draft: &mut Draft, claims: &mut [Claims]) -> Result<(), Failure> {
@@ -91,14 +92,14 @@ pub fn apply(draft: &mut Draft, claims: &mut [Claims]) -> Result<(), Failure> {
     }
     copy_callees(&mut additions);
     let distances: FxHashMap<_, _> = additions.values().flat_map(Addition::distances).collect();
-    let locator = Locator::new(sources.iter().zip(trained));
+    let locator = Locator::new(sources);
     for (module, addition) in additions.into_iter().filter(|(_, addition)| !addition.is_empty()) {
         let finished = addition.link(&distances, |address| locator.symbol(Site { module, address }));
         let (bytes, hints) = finished.map_err(|problem| problem.of(&sources[module].path))?;
         draft.outputs[module].bytes = Some(bytes);
         draft.outputs[module].hints.set(&hints);
     }
-    locator.summarise(&verdicts, &plan.choices, &mut draft.summary);
+    listing::summarise(&locator, &trained, &verdicts, &plan.choices, &mut draft.summary);
     if plan.is_partial {
         draft.summary.notes.push(
             "The program is large, so what a region wrote is followed only through the functions near it."

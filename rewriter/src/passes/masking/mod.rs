@@ -22,6 +22,7 @@ use crate::plan::Knowledge;
 pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> {
     foresight::check(draft, &supplement.conduct)?;
     let (job, sources) = (draft.job, &draft.sources);
+    let profile = draft.retrained.as_ref().map_or(&job.profile, |record| &record.profile);
     if job.profile.ran_generated_code {
         let problem = Problem::unsupported(
             "it runs code that it generates, which would not be masked; turn its JIT off, or keep its key in SoftHSM or ssh-agent, as docs/services.md shows",
@@ -76,7 +77,7 @@ pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> 
             has_all_imports: sources.has_all_imports(index),
             was_shown_avx512: supplement.was_shown_avx512 && !supplement.has_avx512,
         };
-        let trained = job.profile.modules.iter().find(|module| module.path == source.path);
+        let trained = profile.modules.iter().find(|module| module.path == source.path);
         let is_for_secrets = supplement.secret_modules.iter().any(|name| is_called(source, name));
         let knowledge =
             Knowledge { trained: trained.unwrap_or(untrained.trained), is_for_secrets, ..untrained };
@@ -106,7 +107,7 @@ pub fn apply(draft: &mut Draft, supplement: &Supplement) -> Result<(), Failure> 
         output.bytes = Some(module.bytes);
         modules.push(module.summary);
     }
-    draft.summary.add_masking(modules, &reach, &job.profile);
+    draft.summary.add_masking(modules, &reach, profile);
     Ok(())
 }
 

@@ -35,10 +35,11 @@ pub fn apply(
 ) -> Result<Option<Pending>, Failure> {
     let job = draft.job;
     let sources = draft.sources.all.iter().enumerate();
+    let areas = &job.profile.secret_areas | &draft.profile().secret_areas;
     let surveys = sources.map(|(index, source)| Survey::new(index, source, &job.profile));
     let mut surveys = surveys.collect::<Result<Vec<_>, _>>()?;
     let (is_static, is_masked) = (draft.sources.loader().is_none(), job.defenses.has(Defense::Mask));
-    let held = |area| job.profile.secret_areas.contains(&area);
+    let held = |area| areas.contains(&area);
     let is_annotated = surveys.iter().any(|it| it.has_secret_section || it.asks_for_arena);
     let needs_arena = held(Area::Heap) || surveys.iter().any(|it| it.asks_for_arena);
     let own_allocator = surveys.iter().find(|it| it.brings_allocator).map(|it| it.secrets.name.clone());
@@ -85,7 +86,12 @@ pub fn apply(
         own_calls,
         own_allocator: own_allocator.filter(|_| needs_arena),
     };
-    report::add(&mut draft.summary, &record, &facts, &job.profile);
+    report::add(
+        &mut draft.summary,
+        &record,
+        &facts,
+        draft.retrained.as_ref().map_or(&job.profile, |it| &it.profile),
+    );
     surveys.iter().for_each(|survey| draft.outputs[survey.source].is_described = true);
     draft.outputs[0].hints.set(&record);
     if is_static || record.is_empty() {

@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::facts::procedures::{CallGraph, NodeId, Procedure, Program, Site};
 use guesses::{Pointees, Secrecy, Taint};
 use refusal::MOST_DEPTH;
-pub use refusal::Refusal;
+pub use refusal::{Obstacle, Refusal};
 pub use region::{RED_ZONE, Region};
 
 /// Code that both paths of a nested branch reach is copied for each, which can multiply.

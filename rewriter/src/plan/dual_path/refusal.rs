@@ -39,9 +39,44 @@ pub enum Obstacle {
     Atomic,
     Ending,
     Instruction(Mnemonic),
+    Recursion,
+    /// A call that would make the copy too large.
+    Size,
+    Fault,
 }
 
 impl Obstacle {
+    /// A word for scripts.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Ending | Self::Fault => "no-join",
+            Self::SystemCall => "system-call",
+            Self::Foreign(_) | Self::Pointer => "call",
+            Self::Atomic | Self::Instruction(_) => "instruction",
+            Self::Recursion => "recursion",
+            Self::Size => "limit",
+        }
+    }
+
+    /// What a path does.
+    pub fn explain(&self) -> String {
+        match self {
+            Self::SystemCall => "makes a system call".into(),
+            Self::Foreign(name) => {
+                format!("calls {name}, which is not rewritten and may make a system call,")
+            }
+            Self::Pointer => "calls through a pointer".into(),
+            Self::Atomic => "synchronises with other threads".into(),
+            Self::Ending => "ends the program or jumps out of the function".into(),
+            Self::Instruction(mnemonic) => {
+                format!("runs {mnemonic:?}, which cannot be undone,").to_lowercase()
+            }
+            Self::Recursion => "calls a function that is already running".into(),
+            Self::Size => "makes more calls than can be copied".into(),
+            Self::Fault => "faults, or uses memory that the kernel does not vouch for,".into(),
+        }
+    }
+
     pub fn of(program: &Program, module: usize, node: &Node) -> Option<Self> {
         use Mnemonic::*;
         let instruction = &node.instruction;
@@ -93,10 +128,9 @@ impl Refusal {
             Self::Loop | Self::Length | Self::InLoop(_) => "loop",
             Self::Target => "indirect",
             Self::Recursion => "recursion",
-            Self::NoJoin | Self::Holds(Obstacle::Ending, _) => "no-join",
-            Self::Holds(Obstacle::SystemCall, _) => "system-call",
-            Self::Holds(Obstacle::Foreign(_) | Obstacle::Pointer, _) => "call",
-            Self::Holds(..) | Self::Form | Self::Stack => "instruction",
+            Self::NoJoin => "no-join",
+            Self::Holds(obstacle, _) => obstacle.kind(),
+            Self::Form | Self::Stack => "instruction",
             Self::Guard => "guard",
             Self::Nested(..) => "nested",
             Self::TooDeep | Self::TooLarge | Self::NoRoom => "limit",
@@ -114,21 +148,7 @@ impl Refusal {
             Self::Recursion => "it is reached again by recursion from its own paths".into(),
             Self::NoJoin => "one of its paths never returns, so the two do not join".into(),
             Self::Stack => "its paths leave the stack pointer in different places".into(),
-            Self::Holds(obstacle, site) => {
-                let what = match obstacle {
-                    Obstacle::SystemCall => "makes a system call".into(),
-                    Obstacle::Foreign(name) => {
-                        format!("calls {name}, which is not rewritten and may make a system call,")
-                    }
-                    Obstacle::Pointer => "calls through a pointer".into(),
-                    Obstacle::Atomic => "synchronises with other threads".into(),
-                    Obstacle::Ending => "ends the program or jumps out of the function".into(),
-                    Obstacle::Instruction(mnemonic) => {
-                        format!("runs {mnemonic:?}, which cannot be undone,").to_lowercase()
-                    }
-                };
-                format!("a path {what} at {}", locate(*site))
-            }
+            Self::Holds(obstacle, site) => format!("a path {} at {}", obstacle.explain(), locate(*site)),
             Self::Nested(cause, site) => {
                 format!(
                     "a path holds an unprotected branch at {}: {}",

@@ -47,7 +47,10 @@ impl Region {
             Step::Call { callee: Callee::Bulk { .. }, .. } | Step::Plain => return Err(Refusal::Length),
             _ => return Err(Refusal::Form),
         }
-        let join = post_dominator(procedure, branch)?;
+        let join = procedure.join_of(branch).ok_or(Refusal::NoJoin)?;
+        if join == branch {
+            return Err(Refusal::Loop);
+        }
         let (leads_there, mut nodes, mut pending) =
             (procedure.leading_to(Some(join)), FxHashSet::default(), vec![branch]);
         while let Some(id) = pending.pop() {
@@ -262,53 +265,4 @@ fn left_by(procedure: &Procedure, from: NodeId, to: NodeId) -> bool {
 
 pub fn returning(procedure: &Procedure) -> impl Iterator<Item = NodeId> {
     (0..procedure.nodes.len()).filter(|&id| procedure.returns[id])
-}
-
-/// The first node that every way from `branch` to the procedure's end must pass.
-fn post_dominator(procedure: &Procedure, branch: NodeId) -> Result<NodeId, Refusal> {
-    let nodes = &procedure.nodes;
-    // Without a return, the end is the branch's own next turn, or a call such as `exit`.
-    let endings =
-        |ran| (0..nodes.len()).filter(move |&id| nodes[id].successors.is_empty() && nodes[id].ran == ran);
-    let ends: Vec<_> = match procedure.exit.filter(|_| procedure.returns[branch]) {
-        Some(exit) => vec![exit],
-        None => endings(true).chain([branch]).chain(endings(false)).collect(),
-    };
-    let mut reached = ends.into_iter().map(|end| (end, procedure.leading_to(Some(end))));
-    let (end, _) = reached
-        .find(|(_, leads)| nodes[branch].successors.iter().all(|&next| leads[next]))
-        .ok_or(Refusal::NoJoin)?;
-
-    // Take one way to the end. The join is its first node that no detour from an earlier one passes by.
-    let mut onward = vec![None; nodes.len()];
-    let mut queue = std::collections::VecDeque::from([end]);
-    while let Some(id) = queue.pop_front() {
-        for &from in &procedure.predecessors[id] {
-            if onward[from].is_none() {
-                onward[from] = Some(id);
-                queue.push_back(from);
-            }
-        }
-    }
-    let mut way = Vec::from_iter(onward[branch]);
-    while let Some(&last) = way.last().filter(|&&last| last != end) {
-        way.extend(onward[last]);
-    }
-    let mut position = vec![None; nodes.len()];
-    way.iter().enumerate().for_each(|(index, &id)| position[id] = Some(index));
-    let (mut seen, mut furthest) = (vec![false; nodes.len()], 0);
-    for (index, &from) in [branch].iter().chain(&way).enumerate() {
-        let mut pending = nodes[from].successors.clone();
-        while let Some(id) = pending.pop() {
-            match position[id] {
-                Some(reached) => furthest = furthest.max(reached),
-                None if !std::mem::replace(&mut seen[id], true) => pending.extend(&nodes[id].successors),
-                None => {}
-            }
-        }
-        if furthest == index {
-            return Some(way[index]).filter(|&join| join != branch).ok_or(Refusal::Loop);
-        }
-    }
-    Err(Refusal::NoJoin)
 }

@@ -42,6 +42,12 @@ impl Machine {
             SYS_madvise if third as i32 == non_transient::ADVICE => pages(start, len)
                 .map(|range| self.process.memory.notify(Notice::NonTransient(range)))
                 .map(|()| 1),
+            SYS_madvise if matches!(third as i32, MADV_POPULATE_READ | MADV_POPULATE_WRITE) => {
+                let access = if third as i32 == MADV_POPULATE_READ { READ } else { WRITE };
+                let allows = |range| self.process.memory.allows(range, access);
+                self.mapped(start, len)
+                    .and_then(|range| if allows(range) { Ok(0) } else { Err(Errno(EINVAL)) })
+            }
             SYS_madvise => self.mapped(start, len).map(|range| self.advise(range, third as i32)).map(|()| 0),
             SYS_mincore => self.mapped(start, len).and_then(|range| {
                 (0..(range.end - range.start) / PAGE)

@@ -1,0 +1,221 @@
+//! The pass that repairs secret branches, addresses and divisions. `docs/constant-time.md` describes it.
+//!
+//! What a repair selects is secret afterwards, and an unwanted path runs code that training never did. So the result is
+//! analysed in turn, and repaired further, until that shows nothing new. The summary rests on the last analysis.
+
+mod learning;
+mod listing;
+mod module;
+mod sightings;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use learning::Learner;
+pub use listing::Verdicts;
+use listing::told_at;
+use sightings::{Round, Run, Sighting};
+use tacit_profile::{Finding, Kind, Module as Trained, Place, Profile, Record};
+
+use super::locator::Locator;
+use super::{plain, read_codes};
+use crate::defense::Defense;
+use crate::error::{Error, Failure, OfFile};
+use crate::facts::procedures::{Code, Program, Site};
+use crate::folder::{Draft, Source, Supplement};
+use crate::plan::Claims;
+use crate::plan::constant_time::{Callees, Knowledge};
+
+const STAND_INS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stand-ins.so"));
+const MOST_ROUNDS: usize = 24;
+
+/// What the pass needs of its caller, who knows how to run the program.
+pub trait Examiner {
+    /// Puts these files in a folder, and trains on the first as on the original. Returns the record, and the canonical
+    /// path that the folder had. An error is one line for the user.
+    fn analyse(&mut self, files: &[(PathBuf, Vec<u8>)]) -> Result<(Record, PathBuf), String>;
+
+    /// The findings of a profile that the user wants left alone.
+    fn suppressed(&mut self, profile: &Profile) -> Result<BTreeSet<(Place, Kind)>, String>;
+}
+
+/// Which leaks to repair.
+pub enum Scope {
+    All,
+    /// These branches, and whatever leaks within their repairs.
+    Branches(BTreeSet<Site>),
+}
+
+/// The analysis of a staged folder, with each module under the path of its source.
+struct Analysis {
+    record: Record,
+    /// The sources that ran as they are, although the folder has a repaired copy.
+    bypassed: BTreeSet<usize>,
+}
+
+fn source_at(sources: &[Source], path: &Path) -> Option<usize> {
+    sources.iter().position(|source| source.path == path)
+}
+
+fn analyse(
+    draft: &Draft,
+    supplement: &Supplement,
+    round: &Round,
+    examiner: &mut dyn Examiner,
+) -> Result<Analysis, Failure> {
+    let mut staged = Draft::new(draft.job, supplement)?;
+    for (&module, bytes) in round.iter().filter_map(|(module, it)| Some((module, it.bytes.as_ref()?))) {
+        staged.outputs[module].bytes = Some(bytes.clone());
+    }
+    plain::apply(&mut staged)?;
+    let failed = |why| Error::Refused(format!("the repaired program could not be analysed: {why}"));
+    let (mut record, folder) = examiner.analyse(&staged.files()?).map_err(failed)?;
+    let (mut bypassed, profile) = (BTreeSet::new(), &mut record.profile);
+    for module in &mut profile.modules {
+        let is_repaired = |source: &usize| round.get(source).is_some_and(|it| it.bytes.is_some());
+        bypassed.extend(source_at(&draft.sources.all, &module.path).filter(is_repaired));
+        if let Some(output) = staged.outputs.iter().find(|output| folder.join(&output.path) == module.path) {
+            for sites in [&mut record.conduct.wide_branches, &mut record.conduct.skipped_instructions] {
+                let renamed = |(path, at): (PathBuf, u64)| {
+                    (if path == module.path { output.source.clone() } else { path }, at)
+                };
+                *sites = std::mem::take(sites).into_iter().map(renamed).collect();
+            }
+            module.path = output.source.clone();
+        }
+    }
+    profile.program = draft.job.profile.program.clone();
+    if profile.modules.iter().all(|module| module.reached_by_secret.is_empty()) {
+        return Err(failed("it used no secret; name the secrets again, as with --secret-file".into()).into());
+    }
+    Ok(Analysis { record, bypassed })
+}
+
+/// Takes out the sightings that the user accepts, and returns those.
+fn suppress(
+    callees: &Callees,
+    draft: &Draft,
+    sightings: &mut Vec<Sighting>,
+    examiner: &mut dyn Examiner,
+) -> Result<BTreeSet<(Site, Kind)>, Failure> {
+    let (original, sources) = (&draft.job.profile, &draft.sources.all);
+    let place_of = |site: Site| {
+        let path = &sources.get(site.module)?.path;
+        Some(Place(original.modules.iter().position(|module| module.path == *path)?, site.address))
+    };
+    let bare = |it: &Trained| Trained {
+        path: it.path.clone(),
+        sha256: it.sha256.clone(),
+        opened_as: it.opened_as.clone(),
+        ..Trained::default()
+    };
+    let mut profile = Profile {
+        program: original.program.clone(),
+        modules: original.modules.iter().map(bare).collect(),
+        ..Profile::default()
+    };
+    for sighting in sightings.iter() {
+        let site = told_at(callees, sighting.spot);
+        let Some(Place(module, address)) = place_of(site) else { continue };
+        let calls = sighting.calls.iter().filter(|&&call| call != site).filter_map(|&call| place_of(call));
+        let stacks = [(profile.stacks.len(), 1)].into();
+        profile.stacks.push(calls.collect());
+        profile.modules[module].findings.push(Finding {
+            kind: sighting.kind,
+            address,
+            count: 1,
+            stacks,
+            ..sighting.finding.clone()
+        });
+    }
+    profile.modules.iter_mut().for_each(|module| tacit_profile::consolidate(&mut module.findings));
+    let accepted = examiner.suppressed(&profile).map_err(Error::Refused)?;
+    let key = |sighting: &Sighting| (told_at(callees, sighting.spot), sighting.kind);
+    let is_accepted = |sighting: &mut Sighting| {
+        place_of(key(sighting).0).is_some_and(|place| accepted.contains(&(place, sighting.kind)))
+    };
+    Ok(sightings.extract_if(.., is_accepted).map(|sighting| key(&sighting)).collect())
+}
+
+/// Returns how the result stands, and how many analyses that took.
+pub fn repair(
+    draft: &mut Draft,
+    supplement: &Supplement,
+    claims: &mut [Claims],
+    scope: &Scope,
+    examiner: &mut dyn Examiner,
+) -> Result<(Verdicts, usize), Failure> {
+    let (job, sources, untrained) = (draft.job, &draft.sources.all, Trained::default());
+    let mut codes = read_codes(sources, &job.profile, |source| !source.is_part_of_glibc())?;
+    codes.push(Some(
+        Code::read(STAND_INS, &untrained).map_err(|problem| problem.of(Path::new("the stand-ins")))?,
+    ));
+    let program = Program::new(codes);
+    let (callees, locator) = (Callees::new(&program, sources.len()), Locator::new(sources));
+    let is_alone = job.defenses.has(Defense::Mask) && !job.profile.threaded && !draft.sources.starts_threads;
+
+    let (mut knowledge, mut round, mut latest) = (Knowledge::default(), Round::new(), None::<Analysis>);
+    let mut rounds = 0;
+    let verdicts = loop {
+        let profile = latest.as_ref().map_or(&job.profile, |it| &it.record.profile);
+        let run = Run {
+            profile,
+            sources: profile.modules.iter().map(|it| source_at(sources, &it.path)).collect(),
+            round: &round,
+        };
+        let (mut sightings, events) = (run.sightings(), run.events());
+        if let Scope::Branches(branches) = scope {
+            sightings.retain(|it| {
+                it.within.is_some() || (it.kind == Kind::Branch && branches.contains(&it.spot.site))
+            });
+        }
+        let suppressed = suppress(&callees, draft, &mut sightings, examiner)?;
+        rounds += 1;
+        let mut learner = Learner { callees: &callees, knowledge: &mut knowledge, round: &round };
+        if rounds == MOST_ROUNDS || !learner.learn(&sightings, &events) {
+            let is_bypassed = |module| latest.as_ref().is_some_and(|it| it.bypassed.contains(&module));
+            break Verdicts {
+                suppressed,
+                ..Verdicts::new(&callees, &knowledge, &round, (&sightings, &events), is_bypassed)
+            };
+        }
+        let rewrite = |module: usize| {
+            let rewritten =
+                module::rewrite(&callees, &knowledge, module, is_alone, |site| locator.symbol(site));
+            Ok((module, rewritten.map_err(|problem| problem.of(&sources[module].path))?))
+        };
+        let modules = program.modules().map(|it| it.0).filter(|&module| module != callees.stand_in_module);
+        let next: Round = modules.map(rewrite).collect::<Result<_, Failure>>()?;
+        let files = |round: &Round| Vec::from_iter(round.values().filter_map(|it| it.bytes.clone()));
+        if files(&next) != files(&round) {
+            latest = Some(analyse(draft, supplement, &next, examiner)?);
+        }
+        round = next;
+    };
+    for (module, rewritten) in round.into_iter().filter(|(_, it)| it.bytes.is_some()) {
+        (draft.outputs[module].bytes, claims[module]) = (rewritten.bytes, rewritten.claims);
+    }
+    draft.retrained = latest.map(|analysis| analysis.record);
+    Ok((verdicts, rounds))
+}
+
+pub fn apply(
+    draft: &mut Draft,
+    supplement: &Supplement,
+    claims: &mut [Claims],
+    examiner: &mut dyn Examiner,
+) -> Result<(), Failure> {
+    let (verdicts, rounds) = repair(draft, supplement, claims, &Scope::All, examiner)?;
+    draft.repairs = Some(verdicts.summarise(rounds, &Locator::new(&draft.sources.all), &mut draft.summary));
+    if draft.job.profile.modules.iter().all(|module| module.reached_by_secret.is_empty()) {
+        draft.summary.unprotected.push(
+            "Training saw no secret used, so nothing was repaired; name one, as with --secret-file.".into(),
+        );
+    }
+    // Masking lists these itself.
+    if !draft.job.defenses.has(Defense::Mask) {
+        let gaps = draft.profile().gaps();
+        draft.summary.unprotected.extend(gaps);
+    }
+    Ok(())
+}
