@@ -3,7 +3,7 @@ BUILD_PACKAGES := gcc g++ cmake perl binutils libc6-dev
 WORKLOAD_PACKAGES := libsodium-dev libmbedtls-dev libssl-dev libwolfssl-dev libbearssl-dev
 TEST_PACKAGES := $(WORKLOAD_PACKAGES) clang lld elfutils gdb strace
 TEST_PACKAGES += openssl openssh-client minisign oathtool nginx-light sqlite3 xz-utils
-TEST_PACKAGES += libjpeg-turbo-progs musl-tools valgrind golang-go
+TEST_PACKAGES += libjpeg-turbo-progs musl-tools valgrind golang-go python3
 # The suites of `test-same`, and the programs in tests/same/debian/commands.txt that Debian may lack.
 SAME_PACKAGES := python3.11 libpython3.11-testsuite libglib2.0-tests debian-archive-keyring
 SAME_PACKAGES += bc bsdextrautils bzip2 e2fsprogs ed file gettext git gpg groff-base jq less llvm-14 lz4 mawk
@@ -12,7 +12,7 @@ SAME_PACKAGES += mesa-utils-bin ninja-build patch pkgconf ripgrep stress-ng tcl8
 INSTALL := scripts/install-packages $(BUILD_PACKAGES)
 TACIT := target/release/tacit
 
-.PHONY: build demo test test-long test-same test-memcheck test-released test-packages bench deb test-install fuzz lint
+.PHONY: build demo test test-long test-same test-memcheck test-constant-time test-released test-packages bench deb test-install fuzz lint
 
 build:
 	@$(INSTALL)
@@ -41,6 +41,11 @@ test-same: test-packages
 test-memcheck: test-packages
 	cargo test --locked --test memcheck -- --include-ignored --nocapture
 
+# Every compiler's code, many generated programs, Debian's ciphers and Kyber, each under valgrind.
+test-constant-time: test-packages
+	@$(INSTALL) clang-16 jq
+	cargo test --locked --test constant_time -- --include-ignored --nocapture
+
 deb: build
 	scripts/make-deb $(TACIT) target
 
@@ -56,7 +61,7 @@ lint: test-packages
 	cargo fmt --all --check
 	@# Linting links nothing, so libFuzzer need not be built.
 	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --workspace --all-targets --locked -- -D warnings
-	git ls-files 'samples/*.c' tests/same/calls/calls.c tests/same/glibcs/version.c tests/released/program.c | \
+	git ls-files 'samples/*.c' ':!samples/constant-time/kyber.c' tests/same/calls/calls.c tests/same/glibcs/version.c tests/released/program.c | \
 	    xargs cc -fsyntax-only -Wall -Wextra -Werror -march=x86-64-v4 -Isamples -Isamples/behaviour
 	scripts/lint-python
 
@@ -86,7 +91,7 @@ test-released: build
 	scripts/check-released $(TACIT) target/released
 
 # Each target below prints one part of docs/figures.md. TABLES chooses within it, as in `make bench TABLES=variants`.
-BENCH_PARTS := masking protection analysis branch-traces dual-path non-transient secure-memory sim-accuracy sim-sampling sim-speed
+BENCH_PARTS := masking protection constant-time analysis branch-traces dual-path non-transient secure-memory sim-accuracy sim-sampling sim-speed
 .PHONY: bench-leaks bench-papers cacti $(BENCH_PARTS:%=bench-%)
 
 bench: bench-masking
@@ -100,7 +105,7 @@ cacti:
 	scripts/install-cacti $(CACTI)
 
 $(BENCH_PARTS:%=bench-%): bench-%: test-packages
-	@$(INSTALL) time llvm python3 curl haproxy gawk mawk zstd bzip2 openssh-server
+	@$(INSTALL) time llvm python3 curl haproxy gawk mawk zstd bzip2 openssh-server clang-16 jq
 	cargo build --release --locked -p tacit -p tacit-bench
 	@target/release/tacit-bench --tacit $(TACIT) --plots docs $* $(TABLES)
 

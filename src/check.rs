@@ -24,7 +24,7 @@ Examples:
   tacit check out --secret-file b.pem -- pkeyutl -sign -inkey b.pem -in digest
   tacit check out --secret-file key.pem --drive 'curl -sk https://localhost:8443' -- -c nginx.conf")]
 pub struct CheckArgs {
-    /// A folder that `tacit harden` masked
+    /// A folder that `tacit harden` masked, or made constant-time
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     /// Also fail on these timing leaks: branch, address, latency, or all

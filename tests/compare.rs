@@ -48,7 +48,11 @@ fn each_defence_is_applied_measured_and_checked() {
     assert_eq!(comparison["leaks"]["branch"], 1, "{comparison:#}");
     for row in list(&comparison["defenses"]) {
         assert!(row["output"] == "same" && row["simulated_slowdown"].as_f64().unwrap() > 0.0, "{row:#}");
-        assert_eq!(row["native_slowdown"].is_number(), row["name"] == "mask", "{row:#}");
+        assert_eq!(
+            row["native_slowdown"].is_number(),
+            ["mask", "constant-time", "constant-time,mask"].contains(&row["name"].as_str().unwrap()),
+            "{row:#}"
+        );
     }
     let (mask, dual_path) = (row(&comparison, "mask"), row(&comparison, "dual-path"));
     assert!(mask["left"]["collision"] == 0 && mask["left"]["branch"] == 1, "{mask:#}");
@@ -57,6 +61,12 @@ fn each_defence_is_applied_measured_and_checked() {
         dual_path["closes"]["branch"] == 1 && dual_path["checks"][0]["verdict"] == "closed",
         "{dual_path:#}"
     );
+    for check in ["constant-time", "constant-time,mask"]
+        .iter()
+        .flat_map(|name| list(&row(&comparison, name)["checks"]))
+    {
+        assert_eq!(check["verdict"], "closed", "{check:#}");
+    }
     for name in ["--memory wait", "--memory poison", "non-transient, --memory poison"] {
         let check = &row(&comparison, name)["checks"][0];
         assert!(check["view"] == "bus" && check["sites_after"] == 0, "{name}: {check:#}");
@@ -76,7 +86,7 @@ fn random_output_is_compared_on_the_model() {
             && page.contains("x simulated"),
         "{page}"
     );
-    assert_eq!(page.matches("<td>same</td>").count(), 10, "{page}");
+    assert_eq!(page.matches("<td>same</td>").count(), 12, "{page}");
     assert!(page.contains("&lt;b&gt;program") && !page.contains("<b>"));
 }
 

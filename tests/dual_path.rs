@@ -1,6 +1,6 @@
 //! `tacit harden --defense dual-path`, natively and on the core model.
 
-#[path = "dual_path/generator.rs"]
+#[path = "support/generator.rs"]
 mod generator;
 mod support;
 
@@ -192,6 +192,28 @@ fn what_cannot_be_protected_is_listed_with_its_line_and_fails_strict() {
 }
 
 #[test]
+fn bounded_loops_switches_and_calls_through_pointers_look_the_same_for_every_key() {
+    for shape in ["loops", "cases", "pointers"] {
+        let scratch = scratch();
+        scratch.succeed("cc -O2 \"$SAMPLES/constant-time/shapes.c\" -o program");
+        let summary = harden(&scratch, "--strict", "a", shape);
+        assert!(
+            list(&summary["dual-path"]["protected"]).iter().any(|it| it["predicated"] == true),
+            "{summary:#}"
+        );
+        for (folder, expected) in [(".", false), ("out", true)] {
+            let runs = KEYS.map(|key| {
+                let (printed, _, observations) =
+                    simulate(&scratch, &format!("--region main -- {folder}/program {shape}"), key);
+                assert_eq!(printed, scratch.succeed(&format!("./program {shape} key")));
+                observations
+            });
+            assert_eq!(runs.iter().all(|run| *run == runs[0]), expected, "{shape} in {folder}");
+        }
+    }
+}
+
+#[test]
 fn a_region_that_cannot_finish_stops_with_a_message() {
     let scratch = scratch();
     build(&scratch, "gcc -O2", "stops.c", "");
@@ -263,7 +285,7 @@ fn check_generated(seed: u64) -> bool {
     ];
     let (scratch, compiler) = (scratch(), COMPILERS[seed as usize % COMPILERS.len()]);
     eprintln!("seed {seed}, {compiler}");
-    scratch.write("program.c", generator::program(seed));
+    scratch.write("program.c", generator::program(seed, generator::Leaks::Branches));
     scratch.succeed(&format!("{compiler} -g -w -I\"$SAMPLES\" program.c -o program"));
     let summary = harden(&scratch, "", "a", "");
     let is_hidden = hides_keys(&scratch, "--region main -- out/program", &KEYS);

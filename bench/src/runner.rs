@@ -39,6 +39,11 @@ pub fn number(value: &Value) -> Result<f64> {
     value.as_f64().with_context(|| format!("a figure is missing: found {value}"))
 }
 
+/// From a run's statistics: those of all of it, if it was sampled.
+pub fn cycles_of(statistics: &Value) -> Result<f64> {
+    number(&statistics.get("estimate").filter(|estimate| !estimate.is_null()).unwrap_or(statistics)["cycles"])
+}
+
 impl Runner {
     pub fn new(tacit: &Path, plots: PathBuf, words: Vec<String>) -> Result<Self> {
         let tacit = fs::canonicalize(tacit).with_context(|| format!("cannot find {}", tacit.display()))?;
@@ -90,7 +95,7 @@ impl Runner {
     /// The cycles of a script that runs `tacit sim --stats stats.json`, and must print `expected`.
     pub fn cycles(&self, script: &str, expected: &[u8]) -> Result<f64> {
         ensure!(self.run(script)? == expected, "{script} gave another result");
-        number(&self.json("stats.json")?["cycles"])
+        cycles_of(&self.json("stats.json")?)
     }
 
     /// The whole program on a preset, with the user's settings.

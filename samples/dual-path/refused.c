@@ -38,14 +38,8 @@ NOINLINE void secret_count(void) {
     unsigned count = key[8] & 7;
     do {
         add(count);
+        fflush(stdout);
     } while (count--); /* loop */
-}
-
-NOINLINE void around_secret_count(void) {
-    if (key[9] & 1) { /* nested */
-        secret_count();
-        add(1);
-    }
 }
 
 NOINLINE void atomic(void) {
@@ -60,13 +54,20 @@ NOINLINE void ending(void) {
     }
 }
 
+NOINLINE void around_ending(void) {
+    if (key[9] & 1) { /* nested */
+        ending();
+        add(1);
+    }
+}
+
 int main(int argc, char **argv) {
     read_key(argv[argc - 1], key, sizeof key);
     system_call();
     library_call();
     recursion(argc + 1);
     secret_count();
-    around_secret_count();
+    around_ending();
     atomic();
     ending();
     show(total);

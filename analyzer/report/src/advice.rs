@@ -7,6 +7,7 @@ use crate::model::{Advice, Part};
 
 /// An observer can list every content of a block in which no more bytes than this vary.
 const FEW_BYTES: u8 = 2;
+const REPAIR: &str = "constant-time";
 
 /// `preceding` holds the instructions before the finding's own. `source_selects` says that its source line asks for
 /// no branch.
@@ -19,16 +20,24 @@ pub fn advise(
     match finding.kind {
         Kind::Branch => branch(instruction, source_selects),
         Kind::Address => address(instruction),
-        Kind::Latency => timing(
-            "the instruction's duration depends on a secret operand",
-            "multiply by a reciprocal and shift, or use Barrett or Montgomery reduction",
-        ),
+        Kind::Latency => Advice {
+            defense: matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv).then_some(REPAIR),
+            ..timing(
+                "the instruction's duration depends on a secret operand",
+                "multiply by a reciprocal and shift, or use Barrett or Montgomery reduction",
+            )
+        },
         Kind::Collision => collision(finding, stores_a_selection(instruction, preceding)),
     }
 }
 
 fn timing(detail: &'static str, remedy: &'static str) -> Advice {
     Advice { detail, remedy, defense: None, rank: 0 }
+}
+
+/// A timing leak that a defence can repair.
+fn repairable(detail: &'static str, remedy: &'static str) -> Advice {
+    Advice { defense: Some(REPAIR), ..timing(detail, remedy) }
 }
 
 fn address(instruction: &Instruction) -> Advice {
@@ -50,7 +59,7 @@ fn address(instruction: &Instruction) -> Advice {
             "load and store every element, and blend in registers",
         )
     } else {
-        timing(
+        repairable(
             "the address depends on a secret, which the cache shows",
             "read every entry and select with a mask, or use bitsliced code or the CPU's own instructions",
         )
@@ -64,7 +73,10 @@ fn branch(instruction: &Instruction, source_selects: bool) -> Advice {
             "mark it as defined first, if it is public",
         )
     } else if instruction.is_string_instruction() {
-        timing("the number of repetitions depends on a secret", "always process the largest possible length")
+        repairable(
+            "the number of repetitions depends on a secret",
+            "always process the largest possible length",
+        )
     } else if instruction.flow_control() == FlowControl::ConditionalBranch {
         let advice = if source_selects {
             timing(
@@ -74,9 +86,9 @@ fn branch(instruction: &Instruction, source_selects: bool) -> Advice {
         } else {
             timing("the direction depends on a secret", "compute both sides and select with a mask")
         };
-        Advice { defense: Some("dual-path"), ..advice }
+        Advice { defense: Some(REPAIR), ..advice }
     } else {
-        timing("the target depends on a secret", "run every case and select the result with a mask")
+        repairable("the target depends on a secret", "run every case and select the result with a mask")
     }
 }
 
@@ -128,7 +140,7 @@ impl Advice {
     pub fn answer(&self) -> String {
         match self.defense {
             Some("mask") => format!("run `tacit harden`; or {}", self.remedy),
-            Some(defense) => format!("{}; on a modified core, `--defense {defense}`", self.remedy),
+            Some(defense) => format!("{}; or run `tacit harden --defense {defense}`", self.remedy),
             None => self.remedy.to_owned(),
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod analysis;
 pub mod branch_traces;
+pub mod constant_time;
 pub mod dual_path;
 pub mod masking;
 pub mod non_transient;

@@ -113,6 +113,11 @@ impl Graph {
         direct.chain(behind_padding).filter(|&(_, block)| self.blocks[block].is_open)
     }
 
+    /// The first address from this one on that is not among the no-ops between instructions.
+    pub fn past_padding(&self, address: u64) -> u64 {
+        self.padding.get(&address).copied().unwrap_or(address)
+    }
+
     pub fn function_at(&self, address: u64) -> Option<usize> {
         self.index_of(address).map(|index| self.blocks[self.block_containing(index)].function)
     }

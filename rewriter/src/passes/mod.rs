@@ -68,7 +68,7 @@ pub fn harden_examining<'a>(
             || Error::Refused("constant-time must analyse its result; call harden_examining".into());
         constant_time::apply(&mut draft, supplement, &mut claims, examiner.ok_or_else(unexamined)?)?;
     } else if job.defenses.has(Defense::DualPath) {
-        dual_path::apply(&mut draft, &mut claims)?;
+        dual_path::apply(&mut draft, supplement, &mut claims, examiner)?;
     }
     let start_up = if job.defenses.has(Defense::NonTransient) {
         non_transient::apply(&mut draft, supplement, &claims)?

@@ -1,8 +1,8 @@
-//! Says whether each secret is safe in a masked folder, on one input.
+//! Says whether each secret is safe in a masked or constant-time folder, on one input.
 //!
 //! The hardened program itself runs under taint analysis, while an audit watches what each write does to the
 //! masks. A secret is open where an instruction both wrote it and lacked fresh bits. The original runs too:
-//! for its result, and for the timing leaks that masking leaves.
+//! for its result, and for the timing leaks that masking leaves. Those of a constant-time folder are its own.
 
 mod naming;
 mod outcome;
@@ -45,9 +45,9 @@ pub enum Error {
 /// The folder's program and its original.
 fn programs(folder: &Path, manifest: &Manifest) -> Result<[PathBuf; 2], Error> {
     let (name, original) =
-        manifest.program().filter(|_| manifest.defenses.has(Defense::Mask)).ok_or_else(|| {
+        manifest.program().filter(|_| manifest.defenses.has(Defense::Mask) || manifest.defenses.has_constant_time()).ok_or_else(|| {
             Error::Request(format!(
-                "{} is not masked, so it has no masks to check; use `tacit compare`",
+                "{} is not masked or constant-time, so this processor has nothing to check; use `tacit compare`",
                 folder.display()
             ))
         })?;
@@ -91,11 +91,11 @@ pub fn check(folder: &Path, arguments: &[OsString], trainer: &Trainer) -> Result
             .map_err(|cause| Error::Io(format!("find {}", Path::display(name)), cause))
     };
     trainer.situation.helpers = manifest.helpers().map(copy).collect::<Result<_, _>>()?;
-    let audit = Audit::default();
+    let (audit, is_masked) = (Audit::default(), manifest.defenses.has(Defense::Mask));
     let mut unchecked = before.gaps();
     let after = match unless_programs_fault(trainer.run(
         &hardened,
-        Some(audit.watch()),
+        is_masked.then(|| audit.watch()),
         ExecutableMemory::Allowed,
     ))? {
         Ok(record) => Some(record.profile),
@@ -117,19 +117,32 @@ pub fn check(folder: &Path, arguments: &[OsString], trainer: &Trainer) -> Result
         }
     };
     let mut notes: Vec<_> = manifest.verify(folder)?.iter().map(|drift| format!("{drift}.")).collect();
-    if before.threaded {
+    if !is_masked {
+        notes.push("The folder is not masked, so ciphertext collisions were not checked.".into());
+    } else if before.threaded {
         notes.push(
             "With threads, a public word that may be an atomic one keeps the mask that it finds, which shows whether it equals a secret that it overwrites. `tacit diff` finds those writes."
                 .into(),
         );
     }
-    let secrets = judge(names, &before, after.as_ref(), &audit)?;
-    if secrets.is_empty() {
+    let secrets = if is_masked { judge(names, &before, after.as_ref(), &audit)? } else { Vec::new() };
+    let is_constant_time = manifest.defenses.has_constant_time();
+    // Under the audit, the analysis does without the values that keep a repair's selections public.
+    let unaudited = (is_constant_time && is_masked && after.is_some()).then(|| {
+        rewind()?;
+        Ok::<_, Error>(trainer.train(&hardened, ExecutableMemory::Allowed)?.profile)
+    });
+    let unaudited = unaudited.transpose()?;
+    let timing =
+        timing_leaks(unaudited.as_ref().or(after.as_ref()).filter(|_| is_constant_time).unwrap_or(&before))?;
+    if secrets.is_empty()
+        && (is_masked || before.modules.iter().all(|module| module.reached_by_secret.is_empty()))
+    {
         unchecked.push("No secret was named or seen; name one, as with --secret-file.".into());
     }
     let program =
         folder.join(Path::new(&hardened[0]).file_name().unwrap_or_default()).to_string_lossy().into();
-    Ok(Outcome { version: 1, program, results, secrets, timing: timing_leaks(&before)?, unchecked, notes })
+    Ok(Outcome { version: 1, program, results, secrets, timing, is_constant_time, unchecked, notes })
 }
 
 /// Turns a failure of the program's own into a value.

@@ -18,6 +18,8 @@ pub struct Outcome {
     pub secrets: Vec<SecretVerdict>,
     /// The leaks that masking does not hide.
     pub timing: Vec<TimingLeak>,
+    /// Whether the folder claims to have none.
+    pub is_constant_time: bool,
     /// What could not be checked. Any of it fails the check.
     pub unchecked: Vec<String>,
     /// How the folder differs from its manifest, and what lies outside this check.
@@ -127,11 +129,15 @@ pub struct TimingLeak {
 }
 
 impl Outcome {
-    /// Whether the check passes. Timing leaks count only if they are of a kind in `fail_on`.
+    /// Whether the check passes. Timing leaks count only if they are of a kind in `fail_on`. If that is empty, all do in a
+    /// constant-time folder.
     pub fn holds(&self, fail_on: &[Kind]) -> bool {
         self.results != Results::Different
             && self.unchecked.is_empty()
             && self.secrets.iter().all(|secret| secret.verdict == Verdict::Safe)
-            && self.timing.iter().all(|leak| !fail_on.contains(&leak.kind))
+            && self
+                .timing
+                .iter()
+                .all(|leak| !fail_on.contains(&leak.kind) && !(self.is_constant_time && fail_on.is_empty()))
     }
 }

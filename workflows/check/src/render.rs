@@ -56,7 +56,8 @@ fn of_timing(outcome: &Outcome) -> Section {
     let (algorithm, parsing): (Vec<_>, Vec<_>) =
         outcome.timing.iter().partition(|leak| leak.part == Part::Algorithm);
     let heading = format!(
-        "Timing leaks, which masking does not hide: {} in the algorithm, and {} in key parsing and output.",
+        "Timing leaks{}: {} in the algorithm, and {} in key parsing and output.",
+        if outcome.is_constant_time { " that are left" } else { ", which masking does not hide" },
         algorithm.len(),
         parsing.len()
     );

@@ -90,8 +90,9 @@ pub fn timing_leaks(profile: &Profile) -> Result<Vec<TimingLeak>, Error> {
     let mut leaks = Vec::new();
     for (index, module) in profile.modules.iter().enumerate() {
         for finding in module.findings.iter().filter(|finding| finding.kind != Kind::Collision) {
+            let offset = namer.original(index, finding.address).unwrap_or(finding.address);
             leaks.push(TimingLeak {
-                site: namer.site(index, finding.address, finding.address),
+                site: namer.site(index, finding.address, offset),
                 kind: finding.kind,
                 part: namer.part(index, finding),
                 secrets: finding.secrets.iter().cloned().collect(),

@@ -29,12 +29,12 @@ pub struct Candidate {
     /// For `tacit sim`.
     pub core_options: &'static [&'static str],
     pub answers: &'static [Leak],
-    /// The kind without which there is nothing for it to do.
-    pub needs: Option<Leak>,
+    /// Without any of these kinds, there is nothing for it to do.
+    pub needs: &'static [Leak],
 }
 
 impl Candidate {
-    const fn rewriting(defense: &'static str, answers: &'static [Leak], needs: Option<Leak>) -> Self {
+    const fn rewriting(defense: &'static str, answers: &'static [Leak], needs: &'static [Leak]) -> Self {
         Self { name: defense, defense: Some(defense), core_options: &[], answers, needs }
     }
 
@@ -43,12 +43,12 @@ impl Candidate {
         core_options: &'static [&'static str],
         answers: &'static [Leak],
     ) -> Self {
-        Self { name, defense: None, core_options, answers, needs: None }
+        Self { name, defense: None, core_options, answers, needs: &[] }
     }
 
     /// Whether its runs on the model are compared between two secrets.
     pub fn is_observed_on_core(&self) -> bool {
-        !self.answers.contains(&Leak::Tampering) && !self.works_natively()
+        !self.answers.contains(&Leak::Tampering) && self.defense != Some("mask")
     }
 
     /// The options that take its place when it is to fail against tampering, if it answers that.
@@ -58,21 +58,23 @@ impl Candidate {
 
     /// Whether today's processors enforce all of it.
     pub fn works_natively(&self) -> bool {
-        self.defense == Some("mask")
+        matches!(self.defense, Some("mask" | "constant-time" | "constant-time,mask"))
     }
 }
 
 pub const ORIGINAL: Candidate = Candidate::hardware("original", &[], &[]);
 
-pub const CANDIDATES: [Candidate; 10] = {
+pub const CANDIDATES: [Candidate; 12] = {
     use Leak::*;
     [
-        Candidate::rewriting("mask", &[Collision], Some(Collision)),
-        Candidate::rewriting("dual-path", &[Branch], Some(Branch)),
-        Candidate::rewriting("branch-trace", &[Speculation], None),
-        Candidate::rewriting("non-transient", &[Speculation], None),
-        Candidate::rewriting("mask,branch-trace,non-transient", &[Collision, Speculation], Some(Collision)),
-        Candidate::rewriting("dual-path,branch-trace,non-transient", &[Branch, Speculation], Some(Branch)),
+        Candidate::rewriting("mask", &[Collision], &[Collision]),
+        Candidate::rewriting("constant-time", &[Branch, Address, Latency], &[Branch, Address, Latency]),
+        Candidate::rewriting("constant-time,mask", &Leak::FOUND, &[Branch, Address, Latency]),
+        Candidate::rewriting("dual-path", &[Branch], &[Branch]),
+        Candidate::rewriting("branch-trace", &[Speculation], &[]),
+        Candidate::rewriting("non-transient", &[Speculation], &[]),
+        Candidate::rewriting("mask,branch-trace,non-transient", &[Collision, Speculation], &[Collision]),
+        Candidate::rewriting("dual-path,branch-trace,non-transient", &[Branch, Speculation], &[Branch]),
         Candidate::hardware("--policy no-speculation", &["--policy", "no-speculation"], &[Speculation]),
         // Counter-mode encryption never repeats a ciphertext.
         Candidate::hardware("--memory wait", &["--memory", "wait"], &[Collision, Tampering]),
@@ -80,7 +82,7 @@ pub const CANDIDATES: [Candidate; 10] = {
         Candidate {
             name: "non-transient, --memory poison",
             core_options: &["--memory", "poison"],
-            ..Candidate::rewriting("non-transient", &[Collision, Speculation, Tampering], None)
+            ..Candidate::rewriting("non-transient", &[Collision, Speculation, Tampering], &[])
         },
     ]
 };

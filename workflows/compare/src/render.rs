@@ -63,21 +63,21 @@ fn applied(comparison: &Comparison) -> impl Iterator<Item = &Row> + Clone {
 
 /// What a reader must know first: which of the defences can be used now.
 fn opening(comparison: &Comparison) -> [String; 2] {
-    let mask = comparison.defenses.iter().find(|row| row.name == "mask");
-    let today = match mask.map(|row| (row, &row.skipped)) {
-        Some((_, Some(why))) => format!("It was not applied, as {}.", printable(why)),
-        Some((row, None)) => {
-            let cost =
-                row.native_slowdown.map(|ratio| format!(" Here the program takes {ratio:.2} times as long."));
-            format!(
-                "It hides what is written to memory, and no branch, address or timing.{}",
-                cost.unwrap_or_default()
-            )
+    let describe = |name: &str, hides: &str| match comparison.defenses.iter().find(|row| row.name == name) {
+        Some(Row { skipped: Some(why), .. }) => {
+            format!("The defence {name} was not applied, as {}.", printable(why))
         }
-        None => "It is not in this comparison.".into(),
+        Some(Row { native_slowdown: Some(ratio), .. }) => {
+            format!("The defence {name} hides {hides}; here the program takes {ratio:.2} times as long.")
+        }
+        _ => format!("The defence {name} hides {hides}."),
     };
+    let today = [
+        describe("mask", "what is written to memory"),
+        describe("constant-time", "branches, addresses and divisions"),
+    ];
     [
-        format!("On today's processors, only the defence mask works as it is. {today}"),
+        format!("On today's processors, mask and constant-time work as they are. {}", today.join(" ")),
         "The others need a changed processor, which Tacit simulates; non-transient also has a slower form that needs a kernel module.".into(),
     ]
 }

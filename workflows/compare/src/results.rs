@@ -26,6 +26,8 @@ pub struct Summary {
     modules: Vec<MaskedModule>,
     #[serde(rename = "dual-path")]
     dual_path: Option<DualPath>,
+    #[serde(rename = "constant-time")]
+    constant_time: Option<ConstantTime>,
     pub unprotected: Vec<String>,
 }
 
@@ -37,6 +39,11 @@ struct MaskedModule {
 #[derive(Deserialize)]
 struct DualPath {
     unprotected: Items,
+}
+
+#[derive(Deserialize)]
+struct ConstantTime {
+    unprotected: Vec<Finding>,
 }
 
 /// Of `tacit sim --stats`.
@@ -55,11 +62,14 @@ pub struct Diff {
 impl Summary {
     /// How many sites of a kind the defence says that it could not protect.
     pub fn unprotected_sites(&self, kind: Leak) -> Result<usize, Error> {
-        match (kind, &self.dual_path) {
-            (Leak::Collision, _) if !self.modules.is_empty() => {
+        match (kind, &self.dual_path, &self.constant_time) {
+            (Leak::Collision, ..) if !self.modules.is_empty() => {
                 Ok(self.modules.iter().map(|module| module.unmasked_accesses.len()).sum())
             }
-            (Leak::Branch, Some(dual_path)) => Ok(dual_path.unprotected.len()),
+            (Leak::Branch, Some(dual_path), _) => Ok(dual_path.unprotected.len()),
+            (Leak::Branch | Leak::Address | Leak::Latency, _, Some(repairs)) => {
+                Ok(repairs.unprotected.iter().filter(|it| it.kind == kind).count())
+            }
             _ => Err(Error::Failed(format!("its summary does not say which {} sites are left", kind.name()))),
         }
     }

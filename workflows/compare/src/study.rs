@@ -67,7 +67,10 @@ pub fn compare(request: &Request, runner: &Runner) -> Result<Comparison, Error> 
 
     let candidates: Vec<_> = [&ORIGINAL].into_iter().chain(&CANDIDATES).enumerate().collect();
     let trials = runner.in_parallel(&candidates, |&(number, candidate)| match candidate.needs {
-        Some(kind) if leaks[&kind] == 0 => Ok(Err(format!("there is no {} leak", kind.name()))),
+        kinds @ [_, ..] if kinds.iter().all(|kind| leaks[kind] == 0) => {
+            let names: Vec<_> = kinds.iter().map(|kind| kind.name()).collect();
+            Ok(Err(format!("there is no {} leak", names.join(" or "))))
+        }
         _ => attempt(study.try_out(candidate, &study.folder.join(format!("{number:02}")))),
     });
     let mut trials = trials.into_iter();
@@ -180,12 +183,16 @@ impl Study<'_> {
         let (request, output, summary) = (self.request, folder.join("out"), folder.join("summary.json"));
         let mut harden = self.runner.tacit("harden")?;
         harden.args(["--defense", defense, "--profile"]).arg(self.profile());
-        // Branches are recorded on the finished program, with two secrets.
-        if defense.contains("branch-trace") {
+        // These run the program again. Branches are recorded with two secrets.
+        if ["branch-trace", "constant-time", "dual-path"].iter().any(|name| defense.contains(name)) {
             harden.args(&request.training_options);
-            if let Some(other) = request.other_secret.as_ref().filter(|other| other.replaces.is_some()) {
-                harden.arg("--other-secret").arg(&other.path);
-            }
+        }
+        if let Some(other) = request
+            .other_secret
+            .as_ref()
+            .filter(|it| it.replaces.is_some() && defense.contains("branch-trace"))
+        {
+            harden.arg("--other-secret").arg(&other.path);
         }
         harden.arg("--summary").arg(&summary).arg("-o").arg(&output);
         let finished = self.runner.run(harden.arg("--").arg(&request.program).args(&request.arguments))?;
@@ -229,7 +236,7 @@ impl Study<'_> {
                 (*best, spent) = (best.min(seconds), spent + seconds);
             }
         }
-        if best[0] < SHORT_RUN_SECONDS {
+        if best[0] < SHORT_RUN_SECONDS && notes.is_empty() {
             notes.push(format!(
                 "The original runs for {:.1} ms, so the native figure includes much start-up.",
                 1e3 * best[0]

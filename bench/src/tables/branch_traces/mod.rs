@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::measure::{geometric_mean, mean, timed};
-use crate::runner::{Runner, number};
+use crate::runner::{Runner, cycles_of, number};
 use crate::table;
 use crate::workloads::{key_file, make_keys};
 
@@ -15,18 +15,24 @@ struct Workload {
     primitive: &'static str,
     rounds: u32,
     options: &'static str,
+    /// Whether all of the program is sampled, in place of timing its primitive.
+    is_long: bool,
     /// The average size of a k-mers trace in the paper's Table 1.
     papers_size: f64,
 }
 
 const fn workload(name: &'static str, primitive: &'static str, rounds: u32, papers_size: f64) -> Workload {
-    Workload { name, primitive, rounds, options: "", papers_size }
+    Workload { name, primitive, rounds, options: "", is_long: false, papers_size }
 }
 
 /// The first is not in the means, as the second is the paper's RSA.
 const WORKLOADS: [Workload; 8] = [
-    Workload { options: "--key-sizes secret", ..workload("RSA-2048, sizes secret", "rsa", 1, 37.0) },
-    workload("RSA-2048", "rsa", 1, 37.0),
+    Workload {
+        options: "--key-sizes secret",
+        is_long: true,
+        ..workload("RSA-2048, sizes secret", "rsa", 1, 37.0)
+    },
+    Workload { is_long: true, ..workload("RSA-2048", "rsa", 1, 37.0) },
     workload("EC_c25519", "c25519", 2, 7.9),
     workload("DES", "des-ct", 4, 7.1),
     workload("AES-128", "aes-ct", 50, 6.5),
@@ -34,8 +40,6 @@ const WORKLOADS: [Workload; 8] = [
     workload("Poly1305", "poly1305", 100, 11.2),
     workload("SHA-256", "sha256", 100, 10.7),
 ];
-/// Such a run is sampled.
-const LONG_RUN: f64 = 20e6;
 const CRYPTO_SHARES: [f64; 4] = [0.1, 0.25, 0.75, 1.0];
 /// The paper's mean over all its programs.
 const PAPERS_SIZE: f64 = 21.2;
@@ -77,7 +81,7 @@ fn simulate(runner: &Runner, options: &str, command: &str) -> Result<Value> {
 }
 
 fn measure(runner: &Runner, workload: &'static Workload) -> Result<Measured> {
-    let Workload { primitive, rounds, options, .. } = workload;
+    let Workload { primitive, rounds, options, is_long, .. } = workload;
     let command = |key| format!("bearssl {primitive} {} {rounds}", key_file(primitive, key));
     let (time, summary) =
         timed(|| harden(runner, &format!("--defense branch-trace {options}"), &command("a")))?;
@@ -85,12 +89,10 @@ fn measure(runner: &Runner, workload: &'static Workload) -> Result<Measured> {
     let sizes = |key: &str| branches.iter().map(|branch| number(&branch[key])).collect::<Result<_>>();
 
     let region = format!("--region {}", primitive.replace('-', "_"));
-    let length =
-        number(&simulate(runner, &format!("{region} --ignore-hints"), &command("b"))?["instructions"])?;
-    let region = if length > LONG_RUN { format!("{region} --sample") } else { region };
+    let region = if *is_long { "--sample".into() } else { region };
     let run = |options| simulate(runner, &format!("{region} {options}"), &command("b"));
     let [baseline, traced] = [run("--ignore-hints")?, run("")?];
-    let ratio = |run: &Value| anyhow::Ok(number(&run["cycles"])? / number(&baseline["cycles"])?);
+    let ratio = |run: &Value| anyhow::Ok(cycles_of(run)? / cycles_of(&baseline)?);
     let ratios =
         [ratio(&traced)?, ratio(&run("--policy stl")?)?, ratio(&run("--ignore-hints --policy spt")?)?];
     Ok(Measured {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::runner::{Runner, number};
+use crate::runner::{Runner, cycles_of};
 use crate::table;
 use crate::workloads::nginx_configuration;
 
@@ -36,7 +36,7 @@ fn print_row(
 ) -> Result<()> {
     let cycles = |options: &str, folder: &str| {
         runner.run(&simulate(&format!("$TACIT sim -q --stats stats.json {options}"), folder))?;
-        number(&runner.json("stats.json")?["cycles"])
+        cycles_of(&runner.json("stats.json")?)
     };
     let baseline = cycles("", "/usr/bin")?;
     let mut cells = vec![baseline.to_string()];

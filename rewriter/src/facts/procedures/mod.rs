@@ -2,6 +2,7 @@
 //! the values that flow through it.
 
 mod call_graph;
+mod cases;
 mod evaluation;
 mod joins;
 mod procedure;

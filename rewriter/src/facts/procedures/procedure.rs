@@ -13,7 +13,7 @@ use tacit_profile::SiteCounts;
 use super::program::{Callee, Code, Program, Site};
 use super::tails::merge_tails;
 use super::values::{Location, Value, ValueId, Values};
-use crate::facts::{Block, Effects, Exit, Registers, falls_through};
+use crate::facts::{Effects, Exit, Registers, falls_through};
 
 pub type NodeId = usize;
 
@@ -204,6 +204,7 @@ impl Builder<'_> {
         const MOST_SKIPPED: usize = 256;
         let graph = &self.code.graph;
         for _ in 0..MOST_SKIPPED {
+            address = graph.past_padding(address);
             match graph.index_of(address).map(|index| &graph.instructions[index]) {
                 Some(jump) if jump.is_jmp_short_or_near() => address = jump.near_branch64(),
                 Some(padding) if is_padding(padding) => address = padding.next_ip(),
@@ -239,7 +240,7 @@ impl Builder<'_> {
                 (call(false), if code.comes_back(block) { next() } else { Vec::new() })
             }
             Exit::Return if instruction.code() == Opcode::Retnq => (Step::Return, Vec::new()),
-            _ => match self.cases(block) {
+            _ => match super::cases::of(code, block) {
                 cases if cases.is_empty() => (call(true), cases),
                 cases => (Step::Switch(cases.clone()), cases),
             },
@@ -273,22 +274,5 @@ impl Builder<'_> {
             ran: code.ran[index],
             got_slot: None,
         };
-    }
-
-    /// Where an indirect jump may lead within its function.
-    fn cases(&self, block: &Block) -> Vec<u64> {
-        let graph = &self.code.graph;
-        if block.exit != Exit::IndirectJump || graph.last_of(block).is_ip_rel_memory_operand() {
-            return Vec::new();
-        }
-        let firsts = graph.functions[block.function].jump_targets.iter().map(|&id| &graph.blocks[id]);
-        let cases = firsts.map(|target| (target, &graph.instructions[target.instructions.start]));
-        cases
-            .filter(|(target, first)| {
-                target.is_pointed_to || first.mnemonic() != Mnemonic::Nop || is_marker(first)
-            })
-            .map(|(_, first)| first.ip())
-            .filter(|address| !self.code.starts.contains(address))
-            .collect()
     }
 }

@@ -18,11 +18,11 @@ use sightings::{Round, Run, Sighting};
 use tacit_profile::{Finding, Kind, Module as Trained, Place, Profile, Record};
 
 use super::locator::Locator;
-use super::{plain, read_codes};
+use super::{plain, read_codes, trained_of};
 use crate::defense::Defense;
 use crate::error::{Error, Failure, OfFile};
 use crate::facts::procedures::{Code, Program, Site};
-use crate::folder::{Draft, Source, Supplement};
+use crate::folder::{Draft, Output, Source, Supplement};
 use crate::plan::Claims;
 use crate::plan::constant_time::{Callees, Knowledge};
 
@@ -42,7 +42,7 @@ pub trait Examiner {
 /// Which leaks to repair.
 pub enum Scope {
     All,
-    /// These branches, and whatever leaks within their repairs.
+    /// These branches, whatever leaks within their repairs, and the branches that turn secret through those.
     Branches(BTreeSet<Site>),
 }
 
@@ -137,14 +137,33 @@ fn suppress(
     Ok(sightings.extract_if(.., is_accepted).map(|sighting| key(&sighting)).collect())
 }
 
-/// Returns how the result stands, and how many analyses that took.
+/// The result of the last round.
+pub struct Repaired {
+    pub verdicts: Verdicts,
+    /// How many analyses it took, with the first.
+    rounds: usize,
+    round: Round,
+    retrained: Option<Record>,
+    /// The secret addresses that were out of scope.
+    pub other_addresses: BTreeSet<Site>,
+}
+
+impl Repaired {
+    pub fn put_into(&mut self, outputs: &mut [Output], claims: &mut [Claims]) {
+        for (module, rewritten) in
+            std::mem::take(&mut self.round).into_iter().filter(|(_, it)| it.bytes.is_some())
+        {
+            (outputs[module].bytes, claims[module]) = (rewritten.bytes, rewritten.claims);
+        }
+    }
+}
+
 pub fn repair(
-    draft: &mut Draft,
+    draft: &Draft,
     supplement: &Supplement,
-    claims: &mut [Claims],
     scope: &Scope,
     examiner: &mut dyn Examiner,
-) -> Result<(Verdicts, usize), Failure> {
+) -> Result<Repaired, Failure> {
     let (job, sources, untrained) = (draft.job, &draft.sources.all, Trained::default());
     let mut codes = read_codes(sources, &job.profile, |source| !source.is_part_of_glibc())?;
     codes.push(Some(
@@ -155,7 +174,7 @@ pub fn repair(
     let is_alone = job.defenses.has(Defense::Mask) && !job.profile.threaded && !draft.sources.starts_threads;
 
     let (mut knowledge, mut round, mut latest) = (Knowledge::default(), Round::new(), None::<Analysis>);
-    let mut rounds = 0;
+    let (mut rounds, mut other_addresses) = (0, BTreeSet::new());
     let verdicts = loop {
         let profile = latest.as_ref().map_or(&job.profile, |it| &it.record.profile);
         let run = Run {
@@ -165,9 +184,16 @@ pub fn repair(
         };
         let (mut sightings, events) = (run.sightings(), run.events());
         if let Scope::Branches(branches) = scope {
-            sightings.retain(|it| {
-                it.within.is_some() || (it.kind == Kind::Branch && branches.contains(&it.spot.site))
-            });
+            let is_new = |site: Site| {
+                !trained_of(&job.profile, &sources[site.module]).secret_branches.contains_key(&site.address)
+            };
+            let is_other = |it: &mut Sighting| {
+                it.within.is_none()
+                    && !(it.kind == Kind::Branch
+                        && (branches.contains(&it.spot.site) || is_new(it.spot.site)))
+            };
+            let others = sightings.extract_if(.., is_other).filter(|it| it.kind == Kind::Address);
+            other_addresses = others.map(|it| it.spot.site).collect();
         }
         let suppressed = suppress(&callees, draft, &mut sightings, examiner)?;
         rounds += 1;
@@ -192,11 +218,13 @@ pub fn repair(
         }
         round = next;
     };
-    for (module, rewritten) in round.into_iter().filter(|(_, it)| it.bytes.is_some()) {
-        (draft.outputs[module].bytes, claims[module]) = (rewritten.bytes, rewritten.claims);
-    }
-    draft.retrained = latest.map(|analysis| analysis.record);
-    Ok((verdicts, rounds))
+    Ok(Repaired {
+        verdicts,
+        rounds,
+        round,
+        retrained: latest.map(|analysis| analysis.record),
+        other_addresses,
+    })
 }
 
 pub fn apply(
@@ -205,8 +233,14 @@ pub fn apply(
     claims: &mut [Claims],
     examiner: &mut dyn Examiner,
 ) -> Result<(), Failure> {
-    let (verdicts, rounds) = repair(draft, supplement, claims, &Scope::All, examiner)?;
-    draft.repairs = Some(verdicts.summarise(rounds, &Locator::new(&draft.sources.all), &mut draft.summary));
+    let mut repaired = repair(draft, supplement, &Scope::All, examiner)?;
+    repaired.put_into(&mut draft.outputs, claims);
+    draft.retrained = repaired.retrained;
+    draft.repairs = Some(repaired.verdicts.summarise(
+        repaired.rounds,
+        &Locator::new(&draft.sources.all),
+        &mut draft.summary,
+    ));
     if draft.job.profile.modules.iter().all(|module| module.reached_by_secret.is_empty()) {
         draft.summary.unprotected.push(
             "Training saw no secret used, so nothing was repaired; name one, as with --secret-file.".into(),

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tacit_profile::Module as Trained;
+use tacit_profile::{Kind, Module as Trained};
 
 use crate::defense::Defense;
 use crate::facts::procedures::Site;
 use crate::folder::Summary;
+use crate::passes::constant_time::{self, Repaired};
 use crate::passes::locator::{Locator, NamedSite, listed};
 use crate::plan::dual_path::{Choice, Evidence, Refusal};
 
@@ -21,6 +22,8 @@ struct Entry {
     evidence: Evidence,
     /// How often training saw it depend on a secret.
     count: u64,
+    /// Whether it runs under a predicate, on any processor, and not by sJMP.
+    predicated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,17 +55,31 @@ impl std::fmt::Display for Entry {
     }
 }
 
+/// Enters what became of the branches that were left to predication. Returns those that it protects.
+pub fn take_predicated(verdicts: &mut Verdicts, predicated: &constant_time::Verdicts) -> Vec<Site> {
+    for (&(site, _), refusal) in predicated.left.iter().filter(|it| it.0.1 == Kind::Branch) {
+        let verdict = verdicts.entry(site).or_insert((Evidence::Derived, None));
+        verdict.1 = Some(Refusal::Unrepaired(Box::new(verdict.1.take()), refusal.clone()));
+    }
+    let protected: Vec<_> =
+        predicated.repaired.iter().filter(|it| it.1 == Kind::Branch).map(|it| it.0).collect();
+    protected.iter().for_each(|&site| verdicts.entry(site).or_insert((Evidence::Derived, None)).1 = None);
+    protected
+}
+
 pub fn summarise(
     locator: &Locator,
     trained: &[&Trained],
     verdicts: &Verdicts,
     choices: &BTreeMap<Site, Choice>,
+    predicated: Option<&Repaired>,
     summary: &mut Summary,
 ) {
     let entries = verdicts.iter().map(|(&site, (evidence, refusal))| Entry {
         place: locator.place(site),
         evidence: *evidence,
         count: trained[site.module].secret_branches.get(&site.address).copied().unwrap_or(0),
+        predicated: predicated.is_some_and(|it| it.verdicts.repaired.contains(&(site, Kind::Branch))),
         cause: refusal.as_ref().map(Refusal::kind),
         reason: refusal
             .as_ref()
@@ -88,6 +105,10 @@ pub fn summarise(
         format!("The {what} at {place}, which may depend on what a region wrote.")
     }));
     let addresses: usize = trained.iter().map(|module| module.secret_addresses.len()).sum();
+    let addresses = predicated.map_or(addresses, |it| {
+        it.other_addresses.len() + it.verdicts.left.keys().filter(|left| left.1 == Kind::Address).count()
+    });
+    predicated.into_iter().for_each(|it| it.verdicts.add_notes(locator, summary));
     if addresses > 0 {
         summary.unprotected.push(format!(
                 "Accesses at a secret address, which dual-path does not hide: {addresses}; `tacit report` lists them."

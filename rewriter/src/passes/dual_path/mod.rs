@@ -4,17 +4,18 @@
 
 mod listing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use iced_x86::Register;
 use rustc_hash::FxHashMap;
 
+use super::constant_time::{Examiner, Scope, repair};
 use super::locator::Locator;
 use super::{read_codes, trained_of};
 use crate::error::{Failure, OfFile};
 use crate::facts::procedures::{Code, Program, Site};
-use crate::folder::Draft;
+use crate::folder::{Draft, Supplement};
 use crate::link::dual_path::Addition;
 use crate::lower::divert;
 use crate::lower::dual_path::Emitter;
@@ -23,7 +24,12 @@ use crate::plan::{Claims, Detours};
 use listing::Verdicts;
 use tacit_elf::Editor;
 
-pub fn apply(draft: &mut Draft, claims: &mut [Claims]) -> Result<(), Failure> {
+pub fn apply(
+    draft: &mut Draft,
+    supplement: &Supplement,
+    claims: &mut [Claims],
+    examiner: Option<&mut dyn Examiner>,
+) -> Result<(), Failure> {
     let (profile, sources) = (&draft.job.profile, &draft.sources.all);
     let trained: Vec<_> = sources.iter().map(|source| trained_of(profile, source)).collect();
     // glibc's parts work only with the loader that they were built with, which an upgrade replaces.
@@ -65,6 +71,21 @@ pub fn apply(draft: &mut Draft, claims: &mut [Claims]) -> Result<(), Failure> {
         }
     }
 
+    // The jump-back table has no entry for each turn of a loop or each case, so these run under a predicate.
+    let is_predicated = |verdict: &(Evidence, Option<Refusal>)| {
+        verdict.0 == Evidence::Observed && verdict.1.as_ref().is_some_and(Refusal::suits_predication)
+    };
+    let branches: BTreeSet<_> = verdicts.iter().filter(|it| is_predicated(it.1)).map(|it| *it.0).collect();
+    let examiner = examiner.filter(|_| !branches.is_empty());
+    let mut predicated =
+        examiner.map(|it| repair(draft, supplement, &Scope::Branches(branches), it)).transpose()?;
+    if let Some(predicated) = &mut predicated {
+        predicated.put_into(&mut draft.outputs, claims);
+        for site in listing::take_predicated(&mut verdicts, &predicated.verdicts) {
+            regions[site.module].remove(&site.address);
+        }
+    }
+
     let (earlier, mut all_detours) = (claims.to_vec(), BTreeMap::new());
     for (module, code) in program.modules() {
         let detours = all_detours.entry(module).or_insert(Detours::new(code, &earlier[module]));
@@ -99,7 +120,7 @@ pub fn apply(draft: &mut Draft, claims: &mut [Claims]) -> Result<(), Failure> {
         draft.outputs[module].bytes = Some(bytes);
         draft.outputs[module].hints.set(&hints);
     }
-    listing::summarise(&locator, &trained, &verdicts, &plan.choices, &mut draft.summary);
+    listing::summarise(&locator, &trained, &verdicts, &plan.choices, predicated.as_ref(), &mut draft.summary);
     if plan.is_partial {
         draft.summary.notes.push(
             "The program is large, so what a region wrote is followed only through the functions near it."

@@ -116,7 +116,11 @@ impl<'a> Callees<'a> {
             for address in named.into_iter().flatten().filter(|&it| it != 0) {
                 near.extend(Some(address).filter(is_function));
                 near.extend(
-                    (address..).step_by(8).map_while(word_at).take_while(is_function).take(MOST_TARGETS + 1),
+                    (address..=u64::MAX)
+                        .step_by(8)
+                        .map_while(word_at)
+                        .take_while(is_function)
+                        .take(MOST_TARGETS + 1),
                 );
             }
         }

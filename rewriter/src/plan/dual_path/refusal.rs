@@ -28,6 +28,8 @@ pub enum Refusal {
     NoRoom,
     SystemLibrary,
     ThreadHeader,
+    /// Why sJMP does not serve, if that was asked, and why a predicate does not either.
+    Unrepaired(Box<Option<Refusal>>, crate::plan::constant_time::Refusal),
 }
 
 /// What must not run on a false path.
@@ -122,6 +124,14 @@ fn can_log(node: &Node) -> bool {
 }
 
 impl Refusal {
+    /// Whether the branch, or one under it, is a loop's, a `switch` or a call through a pointer.
+    pub fn suits_predication(&self) -> bool {
+        match self {
+            Self::Nested(cause, _) => cause.suits_predication(),
+            _ => matches!(self, Self::Loop | Self::Length | Self::Target | Self::Holds(Obstacle::Pointer, _)),
+        }
+    }
+
     /// A word for scripts.
     pub fn kind(&self) -> &'static str {
         match self {
@@ -135,6 +145,7 @@ impl Refusal {
             Self::Nested(..) => "nested",
             Self::TooDeep | Self::TooLarge | Self::NoRoom => "limit",
             Self::SystemLibrary | Self::ThreadHeader => "c-library",
+            Self::Unrepaired(own, other) => own.as_ref().as_ref().map_or(other.kind(), Self::kind),
         }
     }
 
@@ -144,6 +155,10 @@ impl Refusal {
             Self::Loop => format!("it ends a loop whose count {is} secret"),
             Self::Length => format!("it is a copying or filling loop whose count {is} secret"),
             Self::Target => "it jumps to a secret address, as a switch or a function pointer does".into(),
+            Self::Unrepaired(own, other) => match &**own {
+                Some(own) => format!("{}, and {}", own.explain(is_sure, locate), other.explain(locate)),
+                None => other.explain(locate),
+            },
             Self::Form => "it is not a plain conditional jump".into(),
             Self::Recursion => "it is reached again by recursion from its own paths".into(),
             Self::NoJoin => "one of its paths never returns, so the two do not join".into(),

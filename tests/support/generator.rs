@@ -1,6 +1,6 @@
 //! Random C programs with nested secret and public branches, loops, calls, early returns and stores.
-//!
-//! No address and no loop count in them depends on the key.
+
+#![allow(dead_code, reason = "each test file uses its own kind of program")]
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -14,6 +14,8 @@ static volatile uint8_t known[8] = {0, 1, 2, 3, 200, 77, 0, 5};
 static uint64_t words[8], *heap;
 static uint16_t halves[8];
 static uint8_t bytes[32];
+static const uint32_t fixed[256] = {3, 1, 4, [77] = 1, [200] = 5, 9};
+static uint64_t *volatile nowhere;
 "#;
 const MAIN: &str = "int main(int argc, char **argv) {
     uint64_t own[4] = {1, 2, 3, 4}, sum = 0;
@@ -26,14 +28,23 @@ const MAIN: &str = "int main(int argc, char **argv) {
 }
 ";
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Leaks {
+    /// No address and no loop count depends on the key.
+    Branches,
+    /// Also secret indices, counts, switches and divisors, and paths that would fault if they were not wanted.
+    All,
+}
+
 struct Generator {
+    leaks: Leaks,
     random: StdRng,
     function: usize,
     loops: usize,
 }
 
-pub fn program(seed: u64) -> String {
-    let mut generator = Generator { random: StdRng::seed_from_u64(seed), function: 0, loops: 0 };
+pub fn program(seed: u64, leaks: Leaks) -> String {
+    let mut generator = Generator { leaks, random: StdRng::seed_from_u64(seed), function: 0, loops: 0 };
     let mut text = PRELUDE.to_owned();
     for function in (0..FUNCTIONS).rev() {
         generator.function = function;
@@ -54,7 +65,8 @@ impl Generator {
     fn variable(&mut self) -> String {
         let arrays = [("words", 8), ("heap", 8), ("halves", 8), ("bytes", 32), ("local", 4), ("outer", 4)];
         let &(array, length) = arrays.choose(&mut self.random).unwrap();
-        match self.below(8) {
+        match self.below(if self.leaks == Leaks::All { 9 } else { 8 }) {
+            8 => format!("{array}[key[{}] % {length}]", self.below(32)),
             0 => "x".into(),
             1 => "y".into(),
             2 | 3 if self.loops > 0 => format!("{array}[i{} % {length}]", self.loops),
@@ -82,12 +94,54 @@ impl Generator {
 
     /// A return from within a loop would make its count secret.
     fn arm(&mut self, depth: usize) -> String {
-        let returns = self.loops == 0 && self.below(5) == 0;
+        let returns = (self.loops == 0 || self.leaks == Leaks::All) && self.below(5) == 0;
         let ending = if returns { format!("return {};\n", self.value()) } else { String::new() };
         format!("{{\n{}{ending}}}", self.block(depth - 1))
     }
 
+    /// Every kind of statement that only `Leaks::All` has.
+    fn leaking_statement(&mut self, depth: usize) -> String {
+        let (byte, variable) = (format!("key[{}]", self.below(32)), self.variable());
+        match self.below(if depth == 0 { 4 } else { 7 }) {
+            0 => format!("{variable} += fixed[{byte}];\n"),
+            1 => format!("if ({byte} & 3) {variable} = ({}) / ({byte} & 3);\n", self.value()),
+            2 => format!(
+                "if ({byte} + known[1] == known[0]) {variable} += *nowhere, *nowhere = x / known[0];\n"
+            ),
+            3 => format!("{{ uint64_t *p = {byte} & 1 ? heap : NULL; if (p) p[1] += {variable}; }}\n"),
+            4 => {
+                let cases: String = (0..6)
+                    .map(|case| {
+                        format!(
+                            "case {case}: {{ {} }} {}\n",
+                            self.statement(0),
+                            ["break;", ""][self.below(4) / 3]
+                        )
+                    })
+                    .collect();
+                format!("switch ({byte} & 7) {{\n{cases}}}\n")
+            }
+            kind => {
+                self.loops += 1;
+                let (counter, body, secret) =
+                    (format!("i{}", self.loops), self.block(depth - 1), self.secret());
+                self.loops -= 1;
+                let (count, ending) = if kind == 5 {
+                    (format!("({byte} & 3)"), "continue")
+                } else {
+                    ("known[3]".into(), "break")
+                };
+                format!(
+                    "for (unsigned {counter} = 0; {counter} < {count}; {counter}++) {{\n{body}if {secret} {ending};\ny++;\n}}\n"
+                )
+            }
+        }
+    }
+
     fn statement(&mut self, depth: usize) -> String {
+        if self.leaks == Leaks::All && self.below(3) == 0 {
+            return self.leaking_statement(depth);
+        }
         match self.below(if depth == 0 { 5 } else { 12 }) {
             0 if self.function + 1 < FUNCTIONS => {
                 let callee = self.function + 1 + self.below(FUNCTIONS - self.function - 1);
