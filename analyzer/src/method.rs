@@ -19,6 +19,8 @@ pub struct Method {
     pub answers_as_memcheck: bool,
     /// The programs that this one starts are analysed too.
     pub follows_exec: bool,
+    /// The run is stopped once the tracer has sent so many words, of which an instruction takes up to one.
+    pub most_words: Option<u64>,
 }
 
 impl Method {

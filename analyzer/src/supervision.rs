@@ -33,6 +33,8 @@ pub struct Watcher {
     pub workers: Workers,
     listening_since: Option<Instant>,
     busy_port: Option<u16>,
+    /// How many the runs of blocks have taken so far.
+    words: u64,
 }
 
 impl Observer for Watcher {
@@ -64,13 +66,15 @@ impl Observer for Watcher {
     }
 
     fn runs(&mut self, origin: Origin, runs: &mut Runs) {
+        let before = runs.words().len();
         self.analysis.runs(origin, runs);
+        self.words += (before - runs.words().len()) as u64;
     }
 }
 
 impl Watcher {
     pub fn new(analysis: Analysis) -> Self {
-        Self { analysis, workers: Workers::default(), listening_since: None, busy_port: None }
+        Self { analysis, workers: Workers::default(), listening_since: None, busy_port: None, words: 0 }
     }
 
     fn is_ready(&self, quiet: Duration) -> bool {
@@ -112,6 +116,7 @@ pub struct Outcome {
     pub program: Option<ExitStatus>,
     pub driver: Option<ExitStatus>,
     pub timed_out: bool,
+    pub is_over_budget: bool,
     /// Whether the first process was asked to stop, so that its status says nothing.
     pub was_stopped: bool,
 }
@@ -122,6 +127,7 @@ pub struct Supervisor<'a> {
     pub surroundings: &'a Surroundings,
     pub watcher: &'a mut Watcher,
     pub tracer: Tracer,
+    pub most_words: Option<u64>,
 }
 
 impl Supervisor<'_> {
@@ -164,6 +170,8 @@ impl Supervisor<'_> {
             let is_outlived =
                 training.drive.is_none() && first_ended_at.is_some_and(|it| it.elapsed() >= AFTERLIFE);
             outcome.timed_out = training.timeout.is_some_and(|timeout| started.elapsed() >= timeout);
+            outcome.is_over_budget = self.most_words.is_some_and(|most| self.watcher.words > most);
+            outcome.timed_out |= outcome.is_over_budget;
             outcome.was_stopped = outcome.timed_out || outcome.driver.is_some();
             if outcome.was_stopped {
                 stopped_at = Some(self.stop());

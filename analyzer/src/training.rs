@@ -56,6 +56,9 @@ pub enum Failure {
     /// A driven run failed in a network of its own.
     #[error("{0}. It ran in a network of its own; if it needs this machine's, add --share-network")]
     Isolated(Error),
+    /// It was stopped at `Method::most_words`. This is what was seen until then.
+    #[error("the run did more work than it was allowed")]
+    OverBudget(Box<Record>),
 }
 
 impl Training<'_> {
@@ -91,12 +94,22 @@ impl Training<'_> {
         let surroundings =
             &situation.surroundings(self.drive.is_some(), self.drive.is_some() || self.timeout.is_some());
         let tracer = Tracer::start_in(self.launch(), method.setup(), surroundings).map_err(Error::from)?;
-        let outcome =
-            Supervisor { training: self, situation, surroundings, watcher: &mut watcher, tracer }.run()?;
+        let outcome = Supervisor {
+            training: self,
+            situation,
+            surroundings,
+            watcher: &mut watcher,
+            tracer,
+            most_words: method.most_words,
+        }
+        .run()?;
         if !watcher.analysis.has_seen_code() {
             return Err(if outcome.timed_out { Error::TimedOut } else { Error::NotStarted }.into());
         }
         let witness = std::mem::take(&mut watcher.analysis.witness);
+        if outcome.is_over_budget {
+            return Err(Failure::OverBudget(watcher.analysis.into_record(witness.conduct)?.into()));
+        }
         self.judge(&outcome).map_err(|error| match error {
             Error::Crashed(_) | Error::Failed(_) if witness.was_denied_execution => {
                 Failure::NeedsExecutableMemory(error)

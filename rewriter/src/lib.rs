@@ -30,6 +30,6 @@ pub use folder::{
     check_can_harden,
 };
 pub use options::{Generator, Level, Options};
-pub use passes::{Examiner, harden, harden_examining, harden_knowing, rewrite_library};
+pub use passes::{Examined, Examiner, harden, harden_examining, harden_knowing, rewrite_library};
 pub use tacit_elf::Editor;
 pub use tacit_elf::origins::Origins;

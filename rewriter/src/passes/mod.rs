@@ -9,7 +9,7 @@ mod plain;
 
 use std::sync::LazyLock;
 
-pub use constant_time::Examiner;
+pub use constant_time::{Examined, Examiner};
 pub use masking::rewrite_library;
 use rayon::prelude::*;
 use tacit_profile::{Conduct, Module as Trained, Profile};

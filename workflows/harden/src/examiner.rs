@@ -11,6 +11,8 @@ use tacit_branch_trace::Stream;
 use tacit_profile::{Kind, Place, Profile, Record};
 use tacit_report::{Options, Report};
 
+use tacit_rewriter::Examined;
+
 use crate::{Error, Request};
 
 pub struct Examiner<'a> {
@@ -46,7 +48,7 @@ impl<'a> Examiner<'a> {
 }
 
 impl tacit_rewriter::Examiner for Examiner<'_> {
-    fn analyse(&mut self, files: &[(PathBuf, Vec<u8>)]) -> Result<(Record, PathBuf), String> {
+    fn analyse(&mut self, files: &[(PathBuf, Vec<u8>)], budget: u64) -> Result<Examined, String> {
         let unwritable =
             |cause| format!("cannot write it to a temporary folder: {cause}; set TMPDIR to a writable one");
         let temporary = tempfile::Builder::new().prefix("tacit-").tempdir().map_err(unwritable)?;
@@ -54,11 +56,12 @@ impl tacit_rewriter::Examiner for Examiner<'_> {
         let program = folder.join(&files[0].0);
         let mut record = Record::untrained(program.clone());
         self.rewind().map_err(|error| error.to_string())?;
-        self.request
-            .train(&mut record, Some(&program), &[], self.memory)
+        let is_whole = self
+            .request
+            .train(&mut record, Some((&program, budget)), &[], self.memory)
             .map_err(|error| error.to_string())?;
         self.rewind().map_err(|error| error.to_string())?;
-        Ok((record, folder))
+        Ok(Examined { record, folder, is_whole })
     }
 
     fn suppressed(&mut self, profile: &Profile) -> Result<BTreeSet<(Place, Kind)>, String> {

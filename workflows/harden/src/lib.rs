@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use branch_traces::Recorder;
 pub use branch_traces::{FurtherInput, TraceOptions};
 use examiner::Examiner;
-use tacit_analyzer::{ExecutableMemory, Level};
+use tacit_analyzer::{ExecutableMemory, Failure, Level};
 use tacit_profile::Record;
 use tacit_rewriter::{
     Defense, Defenses, Destination, Invocation, Job, Manifest, Options, Summary, Supplement,
@@ -148,14 +148,15 @@ impl Request {
         [(&self.command, &self.trainer)].into_iter().chain(further)
     }
 
-    /// Adds each run to `record`. `helpers` are canonical paths. `copy` runs in place of the program.
+    /// Adds each run to `record`. `helpers` are canonical paths. `copy` runs in place of the program, and has a budget.
+    /// Returns whether all runs kept to that.
     fn train(
         &self,
         record: &mut Record,
-        copy: Option<&Path>,
+        copy: Option<(&Path, u64)>,
         helpers: &[PathBuf],
         memory: ExecutableMemory,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         for (index, (command, trainer)) in self.runs().enumerate() {
             let mut trainer = trainer.clone();
             // Masks go by whole bytes.
@@ -163,16 +164,20 @@ impl Request {
             trainer.method.level = self.cpu_level.unwrap_or_default();
             trainer.situation.helpers = helpers.to_vec();
             let mut command = command.clone();
-            command.first_mut().zip(copy).into_iter().for_each(|(program, copy)| *program = copy.into());
+            command.first_mut().zip(copy).into_iter().for_each(|(program, copy)| *program = copy.0.into());
+            trainer.method.most_words = copy.map(|copy| copy.1);
             trainer.show_output &= copy.is_none();
-            record.merge(trainer.train(&command, memory).map_err(
-                |error| match self.further_runs.len() {
-                    0 => error.into(),
-                    _ => Error::Request(format!("in run {}: {error}", index + 1)),
-                },
-            )?)?;
+            match trainer.train(&command, memory) {
+                Ok(run) => record.merge(run)?,
+                Err(tacit_train::Error::Run(Failure::OverBudget(part))) => {
+                    record.merge(*part)?;
+                    return Ok(false);
+                }
+                Err(error) if self.further_runs.is_empty() => return Err(error.into()),
+                Err(error) => return refuse(format!("in run {}: {error}", index + 1)),
+            }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The part of the command that matters: its arguments do only if the program is run.
@@ -302,7 +307,7 @@ pub fn harden(request: &Request, output: &Path, invocation: Invocation) -> Resul
     if request.trains() {
         match &recorder {
             Some(recorder) => record = recorder.train(memory)?,
-            None => request.train(&mut record, None, &helpers, memory)?,
+            None => _ = request.train(&mut record, None, &helpers, memory)?,
         }
     }
     // A program may act on the name that it is started by, so a link's name is kept.

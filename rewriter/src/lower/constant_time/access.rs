@@ -176,7 +176,7 @@ impl Emitter<'_, '_> {
     }
 
     /// Computes a table's start from public values alone.
-    fn take_start(&mut self, [start, term]: [Gpr; 2], table: &Table, instruction: &Instruction) {
+    pub(super) fn take_start(&mut self, [start, term]: [Gpr; 2], table: &Table, instruction: &Instruction) {
         emit!(self.asm, Mov_rm64_imm32, start.full(), table.offset as i32);
         self.add_segment(start, instruction);
         for &(part, factor) in &table.terms {
@@ -208,7 +208,7 @@ impl Emitter<'_, '_> {
 
     /// Runs the instruction on a copy of its operand, which comes from all of each table, or without any from its own
     /// place. If it writes, all of those are written, and only the wanted path's bytes change.
-    fn through_buffer(
+    pub(super) fn through_buffer(
         &mut self,
         instruction: Instruction,
         access: Access,

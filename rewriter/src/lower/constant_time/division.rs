@@ -1,7 +1,7 @@
 //! Divisions that take the same time for all operands, and that trap only on the wanted path.
 
 use iced_x86::Code::*;
-use iced_x86::Register::{AH, AL, RAX, RDX};
+use iced_x86::Register::{AH, AL, EAX, EDX, RAX, RDX};
 use iced_x86::{Instruction, MemoryOperand};
 
 use super::scratch::{Borrowed, spill_of, word};
@@ -34,6 +34,9 @@ impl Emitter<'_, '_> {
     }
 
     pub(super) fn divide(&mut self, bytes: usize, is_signed: bool) {
+        if let (Some(&divisor), 4, false) = (self.repair.divisors.get(&self.at), bytes, is_signed) {
+            return self.by_exact_reciprocal(divisor);
+        }
         let ([first, second, third], borrowed) = self.borrow_with_flags(Registers::from(Gpr::RAX) | HIGH);
         match self.repair.divisors.get(&self.at) {
             Some(&divisor) => {
@@ -74,6 +77,24 @@ impl Emitter<'_, '_> {
             self.load(through, word(from), 8);
             self.put_result(to, through, bytes);
         }
+    }
+
+    /// For 32 bits without a sign, a reciprocal of 64 that is rounded up gives the quotient at once.
+    fn by_exact_reciprocal(&mut self, divisor: u32) {
+        let ([dividend], borrowed) = self.borrow_with_flags(Registers::from(Gpr::RAX) | HIGH);
+        self.load(dividend, word(frame::CARRIED), 4);
+        emit!(self.asm, Xor_rm32_imm32, dividend.dword(), divisor);
+        emit!(self.asm, Or_r32_rm32, dividend.dword(), EDX);
+        emit!(self.asm, Test_rm64_r64, word(frame::WANTED), dividend.full());
+        self.escape_unless_zero(Role::PastTable, &borrowed);
+
+        emit!(self.asm, Mov_r32_rm32, dividend.dword(), EAX);
+        emit!(self.asm, Mov_r64_imm64, RAX, u64::MAX / u64::from(divisor) + 1);
+        emit!(self.asm, Mul_rm64, dividend.full());
+        emit!(self.asm, Mov_r32_rm32, EAX, EDX);
+        emit!(self.asm, Imul_r32_rm32_imm32, EDX, EDX, -(divisor as i32));
+        emit!(self.asm, Add_r32_rm32, EDX, dividend.dword());
+        self.give_back(&Borrowed { flags: Registers::NONE, ..borrowed });
     }
 
     /// The product with the reciprocal, rounded down, falls short of the quotient by at most one.

@@ -7,6 +7,7 @@ mod frame;
 mod lookup;
 mod paths;
 mod scratch;
+mod tree;
 
 use std::collections::BTreeMap;
 
@@ -23,6 +24,7 @@ use crate::plan::constant_time::operands::mapped_ranges;
 use crate::plan::constant_time::{Holder, Op, Repair, Step, StepId};
 use frame::{Frame, Routines};
 use scratch::word;
+use tree::Tree;
 
 /// What a piece of the new code is for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +71,8 @@ struct Shared<'a> {
     stand_in_module: usize,
     /// The instructions of the stand-ins that are jumped to.
     stand_ins: FxHashMap<u64, Label>,
+    /// The look-ups that are called, as there are too many to write out.
+    trees: Vec<(Tree, Label)>,
     pieces: Vec<(Label, Origin)>,
 }
 
@@ -167,15 +171,31 @@ pub fn lower(
     };
     let diverted = divert(code, detours, &mut Hooked::new(&mut asm, code, &moved, gate));
     let Settings { data, is_alone, stand_in_module, .. } = *settings;
-    let (imports, stand_ins) = Default::default();
-    let mut shared =
-        Shared { code, routines, is_alone, data, imports, past_gates, stand_in_module, stand_ins, pieces };
+    let (imports, stand_ins, trees) = Default::default();
+    let mut shared = Shared {
+        code,
+        routines,
+        is_alone,
+        data,
+        imports,
+        past_gates,
+        stand_in_module,
+        stand_ins,
+        trees,
+        pieces,
+    };
     for (number, repair) in repairs.iter().enumerate() {
         let own = gates
             .iter()
             .filter(|(_, gate)| gate.0 == number)
             .map(|(address, gate)| (gate.1, entrances[address]));
         Emitter::new(&mut asm, &mut shared, &moved, number, repair).all(own.collect());
+    }
+    for (tree, label) in &shared.trees {
+        asm.bind(*label);
+        shared.pieces.push((*label, Origin::Shared));
+        tree.emit(&mut asm);
+        emit!(asm, Retnq);
     }
     if !shared.stand_ins.is_empty() {
         let stand_ins = program.code(stand_in_module);
@@ -203,13 +223,17 @@ impl<'a, 'code> Emitter<'a, 'code> {
         let keeps_upper = paths.kept.values().any(|kept| kept.registers.intersects(Registers::UPPER_HALVES));
         let vector_bytes =
             if keeps_upper || nodes.map(|node| &node.instruction).any(is_wide) { 32 } else { 16 };
+        let mut labels: Vec<_> = steps.iter().map(|_| asm.new_label()).collect();
+        for latch in (0..steps.len()).filter(|&id| repair.is_idle_latch(id)) {
+            labels[latch] = labels[steps[latch].next[0]];
+        }
         Self {
             frame: Frame::new(repair, |id| paths::items(&paths.kept[&id], vector_bytes).len()),
             uses_fuel: steps
                 .iter()
                 .zip(&paths.waiting)
                 .any(|(step, waiting)| step.op == Op::Latch && !waiting.is_empty()),
-            labels: steps.iter().map(|_| asm.new_label()).collect(),
+            labels,
             resumptions: paths.kept.keys().map(|&id| (id, asm.new_label())).collect(),
             at: 0,
             due: None,
@@ -285,7 +309,7 @@ impl<'a, 'code> Emitter<'a, 'code> {
             self.mark(Role::Step);
             self.enter();
         }
-        for id in (0..steps.len()).filter(|&id| is_reached[id]) {
+        for id in (0..steps.len()).filter(|&id| is_reached[id] && !self.repair.is_idle_latch(id)) {
             self.at = id;
             let resumption = self.resumptions.get(&id).copied();
             self.bind(resumption.unwrap_or(self.labels[id]));

@@ -15,6 +15,7 @@ const FLAGS: [(u32, Code, u32); 4] = [
     (RflagsBits::CF, Setb_rm8, 0),
 ];
 const OVERFLOW_BYTE: i64 = 4;
+const NEARBY_STEPS: usize = 8;
 
 pub fn word(offset: i64) -> MemoryOperand {
     Memory::at(Register::RSP, offset).data()
@@ -46,7 +47,11 @@ impl Emitter<'_, '_> {
     ) -> ([Gpr; N], Borrowed) {
         let mut free: Vec<_> =
             (0..16).map(Gpr).filter(|&it| it != Gpr::RSP && !reserved.intersects(it)).collect();
-        free.sort_by_key(|&register| in_use.intersects(register));
+        // Putting aside what nearby steps compute with would lengthen their chain of dependencies.
+        let nearby =
+            self.repair.steps.all.iter().skip(self.at.saturating_sub(NEARBY_STEPS)).take(2 * NEARBY_STEPS);
+        let busy = nearby.fold(Registers::NONE, |all, step| all | step.effects.touched());
+        free.sort_by_key(|&register| (in_use.intersects(register), (in_use & busy).intersects(register)));
         let taken: [Gpr; N] = std::array::from_fn(|index| free[index]);
         let registers: Vec<_> = taken.into_iter().filter(|&it| in_use.intersects(it)).collect();
         registers.iter().for_each(|&it| emit!(self.asm, Mov_rm64_r64, word(spill_of(it)), it.full()));

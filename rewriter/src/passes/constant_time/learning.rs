@@ -82,7 +82,7 @@ impl Learner<'_> {
 
     /// Returns whether anything is new.
     pub fn learn(&mut self, sightings: &[Sighting], events: &[Event]) -> bool {
-        let mut is_new = false;
+        let mut is_new = self.bound_loops(events);
         // One leak under several stacks counts once.
         let (known, mut counted) = (self.knowledge.leaks.clone(), Vec::new());
         for sighting in sightings {
@@ -117,19 +117,6 @@ impl Learner<'_> {
             let overrun = match role {
                 Role::PastTable => repair.steps.spot_of(step),
                 Role::PastBound(bound) => spot_of(bound),
-                Role::AtBound(bound) if repair.bounds[bound].is_trial => {
-                    is_new |= self.knowledge.endings.insert(spot_of(bound), Ending::Bound).is_none();
-                    continue;
-                }
-                Role::OutOfFuel => {
-                    let own = (0..repair.steps.all.len()).map(|id| repair.steps.spot_of(id));
-                    for spot in Vec::from_iter(
-                        own.filter(|spot| self.knowledge.endings.get(spot) == Some(&Ending::Public)),
-                    ) {
-                        is_new |= self.knowledge.endings.insert(spot, Ending::Bound).is_some();
-                    }
-                    continue;
-                }
                 _ => continue,
             };
             if !counted.contains(&overrun) {
@@ -138,6 +125,35 @@ impl Learner<'_> {
             }
         }
         is_new || self.end_trials(events)
+    }
+
+    /// Gives a bound of their own to the loops that no public test has ended. Returns whether there were any.
+    fn bound_loops(&mut self, events: &[Event]) -> bool {
+        let (endings, mut is_new) = (&mut self.knowledge.endings, false);
+        for &Event { repair, role, .. } in events {
+            match role {
+                Role::AtBound(bound) if repair.bounds[bound].is_trial => {
+                    let spot = repair.steps.spot_of(repair.bounds[bound].branch);
+                    is_new |= endings.insert(spot, Ending::Bound).is_none();
+                }
+                Role::OutOfFuel => {
+                    for spot in (0..repair.steps.all.len()).map(|id| repair.steps.spot_of(id)) {
+                        if let Some(ending @ Ending::Public) = endings.get_mut(&spot) {
+                            (*ending, is_new) = (Ending::Bound, true);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        is_new
+    }
+
+    /// Answers a run that went over its budget: with tighter bounds if it showed any, or else without its costliest repair.
+    pub fn economise(&mut self, events: &[Event], costliest: Site) {
+        if !self.bound_loops(events) {
+            self.knowledge.too_costly.insert(costliest);
+        }
     }
 
     /// Once all else is settled, a loop on trial that has turned and never reached its bound needs none.

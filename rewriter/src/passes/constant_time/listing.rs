@@ -108,7 +108,11 @@ impl Verdicts {
             let instruction =
                 code.and_then(|(_, code)| Some(&code.graph.instructions[code.graph.index_of(site.address)?]));
             let call = library_calls(callees, sighting).first().copied();
-            let refusal = match (refusal_of(round, sighting), instruction) {
+            let refusal_of_call = || {
+                let mut refusals = round.values().flat_map(|it| &it.refusals);
+                refusals.find(|it| Some(it.1.site) == call).map(|it| &it.2)
+            };
+            let refusal = match (refusal_of(round, sighting).or_else(refusal_of_call), instruction) {
                 _ if is_bypassed(call.unwrap_or(site).module) => Refusal::Bypassed,
                 (Some(refusal), _) => refusal.clone(),
                 (None, None) if call.is_none() => Refusal::SystemLibrary,
@@ -126,7 +130,16 @@ impl Verdicts {
                 .entry((call.unwrap_or(told_at(callees, sighting.spot)), sighting.kind))
                 .or_insert(refusal);
         }
-        let leaks = knowledge.leaks.iter().map(|&(kind, spot)| (told_at(callees, spot), kind));
+        // What leaked only through a repair that was given up has none of its own.
+        let contexts = round.values().flat_map(|it| &it.repairs).flat_map(|it| &it.steps.contexts);
+        let planned: BTreeSet<_> = contexts
+            .flat_map(|context| {
+                let addresses = context.procedure.nodes.iter().flat_map(|node| &node.addresses);
+                addresses.map(|&address| Site { address, ..context.procedure.entry })
+            })
+            .collect();
+        let leaks = knowledge.leaks.iter().filter(|leak| planned.contains(&leak.1.site));
+        let leaks = leaks.map(|&(kind, spot)| (told_at(callees, spot), kind));
         let is_library_call = |call: &&Site| {
             round.values().flat_map(|it| &it.repairs).flat_map(|it| &it.steps.contexts).any(|it| {
                 it.procedure.entry.module == callees.stand_in_module

@@ -3,6 +3,7 @@
 //! What a repair selects is secret afterwards, and an unwanted path runs code that training never did. So the result is
 //! analysed in turn, and repaired further, until that shows nothing new. The summary rests on the last analysis.
 
+mod cost;
 mod learning;
 mod listing;
 mod module;
@@ -29,11 +30,21 @@ use crate::plan::constant_time::{Callees, Knowledge};
 const STAND_INS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stand-ins.so"));
 const MOST_ROUNDS: usize = 24;
 
+/// What training saw of a repaired program.
+pub struct Examined {
+    /// Its findings, and how often each block ran.
+    pub record: Record,
+    /// The canonical path that its folder had.
+    pub folder: PathBuf,
+    /// Whether it ended within its budget.
+    pub is_whole: bool,
+}
+
 /// What the pass needs of its caller, who knows how to run the program.
 pub trait Examiner {
-    /// Puts these files in a folder, and trains on the first as on the original. Returns the record, and the canonical
-    /// path that the folder had. An error is one line for the user.
-    fn analyse(&mut self, files: &[(PathBuf, Vec<u8>)]) -> Result<(Record, PathBuf), String>;
+    /// Puts these files in a folder, and trains on the first as on the original, for about `budget` instructions at
+    /// most. An error is one line for the user.
+    fn analyse(&mut self, files: &[(PathBuf, Vec<u8>)], budget: u64) -> Result<Examined, String>;
 
     /// The findings of a profile that the user wants left alone.
     fn suppressed(&mut self, profile: &Profile) -> Result<BTreeSet<(Place, Kind)>, String>;
@@ -49,6 +60,7 @@ pub enum Scope {
 /// The analysis of a staged folder, with each module under the path of its source.
 struct Analysis {
     record: Record,
+    is_whole: bool,
     /// The sources that ran as they are, although the folder has a repaired copy.
     bypassed: BTreeSet<usize>,
 }
@@ -69,7 +81,8 @@ fn analyse(
     }
     plain::apply(&mut staged)?;
     let failed = |why| Error::Refused(format!("the repaired program could not be analysed: {why}"));
-    let (mut record, folder) = examiner.analyse(&staged.files()?).map_err(failed)?;
+    let Examined { mut record, folder, is_whole } =
+        examiner.analyse(&staged.files()?, cost::budget(&draft.job.profile)).map_err(failed)?;
     let (mut bypassed, profile) = (BTreeSet::new(), &mut record.profile);
     for module in &mut profile.modules {
         let is_repaired = |source: &usize| round.get(source).is_some_and(|it| it.bytes.is_some());
@@ -88,7 +101,7 @@ fn analyse(
     if profile.modules.iter().all(|module| module.reached_by_secret.is_empty()) {
         return Err(failed("it used no secret; name the secrets again, as with --secret-file".into()).into());
     }
-    Ok(Analysis { record, bypassed })
+    Ok(Analysis { record, is_whole, bypassed })
 }
 
 /// Takes out the sightings that the user accepts, and returns those.
@@ -149,6 +162,10 @@ pub struct Repaired {
 }
 
 impl Repaired {
+    pub fn cost_note(&self, original: &Profile) -> Option<String> {
+        cost::note(original, &self.retrained.as_ref()?.profile)
+    }
+
     pub fn put_into(&mut self, outputs: &mut [Output], claims: &mut [Claims]) {
         for (module, rewritten) in
             std::mem::take(&mut self.round).into_iter().filter(|(_, it)| it.bytes.is_some())
@@ -198,7 +215,14 @@ pub fn repair(
         let suppressed = suppress(&callees, draft, &mut sightings, examiner)?;
         rounds += 1;
         let mut learner = Learner { callees: &callees, knowledge: &mut knowledge, round: &round };
-        if rounds == MOST_ROUNDS || !learner.learn(&sightings, &events) {
+        if latest.as_ref().is_some_and(|it| !it.is_whole) {
+            let costliest = cost::costliest(&run).ok_or_else(|| {
+                Error::Refused(
+                    "the program ran far longer than in training; give it the same work in each run".into(),
+                )
+            })?;
+            learner.economise(&events, costliest);
+        } else if rounds >= MOST_ROUNDS || !learner.learn(&sightings, &events) {
             let is_bypassed = |module| latest.as_ref().is_some_and(|it| it.bypassed.contains(&module));
             break Verdicts {
                 suppressed,
@@ -235,6 +259,7 @@ pub fn apply(
 ) -> Result<(), Failure> {
     let mut repaired = repair(draft, supplement, &Scope::All, examiner)?;
     repaired.put_into(&mut draft.outputs, claims);
+    draft.summary.notes.extend(repaired.cost_note(&draft.job.profile));
     draft.retrained = repaired.retrained;
     draft.repairs = Some(repaired.verdicts.summarise(
         repaired.rounds,

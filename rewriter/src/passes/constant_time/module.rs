@@ -26,13 +26,18 @@ pub struct Rewritten {
     pub claims: Claims,
 }
 
-/// One repair for each procedure that has something to repair.
-fn plan(callees: &Callees, knowledge: &Knowledge, module: usize) -> Vec<Repair> {
+/// One repair for each procedure that has something to repair, and the leaks whose repair is given up.
+fn plan(
+    callees: &Callees,
+    knowledge: &Knowledge,
+    module: usize,
+) -> (Vec<Repair>, Vec<(Kind, Spot, Refusal)>) {
     let (program, code) = (callees.program, callees.program.code(module));
     let leaking = knowledge.leaks.iter().filter(|leak| leak.1.call.is_none()).map(|leak| leak.1.site);
     let sites: BTreeSet<_> =
         leaking.chain(knowledge.calls.iter().copied()).filter(|site| site.module == module).collect();
     let (mut repairs, mut covered, mut tried) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut refusals = Vec::new();
     for site in sites {
         let Some(function) = code.graph.function_at(site.address) else { continue };
         let starts = code.graph.functions[function].blocks.iter().map(|&block| code.graph.address_of(block));
@@ -42,7 +47,10 @@ fn plan(callees: &Callees, knowledge: &Knowledge, module: usize) -> Vec<Repair> 
         for entry in entries.into_iter().chain([site.address]).map(|address| Site { module, address }) {
             let has_site =
                 || program.procedure(entry).nodes.iter().any(|node| node.addresses.contains(&site.address));
-            if !covered.contains(&site.address) && has_site() && tried.insert(entry) {
+            if knowledge.too_costly.contains(&entry) && has_site() {
+                refusals.extend(Kind::ALL.map(|kind| (kind, Spot::anywhere(site), Refusal::TooCostly)));
+                break;
+            } else if !covered.contains(&site.address) && has_site() && tried.insert(entry) {
                 let repair = Repair::new(callees, knowledge, entry);
                 let own = (0..repair.steps.all.len())
                     .filter(|&id| repair.steps.all[id].context == 0 && repair.steps.all[id].is_first_of_node);
@@ -51,7 +59,7 @@ fn plan(callees: &Callees, knowledge: &Knowledge, module: usize) -> Vec<Repair> 
             }
         }
     }
-    repairs
+    (repairs, refusals)
 }
 
 /// `name` gives the function at an address.
@@ -63,8 +71,9 @@ pub fn rewrite(
     name: impl Fn(Site) -> Option<String>,
 ) -> Result<Rewritten, ModuleFailure> {
     let (code, no_claims) = (callees.program.code(module), Claims::default());
-    let (repairs, mut detours) = (plan(callees, knowledge, module), Detours::new(code, &no_claims));
-    let (mut gates, mut refusals, mut entered) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let ((repairs, mut refusals), mut detours) =
+        (plan(callees, knowledge, module), Detours::new(code, &no_claims));
+    let (mut gates, mut entered) = (BTreeMap::new(), Vec::new());
     for (number, repair) in repairs.iter().enumerate() {
         let steps = &repair.steps;
         let is_too_deep = steps.all.iter().any(|step| step.height.abs() > MOST_STACK_BYTES);
@@ -113,7 +122,7 @@ pub fn rewrite(
     starts.dedup_by_key(|start| start.1);
     let ends = starts.iter().skip(1).map(|next| next.0).chain([start + new.asm.len() as u64]);
     for (&(address, owner), end) in starts.iter().zip(ends) {
-        let entry = owner.map(|repair| repairs[repair].steps.contexts[0].procedure.entry);
+        let entry = owner.map(|repair| repairs[repair].entry());
         let stem = entry
             .map_or("tacit".into(), |entry| name(entry).unwrap_or_else(|| format!("{:#x}", entry.address)));
         editor.name_function(format!("{stem}.constant_time"), address, end - address);

@@ -80,6 +80,7 @@ pub fn apply(
     let mut predicated =
         examiner.map(|it| repair(draft, supplement, &Scope::Branches(branches), it)).transpose()?;
     if let Some(predicated) = &mut predicated {
+        draft.summary.notes.extend(predicated.cost_note(profile));
         predicated.put_into(&mut draft.outputs, claims);
         for site in listing::take_predicated(&mut verdicts, &predicated.verdicts) {
             regions[site.module].remove(&site.address);

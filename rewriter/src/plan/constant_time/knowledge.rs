@@ -42,6 +42,8 @@ pub struct Knowledge {
     pub endings: BTreeMap<Spot, Ending>,
     /// The instructions that ran in the original code, although no known way leads there but through their repair.
     pub entrances: BTreeSet<Site>,
+    /// The procedures whose repairs ran too long, and are given up.
+    pub too_costly: BTreeSet<Site>,
 }
 
 impl Knowledge {

@@ -140,6 +140,20 @@ impl Repair {
         repair
     }
 
+    /// That of its procedure.
+    pub fn entry(&self) -> Site {
+        self.steps.contexts[0].procedure.entry
+    }
+
+    /// Whether a step is the end of a loop that has nothing to count or note, and so needs no code.
+    pub fn is_idle_latch(&self, id: StepId) -> bool {
+        self.steps.all[id].op == Op::Latch
+            && self.is_copied[id]
+            && self.paths.waiting[id].is_empty()
+            && !self.paths.kept.contains_key(&id)
+            && self.captures.iter().all(|capture| capture.step != id)
+    }
+
     /// Copies what must change and all that lies between, and finds where the original code comes to that.
     fn choose_extent(&mut self, knowledge: &Knowledge) {
         let (steps, predecessors) = (&self.steps, self.steps.predecessors());

@@ -23,6 +23,7 @@ pub enum Refusal {
     Unbounded,
     NoRoom,
     TooLarge,
+    TooCostly,
     SystemLibrary,
     /// The module's original was loaded, and not its copy.
     Bypassed,
@@ -110,6 +111,7 @@ impl Refusal {
             Self::NoTable => "table",
             Self::Unbounded => "loop",
             Self::NoRoom | Self::TooLarge | Self::Unsettled => "limit",
+            Self::TooCostly => "cost",
             Self::SystemLibrary => "c-library",
             Self::Bypassed => "original",
         }
@@ -126,6 +128,9 @@ impl Refusal {
             Self::Unbounded => "its loop ran past every bound that was tried".into(),
             Self::NoRoom => "there is no room beside it for a jump".into(),
             Self::TooLarge => "its paths are too large to copy".into(),
+            Self::TooCostly => {
+                "the repair of its function would make the program hundreds of times slower".into()
+            }
             Self::SystemLibrary => "it is in the C library or the loader, which stay the system's own".into(),
             Self::Bypassed => {
                 "the program loads the original library by its path; have it load the repaired one".into()

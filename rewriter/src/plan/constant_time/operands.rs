@@ -133,5 +133,12 @@ pub fn mapped_ranges(code: &Code, writes: bool) -> Vec<std::ops::Range<u64>> {
             (_, true, _) => 0..0,
         }
     });
-    ranges.filter(|range| !range.is_empty()).collect()
+    let mut joined: Vec<std::ops::Range<u64>> = Vec::new();
+    for range in ranges.filter(|range| !range.is_empty()) {
+        match joined.last_mut() {
+            Some(last) if last.end == range.start => last.end = range.end,
+            _ => joined.push(range),
+        }
+    }
+    joined
 }
