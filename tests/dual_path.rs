@@ -310,27 +310,43 @@ fn many_generated_programs_keep_their_results_and_hide_their_keys() {
 }
 
 #[test]
-fn djpeg_gives_the_same_pixels() {
+fn djpeg_gives_the_same_pixels_and_every_branch_that_parts_two_images_is_listed() {
     let scratch = scratch();
     for (name, step) in [("a", 7), ("b", 29)] {
         let pixels = (0..32 * 32 * 3u32).map(|index| (index % 96 / 48 * index * step / 8) as u8);
         scratch.write("image.ppm", b"P6 32 32 255\n".iter().copied().chain(pixels).collect::<Vec<_>>());
         scratch.succeed(&format!("cjpeg image.ppm > {name}.jpg"));
     }
-    let scan = scratch.read("a.jpg").windows(2).position(|marker| marker == [0xff, 0xda]).unwrap() + 14;
+    let image = scratch.read("a.jpg");
+    let scan = image.windows(2).position(|marker| marker == [0xff, 0xda]).unwrap() + 14..image.len() - 2;
     scratch.succeed(&format!(
-        "$TACIT harden --defense dual-path --secret-file a.jpg:{scan}.. --summary summary.json -o out -- djpeg a.jpg"
+        "$TACIT harden --defense dual-path --secret-file a.jpg:{scan:?} --summary summary.json -o out -- djpeg a.jpg"
     ));
     for format in ["-pnm", "-gif", "-bmp"] {
         scratch.succeed(&format!(
-            "djpeg {format} b.jpg > expected && out/djpeg {format} b.jpg | cmp - expected &&
-             $TACIT sim -q --region jpeg_read_scanlines --stats stats.json -- out/djpeg {format} b.jpg | cmp - expected"
+            "djpeg {format} b.jpg > expected && out/djpeg {format} b.jpg | cmp - expected"
         ));
     }
+    scratch.succeed("$TACIT sim -q --stats stats.json -- out/djpeg -bmp b.jpg | cmp - expected");
     assert!(scratch.json("stats.json")["defenses"]["dual-path"]["secure_jumps"].as_u64() > Some(1));
-    assert!(
-        list(&scratch.json("summary.json")["dual-path"]["unprotected"])
-            .iter()
-            .any(|it| it["cause"] == "loop")
-    );
+    let summary = &scratch.json("summary.json")["dual-path"];
+    let is_given_up = |it: &Value| it["reason"].as_str().unwrap().contains("hundreds of times slower");
+    assert!(list(&summary["unprotected"]).iter().any(|it| it["cause"] == "loop" && is_given_up(it)));
+
+    for format in ["-pnm", "-gif"] {
+        scratch.succeed(&format!(
+            "$TACIT analyze --secret-file a.jpg:{scan:?} -o profile -- djpeg {format} a.jpg &&
+             $TACIT harden --defense dual-path --profile profile --summary summary.json -o out &&
+             for name in a b; do $TACIT trace -o $name.trace -- djpeg {format} $name.jpg >picture; done"
+        ));
+        scratch.run("$TACIT diff -o diff.json a.trace b.trace");
+        let (summary, diff) = (&scratch.json("summary.json")["dual-path"], scratch.json("diff.json"));
+        let listed =
+            || ["protected", "unprotected", "suspected"].into_iter().flat_map(|key| list(&summary[key]));
+        assert!(list(&diff["partings"]).len() > 4);
+        // The guess does not follow a secret length into `fwrite`.
+        for parting in list(&diff["partings"]).iter().filter(|it| it["module"] != "libc.so.6") {
+            assert!(listed().any(|it| it["offset"] == parting["offset"]), "{format}: {parting}");
+        }
+    }
 }

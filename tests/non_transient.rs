@@ -214,6 +214,34 @@ fn a_load_with_a_dummy_runs_again_without_a_squash() {
 }
 
 #[test]
+fn a_stack_pointer_from_a_dummy_does_not_end_the_region() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "sample.c",
+        r#"unsigned char key[32];
+        void *frames[2], restore_stack(long which);
+        volatile unsigned long divisor = 3;
+        asm("restore_stack: lea 8(%rsp), %rax; lea frames(%rip), %rdx; mov %rax, (%rdx); mov %rax, 8(%rdx);"
+            "mov (%rdx,%rdi,8), %rax; lea -8(%rax), %rsp; ret");
+        __attribute__((noinline)) void work(void) {
+            for (unsigned long round = 0; round < 300; round++)
+                if (round / divisor / divisor < 1000) restore_stack(key[round % 32] & 1);
+        }
+        int main(int argc, char **argv) { return read(open(argv[1], 0), key, 32) != 32 || (work(), 0); }"#,
+    );
+    scratch.succeed(&format!(
+        "cc -O1 -include unistd.h -include fcntl.h sample.c -o sample && {HARDEN} -- ./sample a.key"
+    ));
+    let instructions = ["--ignore-hints", ""].map(|options| {
+        scratch
+            .succeed(&format!("$TACIT sim --region work {options} --stats stats.json -- out/sample b.key"));
+        scratch.json("stats.json")["instructions"].as_u64().unwrap()
+    });
+    assert!(counts(&scratch)["dummy_loads"].as_u64() > Some(0));
+    assert_eq!(instructions[0], instructions[1]);
+}
+
+#[test]
 fn annotations_need_no_named_secret() {
     let scratch = built("non-transient/annotated", "");
     scratch.succeed("PLACE=heap $TACIT harden --defense non-transient -o out -- ./sample a.key");

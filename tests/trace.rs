@@ -118,6 +118,28 @@ fn a_parting_is_named_and_the_comparison_goes_on() {
     assert_eq!(counts_in(&result["sites"], "swap_bytes"), [16 * differing_bits(); 2]);
 }
 
+#[test]
+fn runs_that_leave_an_inner_loop_at_different_times_do_not_part_at_the_outer_one() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "nested.c",
+        "#include \"dual-path/key.h\"
+        volatile int sum;
+        int main(int argc, char **argv) {
+            unsigned char key[32];
+            read_key(argv[1], key, sizeof key);
+            for (int i = 0; i < 32; i++)
+                for (int turn = 0; turn <= key[i]; turn++) { if (turn & argc) sum++; if (argc) sum--; }
+        }",
+    );
+    scratch.succeed("cc -O0 -g -I\"$SAMPLES\" nested.c -o nested");
+    trace_both(&scratch, "trace", "./nested");
+    let result = diff(&scratch, "a.trace b.trace").1;
+    let partings = list(&result["partings"]).iter().map(|it| (number(&it["line"]), number(&it["count"])));
+    let differing_bytes = KEY_A.iter().zip(KEY_B).filter(|(a, b)| a != b).count();
+    assert_eq!(Vec::from_iter(partings), [(7, differing_bytes as u64)]);
+}
+
 /// For each drawing of the page's first site, the columns at which its first row's block did not change.
 fn columns_that_stayed(page: &str) -> Vec<Vec<usize>> {
     let drawings = page.split("<path class=\"stayed\" d=\"").skip(1).take(2);

@@ -331,6 +331,12 @@ impl Core {
         true
     }
 
+    /// Whether the region ends with the instruction that has just run.
+    pub(super) fn has_left_region(&self, branch: Option<BranchKind>) -> bool {
+        self.machine.stack_pointer() > self.region_stack
+            && matches!(branch, Some(BranchKind::Return | BranchKind::IndirectJump))
+    }
+
     /// Returns where fetch goes on. A fault does not stop it, as fetch cannot know of one yet.
     #[inline(never)]
     fn choose_sequel(&mut self, id: InstructionId, steer: Steer, fall_through: u64) -> u64 {
@@ -351,8 +357,9 @@ impl Core {
         };
         let target = decoded.instruction.near_branch64();
         let branch = Branch { id, kind, address: instruction.address, fall_through, target };
-        instruction.leaves_region = self.machine.stack_pointer() > self.region_stack
-            && matches!(kind, BranchKind::Return | BranchKind::IndirectJump);
+        let leaves_region = self.has_left_region(Some(kind));
+        let instruction = &mut self.instructions[id];
+        instruction.leaves_region = leaves_region;
         if steer != Steer::Predict || instruction.leaves_region {
             self.predictor.pass(branch);
         }

@@ -219,6 +219,8 @@ impl Core {
             self.machine.journal.substitute = self.instructions[id].substitute.take();
             let had_faulted = self.instructions[id].trap.is_some();
             self.run(id);
+            // The stack pointer may have come from a dummy.
+            self.instructions[id].leaves_region = self.has_left_region(self.instructions[id].shape.branch);
             self.instructions[id].substitute = self.machine.journal.substitute.take();
             if id < self.renamer.next {
                 self.refresh_store(id);

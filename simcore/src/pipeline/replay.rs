@@ -54,12 +54,16 @@ impl Core {
         let was_misled = |&(id, before): &(InstructionId, Option<(Access, Access)>)| {
             let now = &self.instructions[id];
             let has_started = |uop: &&Uop| !matches!(uop.state, State::Waiting | State::Parked);
-            now.uops.clone().map(|uop| &self.uops[uop]).filter(has_started).any(|uop| match uop.op.kind {
-                Kind::Branch => self.has_left_path(id),
-                Kind::Load => before.is_some_and(|(load, _)| now.load != load),
-                Kind::StoreAddress => before.is_some_and(|(_, store)| now.store != store),
-                Kind::Compute | Kind::StoreData => false,
-            })
+            let was_fetched_past_region = now.leaves_region && now.sequel != Sequel::Drained;
+            was_fetched_past_region
+                || now.uops.clone().map(|uop| &self.uops[uop]).filter(has_started).any(|uop| {
+                    match uop.op.kind {
+                        Kind::Branch => self.has_left_path(id),
+                        Kind::Load => before.is_some_and(|(load, _)| now.load != load),
+                        Kind::StoreAddress => before.is_some_and(|(_, store)| now.store != store),
+                        Kind::Compute | Kind::StoreData => false,
+                    }
+                })
         };
         if let Some((misled, _)) = (oldest..).zip(before).find(was_misled) {
             self.redirect_to_load(misled);

@@ -6,13 +6,12 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use super::cursor::Cursor;
+use super::join::Joins;
 use super::places::Places;
 use super::tally::{Pairs, Writes};
 use crate::Error;
 use crate::file::{BlockWrite, Event, SiteId, Step};
 
-/// How far each run is searched for the place where control flow joins again.
-pub const LOOK_AHEAD_EVENTS: usize = 1 << 21;
 /// How many writes between two steps are matched at a time.
 const BATCH_WRITES: usize = 1 << 12;
 
@@ -35,9 +34,10 @@ pub struct Alignment<'a> {
     pub forks: BTreeMap<SiteId, Fork>,
     /// Writes, of either run, that lay on a path which the other did not take.
     pub uncompared: u64,
+    joins: Joins,
 }
 
-fn as_step(event: Option<Event>) -> Option<Step> {
+pub fn as_step(event: Option<Event>) -> Option<Step> {
     if let Some(Event::Step(step)) = event { Some(step) } else { None }
 }
 
@@ -50,6 +50,7 @@ impl<'a> Alignment<'a> {
             pairs: vec![Pairs::default(); places.all.len()],
             forks: BTreeMap::new(),
             uncompared: 0,
+            joins: Joins::default(),
         }
     }
 
@@ -109,7 +110,7 @@ impl<'a> Alignment<'a> {
     /// Notes a fork, and moves both runs to where they join, or else to their ends.
     fn part(&mut self, cursors: &mut [Cursor; 2], steps: [Option<Step>; 2]) -> Result<(), Error> {
         let join = match steps {
-            [Some(first), Some(second)] => find_join(cursors, [first.stack_pointer, second.stack_pointer])?,
+            [Some(first), Some(second)] => self.joins.find(cursors, [first, second])?,
             _ => None,
         };
         if let Some(step) = steps[0].or(steps[1]) {
@@ -139,25 +140,4 @@ impl<'a> Alignment<'a> {
         }
         Ok(())
     }
-}
-
-/// How far ahead each run first reaches the same instruction, in the frame of the fork or one of
-/// its callers. A function that both paths call is no join.
-fn find_join(cursors: &mut [Cursor; 2], frames: [u64; 2]) -> Result<Option<[usize; 2]>, Error> {
-    let mut seen = [FxHashMap::default(), FxHashMap::default()];
-    for distance in 0..LOOK_AHEAD_EVENTS {
-        let events = [cursors[0].peek(distance)?, cursors[1].peek(distance)?];
-        if events == [None; 2] {
-            break;
-        }
-        for side in 0..2 {
-            let Some(step) = as_step(events[side]) else { continue };
-            let Some(height) = step.stack_pointer.checked_sub(frames[side]) else { continue };
-            if let Some(&other) = seen[1 - side].get(&(step.to, height)) {
-                return Ok(Some(if side == 0 { [distance, other] } else { [other, distance] }));
-            }
-            seen[side].entry((step.to, height)).or_insert(distance);
-        }
-    }
-    Ok(None)
 }

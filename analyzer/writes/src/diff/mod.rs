@@ -4,6 +4,7 @@ mod align;
 mod chance;
 mod cursor;
 mod hardening;
+mod join;
 mod places;
 mod secrets;
 mod sources;

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::align::{Alignment, LOOK_AHEAD_EVENTS};
+use super::align::Alignment;
 use super::chance::is_beyond_chance;
 use super::cursor::Cursor;
+use super::join::LOOK_AHEAD_EVENTS;
 use super::places::Places;
 use super::tally::Writes;
 use super::{Comparison, Finding, Masks, Mode, Parting, Reason};

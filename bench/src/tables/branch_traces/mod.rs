@@ -15,24 +15,18 @@ struct Workload {
     primitive: &'static str,
     rounds: u32,
     options: &'static str,
-    /// Whether all of the program is sampled, in place of timing its primitive.
-    is_long: bool,
     /// The average size of a k-mers trace in the paper's Table 1.
     papers_size: f64,
 }
 
 const fn workload(name: &'static str, primitive: &'static str, rounds: u32, papers_size: f64) -> Workload {
-    Workload { name, primitive, rounds, options: "", is_long: false, papers_size }
+    Workload { name, primitive, rounds, options: "", papers_size }
 }
 
 /// The first is not in the means, as the second is the paper's RSA.
 const WORKLOADS: [Workload; 8] = [
-    Workload {
-        options: "--key-sizes secret",
-        is_long: true,
-        ..workload("RSA-2048, sizes secret", "rsa", 1, 37.0)
-    },
-    Workload { is_long: true, ..workload("RSA-2048", "rsa", 1, 37.0) },
+    Workload { options: "--key-sizes secret", ..workload("RSA-2048, sizes secret", "rsa", 1, 37.0) },
+    workload("RSA-2048", "rsa", 1, 37.0),
     workload("EC_c25519", "c25519", 2, 7.9),
     workload("DES", "des-ct", 4, 7.1),
     workload("AES-128", "aes-ct", 50, 6.5),
@@ -81,7 +75,7 @@ fn simulate(runner: &Runner, options: &str, command: &str) -> Result<Value> {
 }
 
 fn measure(runner: &Runner, workload: &'static Workload) -> Result<Measured> {
-    let Workload { primitive, rounds, options, is_long, .. } = workload;
+    let Workload { primitive, rounds, options, .. } = workload;
     let command = |key| format!("bearssl {primitive} {} {rounds}", key_file(primitive, key));
     let (time, summary) =
         timed(|| harden(runner, &format!("--defense branch-trace {options}"), &command("a")))?;
@@ -89,7 +83,6 @@ fn measure(runner: &Runner, workload: &'static Workload) -> Result<Measured> {
     let sizes = |key: &str| branches.iter().map(|branch| number(&branch[key])).collect::<Result<_>>();
 
     let region = format!("--region {}", primitive.replace('-', "_"));
-    let region = if *is_long { "--sample".into() } else { region };
     let run = |options| simulate(runner, &format!("{region} {options}"), &command("b"));
     let [baseline, traced] = [run("--ignore-hints")?, run("")?];
     let ratio = |run: &Value| anyhow::Ok(cycles_of(run)? / cycles_of(&baseline)?);

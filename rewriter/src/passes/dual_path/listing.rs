@@ -1,6 +1,6 @@
 //! Lists the protected and the unprotected branches, with their source lines.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use tacit_profile::{Kind, Module as Trained};
@@ -14,6 +14,13 @@ use crate::plan::dual_path::{Choice, Evidence, Refusal};
 
 /// Why each branch is secret, and why it is not protected, if it is not.
 pub type Verdicts = BTreeMap<Site, (Evidence, Option<Refusal>)>;
+
+pub struct Found<'a> {
+    pub verdicts: &'a Verdicts,
+    pub choices: &'a BTreeMap<Site, Choice>,
+    /// Other branches, which may depend on what the unprotected branches and addresses leave behind.
+    pub suspected: BTreeSet<Site>,
+}
 
 #[derive(Serialize)]
 struct Entry {
@@ -35,6 +42,7 @@ struct Details {
     protected: Vec<Entry>,
     unprotected: Vec<Entry>,
     chosen: Vec<Chosen>,
+    suspected: Vec<NamedSite>,
 }
 
 #[derive(Serialize)]
@@ -70,8 +78,7 @@ pub fn take_predicated(verdicts: &mut Verdicts, predicated: &constant_time::Verd
 pub fn summarise(
     locator: &Locator,
     trained: &[&Trained],
-    verdicts: &Verdicts,
-    choices: &BTreeMap<Site, Choice>,
+    Found { verdicts, choices, suspected }: Found,
     predicated: Option<&Repaired>,
     summary: &mut Summary,
 ) {
@@ -114,11 +121,18 @@ pub fn summarise(
                 "Accesses at a secret address, which dual-path does not hide: {addresses}; `tacit report` lists them."
             ));
     }
+    let suspected = Vec::from_iter(suspected.into_iter().map(|site| locator.place(site)));
+    summary.unprotected.extend(suspected.first().map(|first| {
+        format!(
+            "Further branches that may depend on what those leave behind: {}, such as {first}; --summary lists them.",
+            suspected.len()
+        )
+    }));
     if !protected.is_empty() {
         summary
             .notes
             .push("What a region wrote is followed by a static guess, and not into the C library.".into());
         summary.notes.push("Only a core that honours the hints runs both paths, as `tacit sim` does.".into());
     }
-    summary.add(Defense::DualPath, &Details { protected, unprotected, chosen }, lines);
+    summary.add(Defense::DualPath, &Details { protected, unprotected, chosen, suspected }, lines);
 }

@@ -19,9 +19,9 @@ use crate::folder::{Draft, Supplement};
 use crate::link::dual_path::Addition;
 use crate::lower::divert;
 use crate::lower::dual_path::Emitter;
-use crate::plan::dual_path::{Evidence, Plan, Refusal, Region};
+use crate::plan::dual_path::{Evidence, Plan, Refusal, Region, suspects};
 use crate::plan::{Claims, Detours};
-use listing::Verdicts;
+use listing::{Found, Verdicts};
 use tacit_elf::Editor;
 
 pub fn apply(
@@ -121,7 +121,18 @@ pub fn apply(
         draft.outputs[module].bytes = Some(bytes);
         draft.outputs[module].hints.set(&hints);
     }
-    listing::summarise(&locator, &trained, &verdicts, &plan.choices, predicated.as_ref(), &mut draft.summary);
+    let wide = supplement.conduct.wide_branches.iter().filter_map(|(path, address)| {
+        Some(Site { module: sources.iter().position(|source| source.path == *path)?, address: *address })
+    });
+    // Where no address is secret, the wide taint only adds branches on the public bits of a byte.
+    let has_secret_address = trained.iter().any(|module| !module.secret_addresses.is_empty());
+    let wide = wide.filter(|site| has_secret_address && !verdicts.contains_key(site));
+    let unprotected = verdicts.iter().filter(|it| it.1.0.is_sure() && it.1.1.is_some()).map(|it| *it.0);
+    let mut suspected: BTreeSet<_> = unprotected.chain(wide).collect();
+    suspected.extend(suspects(&program, &suspected));
+    suspected.retain(|site| !verdicts.contains_key(site));
+    let found = Found { verdicts: &verdicts, choices: &plan.choices, suspected };
+    listing::summarise(&locator, &trained, found, predicated.as_ref(), &mut draft.summary);
     if plan.is_partial {
         draft.summary.notes.push(
             "The program is large, so what a region wrote is followed only through the functions near it."

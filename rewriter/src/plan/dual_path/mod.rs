@@ -2,6 +2,7 @@
 //!
 //! Protecting a branch makes more of them secret, so this goes round until nothing is added.
 
+mod aftermath;
 mod guesses;
 mod refusal;
 mod region;
@@ -13,6 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::facts::procedures::{CallGraph, NodeId, Procedure, Program, Site};
+pub use aftermath::suspects;
 use guesses::{Pointees, Secrecy, Taint};
 use refusal::MOST_DEPTH;
 pub use refusal::{Obstacle, Refusal};

@@ -47,10 +47,21 @@ impl Region {
             Step::Call { callee: Callee::Bulk { .. }, .. } | Step::Plain => return Err(Refusal::Length),
             _ => return Err(Refusal::Form),
         }
-        let join = procedure.join_of(branch).ok_or(Refusal::NoJoin)?;
-        if join == branch {
+        let mut region = Self::governed_by(procedure, branch)?;
+        if region.join == branch || region.nodes.contains(&branch) {
             return Err(Refusal::Loop);
         }
+        region.explore(program)?;
+        if region.difference.registers.intersects(Gpr::RSP) {
+            return Err(Refusal::Stack);
+        }
+        let mut longer = region.extended(program, pointees);
+        Ok(longer.take_if(|longer| longer.explore(program).is_ok()).unwrap_or(region))
+    }
+
+    /// The procedure's own part of a region, whether or not it could run both ways.
+    pub fn governed_by(procedure: &Rc<Procedure>, branch: NodeId) -> Result<Self, Refusal> {
+        let join = procedure.join_of(branch).ok_or(Refusal::NoJoin)?;
         let (leads_there, mut nodes, mut pending) =
             (procedure.leading_to(Some(join)), FxHashSet::default(), vec![branch]);
         while let Some(id) = pending.pop() {
@@ -58,13 +69,10 @@ impl Region {
             pending
                 .extend(successors.filter(|&next| next != join && leads_there[next] && nodes.insert(next)));
         }
-        if nodes.contains(&branch) {
-            return Err(Refusal::Loop);
-        }
         let is_inside = |from: &NodeId| *from == branch || nodes.contains(from);
         let arrivals: Vec<_> = procedure.predecessors[join].iter().copied().filter(is_inside).collect();
         let difference = procedure.values.difference(&arrivals);
-        let mut region = Self {
+        Ok(Self {
             procedure: procedure.clone(),
             branch,
             join,
@@ -72,13 +80,7 @@ impl Region {
             nodes,
             callees: Vec::new(),
             difference,
-        };
-        region.explore(program)?;
-        if region.difference.registers.intersects(Gpr::RSP) {
-            return Err(Refusal::Stack);
-        }
-        let mut longer = region.extended(program, pointees);
-        Ok(longer.take_if(|longer| longer.explore(program).is_ok()).unwrap_or(region))
+        })
     }
 
     /// Its join when it is nested in a region that ends at `outer`, beyond which it cannot reach.

@@ -1,11 +1,11 @@
 //! Measures dual-path on the core of the SeMPE paper.
 
-use std::collections::BTreeMap;
+mod djpeg;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use tacit_plot::{Chart, Style};
 
-use crate::runner::{Runner, number, save_plot};
+use crate::runner::{Runner, save_plot};
 use crate::table;
 
 const SIM: &str = "$TACIT sim -q --core haswell --stats stats.json";
@@ -18,7 +18,6 @@ const WORKLOADS: [(&str, bool); 5] = [
     ("Queens", false),
     ("Ones on the heap", false),
 ];
-const IMAGE_SIDE: u32 = 128;
 
 fn square_and_multiply(runner: &Runner) -> Result<()> {
     table::heading(&["Compiler", "Cycles", "Key of zeros", "Mixed key", "Key of ones"]);
@@ -83,71 +82,18 @@ fn microbenchmarks(runner: &Runner) -> Result<()> {
     save_plot(&runner.plots, "dual-path", &charts, Style::RatioLines)
 }
 
-fn djpeg(runner: &Runner) -> Result<()> {
-    const SCAN_HEADER_BYTES: usize = 14;
-    for (name, pitch) in [("training", 0.11), ("image", 0.23)] {
-        runner.write("image.ppm", image(pitch))?;
-        runner.run(&format!("cjpeg image.ppm > {name}.jpg"))?;
-    }
-    let start_of_scan = runner.run("cat training.jpg")?.windows(2).position(|marker| marker == [0xff, 0xda]);
-    let scan = start_of_scan.context("the image has no scan")? + SCAN_HEADER_BYTES;
-    table::heading(&["Code", "Output", "Protected", "Unprotected, by cause", "sJMPs run", "Overhead"]);
-    for (code, setting) in [("SIMD", ""), ("C", "JSIMD_FORCENONE=1")] {
-        for format in ["pnm", "gif", "bmp"] {
-            runner.run(&format!(
-                "{setting} {HARDEN} --secret-file training.jpg:{scan}.. -- djpeg -{format} training.jpg"
-            ))?;
-            let expected = runner.run(&format!("{setting} djpeg -{format} image.jpg"))?;
-            ensure!(
-                runner.run(&format!("{setting} out/djpeg -{format} image.jpg"))? == expected,
-                "other pixels"
-            );
-            let cycles = |program| {
-                runner.cycles(&format!("{setting} {SIM} -- {program} -{format} image.jpg"), &expected)
-            };
-            let [baseline, hardened] = [cycles("djpeg")?, cycles("out/djpeg")?];
-            let summary = runner.json("summary.json")?;
-            let branches =
-                |name: &str| summary["dual-path"][name].as_array().context("no branches are listed");
-            let mut causes = BTreeMap::new();
-            for branch in branches("unprotected")? {
-                *causes.entry(branch["cause"].as_str().context("a branch has no cause")?).or_insert(0) += 1;
-            }
-            let causes: Vec<_> = causes.iter().map(|(cause, count)| format!("{count} `{cause}`")).collect();
-            let cells = [
-                format.replace("pnm", "ppm").to_uppercase(),
-                branches("protected")?.len().to_string(),
-                causes.join(", "),
-                number(&runner.json("stats.json")?["defenses"]["dual-path"]["secure_jumps"])?.to_string(),
-                format!("{:.1}%", 100.0 * (hardened / baseline - 1.0)),
-            ];
-            table::named_row(code, cells);
-        }
-    }
-    Ok(())
-}
-
-/// A disc of waves on a flat ground, so that some blocks are busy and some are empty.
-fn image(pitch: f64) -> Vec<u8> {
-    let sample = |index: u32| {
-        let [x, y] = [index / 3 % IMAGE_SIDE, index / 3 / IMAGE_SIDE]
-            .map(|at| f64::from(at) - f64::from(IMAGE_SIDE / 2));
-        let colour = f64::from(index % 3 + 1);
-        let is_inside = x.hypot(y) < f64::from(IMAGE_SIDE) * 0.45;
-        (60.0 * colour + if is_inside { 55.0 * (pitch * (x * colour + y * y / 40.0)).sin() } else { 0.0 })
-            as u8
-    };
-    format!("P6 {IMAGE_SIDE} {IMAGE_SIDE} 255\n")
-        .bytes()
-        .chain((0..3 * IMAGE_SIDE * IMAGE_SIDE).map(sample))
-        .collect()
-}
-
 pub fn print(runner: &Runner) -> Result<()> {
     runner.write("0.key", [0; 32])?;
     runner.write("1.key", [0xff; 32])?;
     runner.write("m.key", Vec::from_iter((1..=32u8).map(|index| index.wrapping_mul(157) ^ 0x35)))?;
-    square_and_multiply(runner)?;
-    microbenchmarks(runner)?;
-    djpeg(runner)
+    if runner.wants("modexp") {
+        square_and_multiply(runner)?;
+    }
+    if runner.wants("nested") {
+        microbenchmarks(runner)?;
+    }
+    if runner.wants("djpeg") {
+        djpeg::print(runner)?;
+    }
+    Ok(())
 }
