@@ -71,8 +71,8 @@ function memchr
     jne 1b
 2:  ret
 
-# These count up from zero, so that their addresses stay public when the length is not. Ranges that do not overlap do
-# so for no secret, which the NOP tells the analysis. Where they do, the test is made again without it.
+# These count up from zero, so that their addresses stay public when the length is not. Ranges that do not overlap are
+# taken to do so for no secret, which the NOP tells the analysis. Where they do, the test is made again without it.
 function checked_memmove
     cmp rcx, rdx
     jb .Loverflow

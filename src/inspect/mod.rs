@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tacit_hints::branch_trace::BranchTraces;
 use tacit_hints::non_transient::SecretMemory;
-use tacit_hints::{DualPath, Hints, Record};
+use tacit_hints::{ConstantTime, DualPath, Hints, Record};
 use tacit_output::{printable, printable_json};
 use tacit_rewriter::{Defense, Manifest, Origins};
 
@@ -89,6 +89,7 @@ fn sections(file: &[u8], arguments: &InspectArgs) -> Result<Vec<Section>, tacit_
     for (kind, version, bytes) in hints.list() {
         sections.extend(match kind {
             BranchTraces::KIND => hints.get()?.map(|record| branch_traces::list(&record, arguments.traces)),
+            ConstantTime::KIND => hints.get()?.map(|record| constant_time(&record)),
             DualPath::KIND => hints.get()?.map(|record| dual_path(&record)),
             SecretMemory::KIND => hints.get()?.map(|record| non_transient::list(&record)),
             _ => {
@@ -100,6 +101,11 @@ fn sections(file: &[u8], arguments: &InspectArgs) -> Result<Vec<Section>, tacit_
         });
     }
     Ok(sections)
+}
+
+fn constant_time(record: &ConstantTime) -> Section {
+    let lines = record.repaired.iter().map(|address| format!("The instruction at {address:#x} is repaired."));
+    Section::new(ConstantTime::KIND, lines.collect(), record)
 }
 
 fn dual_path(record: &DualPath) -> Section {

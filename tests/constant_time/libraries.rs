@@ -43,6 +43,14 @@ library.br_aes_big_cbcenc_init(context, bytes(16), ctypes.c_size_t(16))
 library.br_aes_big_cbcenc_run(context, vector, data, ctypes.c_size_t(16))
 print(data.raw.hex())",
     );
+    assert!(scratch.succeed("$TACIT inspect out/lib/libbearssl.so.0").contains("carries constant-time."));
+    scratch.succeed(
+        "LD_LIBRARY_PATH=out/lib $TACIT harden --secret-file a.key -o masked -- ./program aes_big a.key 1",
+    );
+    assert_eq!(
+        scratch.run("masked/program aes_big b.key 1").stdout,
+        scratch.run("./program aes_big b.key 1").stdout
+    );
     // AES-128 of zeros under a key of zeros.
     assert_eq!(
         scratch.succeed("mv out/lib/libbearssl.so.0 alone.so; rm -r out; python3 use.py ./alone.so"),

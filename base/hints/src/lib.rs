@@ -4,6 +4,7 @@
 //! not loaded, so today's processors never see them. Addresses in them are ELF virtual addresses.
 
 pub mod branch_trace;
+mod constant_time;
 mod digest;
 mod dual_path;
 pub mod non_transient;
@@ -14,6 +15,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use constant_time::ConstantTime;
 pub use digest::CodeDigest;
 pub use dual_path::{DualPath, SecureJump};
 pub use note::SECTION;

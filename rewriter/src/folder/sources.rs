@@ -8,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashSet;
+use tacit_hints::{ConstantTime, Hints, Record};
 use tacit_profile::sha256_hex;
 
 use super::search::{dependencies, libraries_at};
@@ -113,7 +114,10 @@ fn os_string(bytes: &[u8]) -> OsString {
 impl Facts {
     fn read(data: &[u8]) -> Result<Self, Problem> {
         let image = Image::parse(data)?;
-        if image.section(tacit_hints::SECTION).is_some() {
+        // A repaired library is ordinary code, and may have been dropped in for the system's own.
+        let is_only_repaired =
+            || Hints::read(image.data).is_ok_and(|hints| hints.list().all(|it| it.0 == ConstantTime::KIND));
+        if image.section(tacit_hints::SECTION).is_some() && !is_only_repaired() {
             return Err(Problem::unsupported("it is hardened already; give tacit the original"));
         }
         let linkage = Linkage::read(&image);

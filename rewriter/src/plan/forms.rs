@@ -6,6 +6,7 @@ use iced_x86::{
 use iced_x86::{Mnemonic, OpAccess, OpCodeOperandKind, OpKind, Register};
 
 use super::evex_forms::{is_covered, is_evex, is_selective};
+use crate::facts::procedures::marks_public_flags;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -95,6 +96,7 @@ impl Form {
         }
         let has_memory = memory_operand(instruction).is_some();
         match instruction.mnemonic() {
+            Nop if marks_public_flags(instruction) => Self::Unchanged,
             // A one-byte nop may keep a landing pad off the start of its function.
             Nop | Endbr64 if instruction.len() > 1 => Self::Padding,
             Syscall => Self::Syscall,

@@ -54,7 +54,7 @@ pub fn print(runner: &Runner) -> Result<()> {
     runner.write("nginx.conf", configuration)?;
     runner.run(
         r#"for name in host user; do ssh-keygen -q -t ed25519 -N '' -f $name; done; mkfifo to from; mkdir -p /run/sshd
-        openssl req -x509 -newkey ec -pkeyopt group:P-256 -nodes -keyout server.crt.key -out server.crt -subj /CN=localhost
+        openssl req -x509 -newkey rsa:2048 -nodes -keyout server.crt.key -out server.crt -subj /CN=localhost
         cc -O2 -o searches "$SAMPLES/branch-trace/mixed.c""#,
     )?;
     table::heading(&[&["Workload", "Cycles"][..], &VARIANTS.map(|variant| variant.0)].concat());
@@ -67,12 +67,12 @@ pub fn print(runner: &Runner) -> Result<()> {
         )?;
     }
     let drive = format!(
-        "--drive \"curl -ksfo /dev/null --no-sessionid -H Connection:close 'https://127.0.0.1:{PORT}/[1-4]'\""
+        "--drive \"curl -ksfo /dev/null --no-sessionid -H Connection:close 'https://127.0.0.1:{PORT}/[1-2]'\""
     );
     let arguments = "-p \"$PWD\" -c nginx.conf -e errors";
     print_row(
         runner,
-        "nginx, 4 handshakes",
+        "nginx, 2 handshakes",
         |harden| format!("{harden} --secret-file server.crt.key {drive} -- /usr/sbin/nginx {arguments}"),
         |sim, folder| {
             let folder = folder.replace("/usr/bin", "/usr/sbin");

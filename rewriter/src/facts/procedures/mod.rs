@@ -11,7 +11,7 @@ mod tails;
 mod values;
 
 pub use call_graph::CallGraph;
-pub use procedure::{Node, NodeId, Procedure, Step, is_marker};
+pub use procedure::{Node, NodeId, Procedure, Step, is_marker, marks_public_flags};
 pub use program::{Bulk, Callee, Code, Program, Site};
 pub use values::{Access, Difference, Slot, Value, ValueId};
 

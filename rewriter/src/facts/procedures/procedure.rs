@@ -172,6 +172,11 @@ pub fn is_marker(instruction: &Instruction) -> bool {
     instruction.mnemonic() == Mnemonic::Nop && instruction.memory_index() == Register::RSI
 }
 
+/// Whether it is the NOP by which constant-time code tells the analysis that the flags are public.
+pub fn marks_public_flags(instruction: &Instruction) -> bool {
+    is_marker(instruction) && instruction.memory_displacement32().to_le_bytes() == *b"TACF"
+}
+
 fn is_padding(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64) && !is_marker(instruction)
 }

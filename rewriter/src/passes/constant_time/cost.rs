@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use tacit_profile::{Module as Trained, Profile};
 
 use super::sightings::Run;
-use crate::facts::procedures::Site;
 use crate::lower::constant_time::Origin;
+use crate::plan::constant_time::Repair;
 
 /// A repaired program may run so many times the original's instructions, or `LEAST_BUDGET` if that is more.
 const MOST_GROWTH: u64 = 256;
@@ -28,18 +28,19 @@ pub fn budget(original: &Profile) -> u64 {
     instructions(original).saturating_mul(MOST_GROWTH).max(LEAST_BUDGET)
 }
 
-/// The procedure in whose repair most instructions ran.
-pub fn costliest(run: &Run) -> Option<Site> {
+/// The repair in which most instructions ran.
+pub fn costliest<'a>(run: &Run<'a>) -> Option<&'a Repair> {
     let mut totals = BTreeMap::new();
     for (trained, source) in run.profile.modules.iter().zip(&run.sources) {
         let Some(rewritten) = source.and_then(|source| run.round.get(&source)) else { continue };
         for (address, bytes) in work(trained) {
             if let Some((_, &Origin::Step { repair, .. })) = rewritten.pieces.range(..=address).next_back() {
-                *totals.entry(rewritten.repairs[repair].entry()).or_insert(0) += bytes;
+                let repair = &rewritten.repairs[repair];
+                totals.entry(repair.entry()).or_insert((0, repair)).0 += bytes;
             }
         }
     }
-    totals.into_iter().max_by_key(|total| total.1).map(|total| total.0)
+    totals.into_values().max_by_key(|total| total.0).map(|total| total.1)
 }
 
 pub fn note(original: &Profile, repaired: &Profile) -> Option<String> {

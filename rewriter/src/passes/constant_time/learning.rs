@@ -5,7 +5,7 @@ use tacit_profile::Kind;
 use super::sightings::{Event, Round, Sighting};
 use crate::facts::procedures::{Site, Step};
 use crate::lower::constant_time::Role;
-use crate::plan::constant_time::{Callees, Ending, Knowledge, Refusal, Spot};
+use crate::plan::constant_time::{Callees, Ending, Knowledge, Refusal, Repair, Spot};
 
 /// A table or a bound grows at most so often.
 const MOST_OVERRUNS: u32 = 6;
@@ -129,31 +129,40 @@ impl Learner<'_> {
 
     /// Gives a bound of their own to the loops that no public test has ended. Returns whether there were any.
     fn bound_loops(&mut self, events: &[Event]) -> bool {
-        let (endings, mut is_new) = (&mut self.knowledge.endings, false);
+        let mut is_new = false;
         for &Event { repair, role, .. } in events {
             match role {
                 Role::AtBound(bound) if repair.bounds[bound].is_trial => {
                     let spot = repair.steps.spot_of(repair.bounds[bound].branch);
-                    is_new |= endings.insert(spot, Ending::Bound).is_none();
+                    is_new |= self.knowledge.endings.insert(spot, Ending::Bound).is_none();
                 }
-                Role::OutOfFuel => {
-                    for spot in (0..repair.steps.all.len()).map(|id| repair.steps.spot_of(id)) {
-                        if let Some(ending @ Ending::Public) = endings.get_mut(&spot) {
-                            (*ending, is_new) = (Ending::Bound, true);
-                        }
-                    }
-                }
+                Role::OutOfFuel => is_new |= self.distrust_public_endings(repair),
                 _ => {}
             }
         }
         is_new
     }
 
-    /// Answers a run that went over its budget: with tighter bounds if it showed any, or else without its costliest repair.
-    pub fn economise(&mut self, events: &[Event], costliest: Site) {
-        if !self.bound_loops(events) {
-            self.knowledge.too_costly.insert(costliest);
+    /// Returns whether the repair had any.
+    fn distrust_public_endings(&mut self, repair: &Repair) -> bool {
+        let mut is_new = false;
+        for spot in (0..repair.steps.all.len()).map(|id| repair.steps.spot_of(id)) {
+            if let Some(ending @ Ending::Public) = self.knowledge.endings.get_mut(&spot) {
+                (*ending, is_new) = (Ending::Bound, true);
+            }
         }
+        is_new
+    }
+
+    /// Answers a run that went over its budget with tighter bounds. Returns whether there are any.
+    pub fn economise(&mut self, sightings: &[Sighting], events: &[Event], costliest: &Repair) -> bool {
+        // A loop that only an unwanted path has entered gets its bound once its test is known to be secret.
+        let mut is_new = self.bound_loops(events);
+        for sighting in sightings.iter().filter(|it| it.kind == Kind::Branch) {
+            let is_inside = sighting.within.is_some_and(|within| within.0.entry() == costliest.entry());
+            is_new |= is_inside && self.knowledge.leaks.insert((Kind::Branch, sighting.spot));
+        }
+        is_new || self.distrust_public_endings(costliest)
     }
 
     /// Once all else is settled, a loop on trial that has turned and never reached its bound needs none.

@@ -11,7 +11,7 @@ use crate::facts::procedures::Site;
 use crate::folder::Summary;
 use crate::lower::constant_time::Role;
 use crate::passes::locator::{Locator, NamedSite, listed};
-use crate::plan::constant_time::{Callees, Knowledge, Op, Place, Refusal, Spot, Term};
+use crate::plan::constant_time::{Bound, Callees, Knowledge, Op, Place, Refusal, Spot, Term};
 use crate::plan::dual_path::Obstacle;
 
 /// Where a repair stops being one.
@@ -159,6 +159,15 @@ impl Verdicts {
             self.limits.extend(
                 repair.bounds.iter().map(|it| (site_of(it.branch), Limit::Loop(it.turns), it.is_derived)),
             );
+            // A longer copy than any in training may overlap, and then goes the other way.
+            for (id, step) in repair.steps.all.iter().enumerate().filter(|(_, step)| step.join.is_none()) {
+                let has_secret_length = |it: &Bound| repair.steps.all[it.branch].context == step.context;
+                if callees.tests_overlap(&repair.steps.contexts[step.context].procedure, step.node)
+                    && repair.bounds.iter().any(has_secret_length)
+                {
+                    self.limits.insert((site_of(id), Limit::Path, false));
+                }
+            }
             for (&id, tables) in &repair.tables {
                 self.limits.extend(
                     tables

@@ -16,6 +16,7 @@ use learning::Learner;
 pub use listing::Verdicts;
 use listing::told_at;
 use sightings::{Round, Run, Sighting};
+use tacit_hints::ConstantTime;
 use tacit_profile::{Finding, Kind, Module as Trained, Place, Profile, Record};
 
 use super::locator::Locator;
@@ -191,7 +192,7 @@ pub fn repair(
     let is_alone = job.defenses.has(Defense::Mask) && !job.profile.threaded && !draft.sources.starts_threads;
 
     let (mut knowledge, mut round, mut latest) = (Knowledge::default(), Round::new(), None::<Analysis>);
-    let (mut rounds, mut other_addresses) = (0, BTreeSet::new());
+    let (mut rounds, mut cut_short, mut other_addresses) = (0, 0, BTreeSet::new());
     let verdicts = loop {
         let profile = latest.as_ref().map_or(&job.profile, |it| &it.record.profile);
         let run = Run {
@@ -221,8 +222,11 @@ pub fn repair(
                     "the program ran far longer than in training; give it the same work in each run".into(),
                 )
             })?;
-            learner.economise(&events, costliest);
-        } else if rounds >= MOST_ROUNDS || !learner.learn(&sightings, &events) {
+            cut_short += 1;
+            if cut_short > MOST_ROUNDS || !learner.economise(&sightings, &events, costliest) {
+                knowledge.too_costly.insert(costliest.entry());
+            }
+        } else if rounds - cut_short >= MOST_ROUNDS || !learner.learn(&sightings, &events) {
             let is_bypassed = |module| latest.as_ref().is_some_and(|it| it.bypassed.contains(&module));
             break Verdicts {
                 suppressed,
@@ -258,6 +262,12 @@ pub fn apply(
     examiner: &mut dyn Examiner,
 ) -> Result<(), Failure> {
     let mut repaired = repair(draft, supplement, &Scope::All, examiner)?;
+    for (&module, _) in repaired.round.iter().filter(|(_, it)| it.bytes.is_some()) {
+        let own = repaired.verdicts.repaired.iter().filter(|it| it.0.module == module);
+        let mut record = ConstantTime::default();
+        record.repaired.extend(BTreeSet::from_iter(own.map(|it| it.0.address)));
+        draft.outputs[module].hints.set(&record);
+    }
     repaired.put_into(&mut draft.outputs, claims);
     draft.summary.notes.extend(repaired.cost_note(&draft.job.profile));
     draft.retrained = repaired.retrained;

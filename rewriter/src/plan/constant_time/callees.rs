@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::facts::addresses_taken;
-use crate::facts::procedures::{Bulk, Callee, Code, NodeId, Procedure, Program, Site};
+use crate::facts::procedures::{Bulk, Callee, Code, NodeId, Procedure, Program, Site, marks_public_flags};
 use crate::plan::dual_path::Obstacle;
 
 /// A call through a pointer is compared with at most so many functions.
@@ -69,6 +69,12 @@ impl<'a> Callees<'a> {
             _ => return None,
         };
         self.stand_ins.get(name).copied()
+    }
+
+    /// Whether a node is the branch by which the stand-in for `memmove` chooses its direction.
+    pub fn tests_overlap(&self, procedure: &Procedure, id: NodeId) -> bool {
+        let is_marked = |&before: &NodeId| marks_public_flags(&procedure.nodes[before].instruction);
+        procedure.entry.module == self.stand_in_module && procedure.predecessors[id].iter().any(is_marked)
     }
 
     pub fn targets(&self, procedure: &Procedure, id: NodeId) -> Result<Vec<Target>, Obstacle> {

@@ -23,8 +23,16 @@ pub struct Regions {
 impl Regions {
     pub fn find(callees: &Callees, knowledge: &Knowledge, procedure: &Procedure, call: Option<Site>) -> Self {
         let mut regions = Self::default();
+        let leaks = |kind, node| knowledge.has(kind, procedure.entry.module, node, call);
+        // The analysis is told that ranges overlap for all secrets or for none. That fails if they lie at secret
+        // addresses, or if the test has turned out secret when it was made again.
+        let overlap_is_secret = |id: NodeId| {
+            let comparison = &procedure.nodes[procedure.nodes[id].successors[1]];
+            leaks(Kind::Branch, &procedure.nodes[comparison.successors[0]])
+                || procedure.nodes.iter().any(|node| leaks(Kind::Address, node))
+        };
         for (id, node) in procedure.nodes.iter().enumerate() {
-            if knowledge.has(Kind::Branch, procedure.entry.module, node, call)
+            if (leaks(Kind::Branch, node) || (callees.tests_overlap(procedure, id) && overlap_is_secret(id)))
                 && let Err(refusal) = regions.add(callees, procedure, id)
             {
                 regions.refusals.push((id, refusal));
