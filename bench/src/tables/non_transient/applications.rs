@@ -20,7 +20,8 @@ const CONNECT: &str = r#"
     [ "$(tr -cd '\0' <fetched | wc -c)" = "$BYTES" ]"#;
 
 /// Each with the options of `harden`, and of `sim`.
-const VARIANTS: [(&str, &str, &str); 4] = [
+const VARIANTS: [(&str, &str, &str); 5] = [
+    ("Marks ignored", "", "--ignore-hints"),
     ("Full", "", ""),
     ("Light", "", "--policy context-light"),
     ("Light, split stack", "--split-stack", "--policy context-light"),
@@ -51,6 +52,7 @@ fn print_row(
 pub fn print(runner: &Runner) -> Result<()> {
     runner.write("connect", CONNECT)?;
     let configuration = nginx_configuration(PORT).replace("worker_processes 2", "master_process off");
+    let configuration = configuration.replace("ssl_protocols", "ssl_ecdh_curve X25519; ssl_protocols");
     runner.write("nginx.conf", configuration)?;
     runner.run(
         r#"for name in host user; do ssh-keygen -q -t ed25519 -N '' -f $name; done; mkfifo to from; mkdir -p /run/sshd

@@ -25,12 +25,24 @@ struct Workload {
     extent: &'static str,
 }
 
-const WORKLOADS: [Workload; 4] = [
+const WORKLOADS: [Workload; 6] = [
     Workload {
-        name: "OpenSSL RSA-1024",
+        name: "OpenSSL RSA-1024, signing",
         secret: "--secret-file KEY.der",
         command: "openssl rsa KEY.der 2",
         extent: "--region rsa",
+    },
+    Workload {
+        name: "OpenSSL RSA-1024, encrypting",
+        secret: "--secret-file KEY.der",
+        command: "openssl rsa-public KEY.der 10",
+        extent: "--region rsa_public",
+    },
+    Workload {
+        name: "OpenSSL AES-128-CBC, keyed once",
+        secret: "--secret-file KEY.key",
+        command: "openssl keyed KEY.key 200",
+        extent: "--region keyed --warm-up 10k",
     },
     Workload {
         name: "OpenSSL AES-128-CBC",
