@@ -162,6 +162,12 @@ fn generated_programs_keep_their_results_and_are_flat() {
     assert!((0..5).filter(|&seed| check_generated(seed)).count() >= 4);
 }
 
+/// The first merges two overlapping calls of `memmove`. The second has two functions' jump tables side by side.
+#[test]
+fn secret_overlaps_and_neighbouring_switches_are_repaired() {
+    assert!([16, 58].into_iter().all(check_generated));
+}
+
 #[test]
 #[ignore = "takes minutes; run by `make test-constant-time`"]
 fn every_compilers_code_is_flat() {

@@ -16,7 +16,7 @@ const CIPHERS: [(&str, &str); 5] = [
 ];
 /// That each round of `ciphers.c` encrypts or decrypts.
 const BYTES_PER_ROUND: f64 = 512.0;
-const REPEATS: usize = 7;
+const REPEATS: usize = 41;
 
 /// Returns how many leaks were repaired. `command` lacks its count of rounds.
 fn harden(runner: &Runner, command: &str) -> Result<usize> {
@@ -62,7 +62,7 @@ fn print_ciphers(runner: &Runner) -> Result<()> {
     for (cipher, by_hand) in CIPHERS {
         let repairs = harden(runner, &format!("ciphers {cipher} a.key"))?;
         let commands = [("ciphers", cipher), ("out/ciphers", cipher), ("ciphers", by_hand)];
-        let times = seconds(runner, commands.map(|(program, name)| format!("{program} {name} a.key")), 4000)?;
+        let times = seconds(runner, commands.map(|(program, name)| format!("{program} {name} a.key")), 1000)?;
         let [original, repaired, reference] = times;
         let figures = times.map(|seconds| format!("{:.1}", 1e9 * seconds / BYTES_PER_ROUND));
         let ratios = [original, reference].map(|other| format!("{:.1}×", repaired / other));
@@ -79,7 +79,7 @@ fn print_kyber(runner: &Runner) -> Result<()> {
     for compiler in ["gcc -Os", "clang-16 -Os"] {
         runner.run(&format!("\"$SAMPLES/constant-time/build-kyber\" kyber {compiler}"))?;
         let repairs = harden(runner, "kyber a.key")?;
-        let times = seconds(runner, ["kyber a.key", "out/kyber a.key"].map(String::from), 2000)?;
+        let times = seconds(runner, ["kyber a.key", "out/kyber a.key"].map(String::from), 300)?;
         let cost = format!("{:+.1}%", 100.0 * (times[1] / times[0] - 1.0));
         table::named_row(
             format!("`{compiler}`"),

@@ -42,7 +42,7 @@ const WORKLOADS: [Workload; 6] = [
         name: "OpenSSL AES-128-CBC, keyed once",
         secret: "--secret-file KEY.key",
         command: "openssl keyed KEY.key 200",
-        extent: "--region keyed --warm-up 10k",
+        extent: "--region keyed",
     },
     Workload {
         name: "OpenSSL AES-128-CBC",

@@ -41,7 +41,9 @@ fn entries<'a>(code: &'a Code, block: &Block) -> Option<impl Iterator<Item = u64
         before.iter().rfind(|it| it.op_count() > 1 && it.op0_register().full_register() == register)
     };
     let last = if jump.op0_kind() == OpKind::Memory { jump } else { setter_of(jump.op0_register())? };
-    let is_absolute = last.memory_base() == Register::None && last.memory_index_scale() == 8;
+    let indexes_words =
+        |it: &&Instruction| it.memory_base() == Register::None && it.memory_index_scale() == 8;
+    let is_absolute = indexes_words(&last);
     let table = match last.mnemonic() {
         _ if is_absolute => last.memory_displacement64(),
         // Each entry is a distance from the table. Its address may have been taken before a loop.
@@ -61,6 +63,9 @@ fn entries<'a>(code: &'a Code, block: &Block) -> Option<impl Iterator<Item = u64
     };
     let named =
         function().flat_map(|it| addresses_taken(it, image).into_iter().chain([it.memory_displacement64()]));
+    // Another function's table of addresses may follow at once.
+    let others = if is_absolute { &graph.instructions[..] } else { &[] };
+    let named = named.chain(others.iter().filter(indexes_words).map(Instruction::memory_displacement64));
     let bytes =
         image.bytes(table, named.filter(|&it| it > table).min().map_or(u64::MAX, |next| next - table));
     let entry = move |bytes: &[u8]| match *bytes {
