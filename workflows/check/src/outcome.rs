@@ -135,9 +135,8 @@ impl Outcome {
         self.results != Results::Different
             && self.unchecked.is_empty()
             && self.secrets.iter().all(|secret| secret.verdict == Verdict::Safe)
-            && self
-                .timing
-                .iter()
-                .all(|leak| !fail_on.contains(&leak.kind) && !(self.is_constant_time && fail_on.is_empty()))
+            && self.timing.iter().all(|leak| {
+                if fail_on.is_empty() { !self.is_constant_time } else { !fail_on.contains(&leak.kind) }
+            })
     }
 }
