@@ -333,7 +333,7 @@ fn djpeg_gives_the_same_pixels_and_every_branch_that_parts_two_images_is_listed(
     let is_given_up = |it: &Value| it["reason"].as_str().unwrap().contains("hundreds of times slower");
     assert!(list(&summary["unprotected"]).iter().any(|it| it["cause"] == "loop" && is_given_up(it)));
 
-    for format in ["-pnm", "-gif"] {
+    for format in ["-pnm", "-gif -onepass"] {
         scratch.succeed(&format!(
             "$TACIT analyze --secret-file a.jpg:{scan:?} -o profile -- djpeg {format} a.jpg &&
              $TACIT harden --defense dual-path --profile profile --summary summary.json -o out &&
@@ -344,8 +344,7 @@ fn djpeg_gives_the_same_pixels_and_every_branch_that_parts_two_images_is_listed(
         let listed =
             || ["protected", "unprotected", "suspected"].into_iter().flat_map(|key| list(&summary[key]));
         assert!(list(&diff["partings"]).len() > 4);
-        // The guess does not follow a secret length into `fwrite`.
-        for parting in list(&diff["partings"]).iter().filter(|it| it["module"] != "libc.so.6") {
+        for parting in list(&diff["partings"]) {
             assert!(listed().any(|it| it["offset"] == parting["offset"]), "{format}: {parting}");
         }
     }

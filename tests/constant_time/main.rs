@@ -159,7 +159,7 @@ fn every_shape_of_leak_is_flat() {
 
 #[test]
 fn generated_programs_keep_their_results_and_are_flat() {
-    assert!((0..5).filter(|&seed| check_generated(seed)).count() >= 4);
+    assert!((0..3).all(check_generated));
 }
 
 /// The first merges two overlapping calls of `memmove`. The second has two functions' jump tables side by side.
@@ -178,7 +178,7 @@ fn every_compilers_code_is_flat() {
 #[test]
 #[ignore = "takes minutes; run by `make test-constant-time`"]
 fn many_generated_programs_keep_their_results_and_are_flat() {
-    let repaired = (5..101).filter(|&seed| check_generated(seed)).count();
+    let repaired = (3..99).filter(|&seed| check_generated(seed)).count();
     println!("{repaired} of 96 generated programs leaked, and were repaired whole");
     assert!(repaired >= 90);
 }

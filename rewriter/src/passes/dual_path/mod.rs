@@ -14,7 +14,7 @@ use super::constant_time::{Examiner, Scope, repair};
 use super::locator::Locator;
 use super::{read_codes, trained_of};
 use crate::error::{Failure, OfFile};
-use crate::facts::procedures::{Code, Program, Site};
+use crate::facts::procedures::{Code, Program, Site, Step};
 use crate::folder::{Draft, Supplement};
 use crate::link::dual_path::Addition;
 use crate::lower::divert;
@@ -126,6 +126,10 @@ pub fn apply(
     });
     // Where no address is secret, the wide taint only adds branches on the public bits of a byte.
     let has_secret_address = trained.iter().any(|module| !module.secret_addresses.is_empty());
+    // A store at a secret index leaves the other entries public to taint, and a region may well test those.
+    let contents = regions.iter().flat_map(BTreeMap::values).flat_map(|region| region.contents());
+    let inner = contents.filter(|(procedure, id)| procedure.nodes[*id].step == Step::Branch);
+    let wide = wide.chain(inner.map(|(procedure, id)| procedure.site_of(id)));
     let wide = wide.filter(|site| has_secret_address && !verdicts.contains_key(site));
     let unprotected = verdicts.iter().filter(|it| it.1.0.is_sure() && it.1.1.is_some()).map(|it| *it.0);
     let mut suspected: BTreeSet<_> = unprotected.chain(wide).collect();
