@@ -109,7 +109,7 @@ fn findings_have_their_part_secret_stack_and_rank() {
     let shared = timing_in(&report, "compare");
     assert_eq!(shared["secrets"], json!(["the secret file a.key", "the secret file b.key"]));
     assert_eq!(strings(list(&shared["stacks"][1]["calls"]), "function"), ["pem_header", "main"]);
-    assert_eq!(shared["defense"], "constant-time");
+    assert!(shared["defense"] == "dual-path" && shared["repair"] == "constant-time", "{shared}");
 
     let collisions: Vec<_> =
         list(&report["findings"]).iter().filter(|it| it["kind"] == "collision").collect();

@@ -21,7 +21,7 @@ pub fn advise(
         Kind::Branch => branch(instruction, source_selects),
         Kind::Address => address(instruction),
         Kind::Latency => Advice {
-            defense: matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv).then_some(REPAIR),
+            repair: matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv).then_some(REPAIR),
             ..timing(
                 "the instruction's duration depends on a secret operand",
                 "multiply by a reciprocal and shift, or use Barrett or Montgomery reduction",
@@ -32,12 +32,12 @@ pub fn advise(
 }
 
 fn timing(detail: &'static str, remedy: &'static str) -> Advice {
-    Advice { detail, remedy, defense: None, rank: 0 }
+    Advice { detail, remedy, defense: None, repair: None, rank: 0 }
 }
 
 /// A timing leak that a defence can repair.
 fn repairable(detail: &'static str, remedy: &'static str) -> Advice {
-    Advice { defense: Some(REPAIR), ..timing(detail, remedy) }
+    Advice { repair: Some(REPAIR), ..timing(detail, remedy) }
 }
 
 fn address(instruction: &Instruction) -> Advice {
@@ -86,7 +86,7 @@ fn branch(instruction: &Instruction, source_selects: bool) -> Advice {
         } else {
             timing("the direction depends on a secret", "compute both sides and select with a mask")
         };
-        Advice { defense: Some(REPAIR), ..advice }
+        Advice { defense: Some("dual-path"), repair: Some(REPAIR), ..advice }
     } else {
         repairable("the target depends on a secret", "run every case and select the result with a mask")
     }
@@ -118,7 +118,7 @@ fn collision(finding: &Finding, is_selection: bool) -> Advice {
         _ => (4, "writes a secret over public data; it shows if the block held it before"),
     };
     let remedy = "keep the value in registers, or store it beside a counter or under a fresh mask";
-    Advice { detail, remedy, defense: Some("mask"), rank }
+    Advice { detail, remedy, defense: Some("mask"), repair: None, rank }
 }
 
 impl Advice {
@@ -133,12 +133,12 @@ impl Advice {
             }
             _ => return self,
         };
-        Self { remedy, defense: None, ..self }
+        Self { remedy, defense: None, repair: None, ..self }
     }
 
     /// The defence and the source change in one line.
     pub fn answer(&self) -> String {
-        match self.defense {
+        match self.repair.or(self.defense) {
             Some("mask") => format!("run `tacit harden`; or {}", self.remedy),
             Some(defense) => format!("{}; or run `tacit harden --defense {defense}`", self.remedy),
             None => self.remedy.to_owned(),

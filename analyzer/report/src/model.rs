@@ -140,6 +140,8 @@ pub struct Advice {
     pub remedy: &'static str,
     /// The `--defense` of `tacit harden` that answers it.
     pub defense: Option<&'static str>,
+    /// The one that repairs a timing leak on today's processors.
+    pub repair: Option<&'static str>,
     /// Zero for timing leaks, then higher for collisions that are harder to exploit.
     #[serde(skip)]
     pub rank: u8,

@@ -137,7 +137,8 @@ fn result(finding: &Finding, identity: String, root: &Path) -> Value {
         "locations": [location(&finding.location, &finding.location.source, root)],
         "occurrenceCount": finding.count.clamp(1, i32::MAX as u64),
         "partialFingerprints": {"tacitSite/v1": identity, "primaryLocationLineHash": format!("{}:1", &identity[..16])},
-        "properties": {"part": finding.part, "secrets": finding.secrets, "defense": finding.advice.defense},
+        "properties": {"part": finding.part, "secrets": finding.secrets, "defense": finding.advice.defense,
+                       "repair": finding.advice.repair},
     });
     // The schema wants them distinct, and `main` has only the one.
     let mut stacks = Vec::from_iter(stacks);
