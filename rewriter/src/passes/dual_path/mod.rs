@@ -24,6 +24,9 @@ use crate::plan::{Claims, Detours};
 use listing::{Found, Verdicts};
 use tacit_elf::Editor;
 
+/// Hundreds mean that a parser or a whole big-number library branches on the secret, whose repairs take too long to settle.
+const MOST_PREDICATED: usize = 100;
+
 pub fn apply(
     draft: &mut Draft,
     supplement: &Supplement,
@@ -76,7 +79,13 @@ pub fn apply(
         verdict.0 == Evidence::Observed && verdict.1.as_ref().is_some_and(Refusal::suits_predication)
     };
     let branches: BTreeSet<_> = verdicts.iter().filter(|it| is_predicated(it.1)).map(|it| *it.0).collect();
-    let examiner = examiner.filter(|_| !branches.is_empty());
+    if branches.len() > MOST_PREDICATED {
+        draft.summary.notes.push(format!(
+            "None of the {} secret loops and switches was predicated, as that is done for at most {MOST_PREDICATED}.",
+            branches.len()
+        ));
+    }
+    let examiner = examiner.filter(|_| (1..=MOST_PREDICATED).contains(&branches.len()));
     let mut predicated =
         examiner.map(|it| repair(draft, supplement, &Scope::Branches(branches), it)).transpose()?;
     if let Some(predicated) = &mut predicated {

@@ -35,10 +35,27 @@ pub struct Callees<'a> {
     pub stand_in_module: usize,
     /// For each module, what its relocations put at an address.
     pointers: FxHashMap<usize, FxHashMap<u64, u64>>,
+    /// For each module, the functions whose addresses are taken. Of too many, only those that training entered.
+    taken: FxHashMap<usize, Vec<u64>>,
 }
 
 /// Before the name of each function in `stand-ins.s`, so that no import is taken to bind to it.
 const PREFIX: &[u8] = b"tacit_";
+
+fn is_function(code: &Code, address: u64) -> bool {
+    code.starts.contains(&address) && code.graph.index_of(address).is_some()
+}
+
+fn functions_pointed_to(code: &Code) -> Vec<u64> {
+    let blocks = code.graph.blocks.iter().enumerate().filter(|(_, block)| block.is_pointed_to);
+    let addresses = blocks.map(|(id, _)| code.graph.address_of(id));
+    let mut taken: Vec<_> =
+        addresses.filter(|&it| is_function(code, it) && it != code.image.entry()).collect();
+    if taken.len() > MOST_TARGETS {
+        taken.retain(|it| code.entered.contains(it));
+    }
+    taken
+}
 
 impl<'a> Callees<'a> {
     pub fn new(program: &'a Program<'a>, stand_in_module: usize) -> Self {
@@ -54,7 +71,8 @@ impl<'a> Callees<'a> {
                 .collect()
         };
         let pointers = program.modules().map(|(module, code)| (module, pointers(code))).collect();
-        Self { program, stand_ins: stand_ins.collect(), stand_in_module, pointers }
+        let taken = program.modules().map(|(module, code)| (module, functions_pointed_to(code))).collect();
+        Self { program, stand_ins: stand_ins.collect(), stand_in_module, pointers, taken }
     }
 
     pub fn stand_in(&self, callee: &Callee) -> Option<Site> {
@@ -112,8 +130,7 @@ impl<'a> Callees<'a> {
     fn pointed_to(&self, procedure: &Procedure) -> Option<Vec<u64>> {
         let module = procedure.entry.module;
         let code = self.program.code(module);
-        let is_function =
-            |address: &u64| code.starts.contains(address) && code.graph.index_of(*address).is_some();
+        let is_function = |address: &u64| is_function(code, *address);
         let word_at = |at: u64| self.pointers[&module].get(&at).copied().or_else(|| code.image.word(at));
         let mut near = Vec::new();
         for instruction in procedure.nodes.iter().map(|node| &node.instruction) {
@@ -130,12 +147,9 @@ impl<'a> Callees<'a> {
                 );
             }
         }
-        let taken = code.graph.blocks.iter().enumerate().filter(|(_, block)| block.is_pointed_to);
-        let taken = taken.map(|(id, _)| code.graph.address_of(id)).filter(is_function);
-        let taken: Vec<_> =
-            taken.filter(|&it| it != procedure.entry.address && it != code.image.entry()).collect();
-        let entered = taken.iter().copied().filter(|it| code.entered.contains(it)).collect();
-        [near, taken, entered].into_iter().find_map(|mut targets| {
+        let taken = self.taken[&module].iter().copied().filter(|&it| it != procedure.entry.address);
+        let taken: Vec<_> = taken.collect();
+        [near, taken].into_iter().find_map(|mut targets| {
             targets.sort_unstable();
             targets.dedup();
             (1..=MOST_TARGETS).contains(&targets.len()).then_some(targets)
