@@ -140,6 +140,34 @@ fn runs_that_leave_an_inner_loop_at_different_times_do_not_part_at_the_outer_one
     assert_eq!(Vec::from_iter(partings), [(7, differing_bytes as u64)]);
 }
 
+#[test]
+fn a_path_that_comes_late_does_not_put_the_runs_a_turn_apart() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "rare.c",
+        "#include \"dual-path/key.h\"
+        volatile int sum;
+        void row(const unsigned char *key, int from, int rare) {
+            for (int i = from; i < from + 16; i++) {
+                if (key[i] & 1) { sum++; if (i == rare) continue; }
+                if (rare) sum--;
+            }
+        }
+        int main(int argc, char **argv) {
+            unsigned char key[32];
+            read_key(argv[1], key, sizeof key);
+            row(key, 0, 20), row(key, 16, 20);
+        }",
+    );
+    scratch.succeed("cc -O0 -g -I\"$SAMPLES\" rare.c -o rare");
+    scratch.write("a.key", [0; 32]);
+    scratch.write("b.key", Vec::from_iter((0..32).map(|index| u8::from(index == 3 || index == 20))));
+    trace_both(&scratch, "trace", "./rare");
+    let result = diff(&scratch, "a.trace b.trace").1;
+    let partings = list(&result["partings"]).iter().map(|it| (number(&it["line"]), number(&it["count"])));
+    assert_eq!(Vec::from_iter(partings), [(5, 2)]);
+}
+
 /// For each drawing of the page's first site, the columns at which its first row's block did not change.
 fn columns_that_stayed(page: &str) -> Vec<Vec<usize>> {
     let drawings = page.split("<path class=\"stayed\" d=\"").skip(1).take(2);

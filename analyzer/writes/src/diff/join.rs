@@ -14,9 +14,19 @@ use crate::file::{SiteId, Step};
 /// How far each run is searched for the place where control flow joins again.
 pub const LOOK_AHEAD_EVENTS: usize = 1 << 21;
 
-/// For each fork, the first branch that all known paths from it pass before they leave its frame.
+/// The branches that have followed each one in a frame. `None` is the way out.
+type Edges = FxHashMap<SiteId, FxHashSet<Option<SiteId>>>;
+
+/// What is known of the paths from one fork.
 #[derive(Default)]
-pub struct Joins(FxHashMap<SiteId, Option<SiteId>>);
+struct Paths {
+    edges: Edges,
+    /// The first branch that all of them pass before they leave the fork's frame.
+    barrier: Option<SiteId>,
+}
+
+#[derive(Default)]
+pub struct Joins(FxHashMap<SiteId, Paths>);
 
 /// Follows one run from a fork.
 struct Walk {
@@ -47,30 +57,33 @@ impl Walk {
 impl Joins {
     /// How many events each run has before the join.
     pub fn find(&mut self, cursors: &mut [Cursor; 2], fork: [Step; 2]) -> Result<Option<[usize; 2]>, Error> {
-        if let Some(&barrier) = self.0.get(&fork[0].from) {
+        if let Some(paths) = self.0.get(&fork[0].from) {
             // One of these runs may take a path that the earlier ones did not.
-            let join = first_meeting(cursors, fork, barrier)?;
-            if join.is_some() || barrier.is_none() {
+            let join = first_meeting(cursors, fork, paths)?;
+            if join.is_some() || paths.barrier.is_none() {
                 return Ok(join);
             }
         }
-        let barrier = post_dominator(cursors, fork)?;
-        self.0.insert(fork[0].from, barrier);
-        first_meeting(cursors, fork, barrier)
+        let paths = self.0.entry(fork[0].from).or_default();
+        paths.barrier = post_dominator(cursors, fork, &mut paths.edges)?;
+        first_meeting(cursors, fork, paths)
     }
 }
 
-/// In the graph of what both runs do until they leave the frame. `None` also if they do not leave it in sight.
-fn post_dominator(cursors: &mut [Cursor; 2], fork: [Step; 2]) -> Result<Option<SiteId>, Error> {
-    // `None` is the way out.
-    let (mut edges, mut candidates) = (FxHashMap::<SiteId, FxHashSet<Option<SiteId>>>::default(), Vec::new());
+/// In `edges`, with what both runs do until they leave the frame. `None` also if they do not leave it in sight.
+fn post_dominator(
+    cursors: &mut [Cursor; 2],
+    fork: [Step; 2],
+    edges: &mut Edges,
+) -> Result<Option<SiteId>, Error> {
     let start = fork[0].from;
+    let (mut passed, mut candidates) = (FxHashSet::from_iter([start]), Vec::new());
     for (cursor, fork) in cursors.iter_mut().zip(fork) {
         let (mut walk, mut last, mut distance) = (Walk::new(fork), start, 0);
         while let Some(event) = cursor.peek(distance)?.filter(|_| !walk.has_left()) {
             if let Some(branch) = as_step(Some(event)).and_then(|step| walk.pass(step)) {
                 edges.entry(last).or_default().insert(Some(branch));
-                candidates.extend((!edges.contains_key(&branch)).then_some(branch));
+                candidates.extend(passed.insert(branch).then_some(branch));
                 last = branch;
             }
             distance += 1;
@@ -94,13 +107,14 @@ fn post_dominator(cursors: &mut [Cursor; 2], fork: [Step; 2]) -> Result<Option<S
 }
 
 /// Where both runs first reach the same instruction, in the frame of the fork or one of its callers. A function that
-/// both call is no join. Neither goes past `barrier`.
+/// both call is no join. Neither goes past the barrier, and a new path voids that.
 fn first_meeting(
     cursors: &mut [Cursor; 2],
     fork: [Step; 2],
-    barrier: Option<SiteId>,
+    &Paths { ref edges, barrier }: &Paths,
 ) -> Result<Option<[usize; 2]>, Error> {
     let (mut walks, mut waiting) = (fork.map(Walk::new), [None; 2]);
+    let mut last = fork.map(|step| step.from);
     let mut seen = [FxHashMap::default(), FxHashMap::default()];
     for distance in 0..LOOK_AHEAD_EVENTS {
         let events = [cursors[0].peek(distance)?, cursors[1].peek(distance)?];
@@ -110,7 +124,11 @@ fn first_meeting(
         for side in 0..2 {
             let Some(step) = as_step(events[side]).filter(|_| waiting[side].is_none()) else { continue };
             let branch = walks[side].pass(step);
-            if barrier.is_some() && branch == barrier {
+            let from = last[side];
+            last[side] = branch.unwrap_or(from);
+            if barrier.is_some() && branch.is_some() && !edges[&from].contains(&branch) {
+                return Ok(None);
+            } else if barrier.is_some() && branch == barrier {
                 waiting[side] = Some(distance);
             } else if barrier.is_some() && walks[side].has_left() {
                 return Ok(None);
