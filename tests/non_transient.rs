@@ -155,6 +155,20 @@ fn a_split_stack_spares_public_calls_and_gets_no_secret() {
 }
 
 #[test]
+fn the_light_variant_serves_a_program_that_marks_its_own_pages() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "own.c",
+        "#include <sys/mman.h>
+        static volatile char page[4096] __attribute__((aligned(4096)));
+        int main(void) { page[0] = 1; madvise((void *)page, 4096, 0x4e434154); page[1] = page[2] = 1; }",
+    );
+    scratch
+        .succeed("cc -O2 own.c -o own && $TACIT sim -q --policy context-light --stats stats.json -- ./own");
+    assert_eq!(scratch.json("stats.json")["defenses"]["context-light"]["uncached_stores"], 2);
+}
+
+#[test]
 fn registers_keep_their_taint_which_the_light_variant_lacks() {
     let scratch = built("non-transient/registers", "");
     scratch.succeed(&format!("WAY=read {HARDEN} -- ./sample a.key"));

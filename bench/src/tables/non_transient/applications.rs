@@ -9,6 +9,8 @@ use crate::workloads::nginx_configuration;
 const HARDEN: &str = "$TACIT harden --defense non-transient --no-secret-random";
 /// Training has a network of its own, and so has the model.
 const PORT: u16 = 4433;
+const FETCHED_BYTES: u32 = 32 << 20;
+const NGINX_ARGUMENTS: &str = "-p \"$PWD\" -c nginx.conf -e errors";
 
 /// Runs the client whose command it is given, against a native server at the other end of two pipes.
 const CONNECT: &str = r#"
@@ -28,25 +30,94 @@ const VARIANTS: [(&str, &str, &str); 5] = [
     ("Light, public stack", "--public-stack", "--policy context-light"),
 ];
 
-/// `harden` takes its options, and `simulate` its own and the folder of the program.
-fn print_row(
-    runner: &Runner,
-    name: &str,
-    harden: impl Fn(&str) -> String,
-    simulate: impl Fn(&str, &str) -> String,
-) -> Result<()> {
-    let cycles = |options: &str, folder: &str| {
-        runner.run(&simulate(&format!("$TACIT sim -q --stats stats.json {options}"), folder))?;
+/// A workload on the model.
+struct Application {
+    name: &'static str,
+    /// `SIM` stands for that command with its options, and `FOLDER` for what comes before the program's name.
+    simulate: String,
+    /// Where the original is.
+    folder: &'static str,
+}
+
+impl Application {
+    fn cycles(&self, runner: &Runner, options: &str, folder: &str) -> Result<f64> {
+        let sim = format!("$TACIT sim -q --stats stats.json {options}");
+        runner.run(&self.simulate.replace("SIM", &sim).replace("FOLDER", folder))?;
         cycles_of(&runner.json("stats.json")?)
-    };
-    let baseline = cycles("", "/usr/bin")?;
-    let mut cells = vec![baseline.to_string()];
-    for (_, hardening, options) in VARIANTS {
-        runner.run(&harden(&format!("{HARDEN} {hardening} -o out")))?;
-        cells.push(format!("{:.1}%", 100.0 * (cycles(options, "out")? / baseline - 1.0)));
     }
-    table::named_row(name, cells);
-    Ok(())
+
+    /// In the script, `HARDEN` stands for that command with its options.
+    fn print_hardened(&self, runner: &Runner, script: &str) -> Result<()> {
+        let baseline = self.cycles(runner, "", self.folder)?;
+        let mut cells = vec![baseline.to_string()];
+        for (_, hardening, options) in VARIANTS {
+            runner.run(&script.replace("HARDEN", &format!("{HARDEN} {hardening} -o out")))?;
+            cells.push(overhead(self.cycles(runner, options, "out")?, baseline));
+        }
+        table::named_row(self.name, cells);
+        Ok(())
+    }
+
+    /// With `by_hand.c`, built with these options, which the baseline has too.
+    fn print_marked_by_hand(&self, runner: &Runner, build: &str) -> Result<()> {
+        runner.run(&format!(
+            "cc -O2 -shared -fPIC {build} -o by_hand.so \"$SAMPLES/non-transient/by_hand.c\""
+        ))?;
+        let preloaded = format!("env LD_PRELOAD=./by_hand.so {}", self.folder);
+        let baseline = self.cycles(runner, "", &preloaded)?;
+        let light = self.cycles(runner, "--policy context-light", &preloaded)?;
+        table::named_row(
+            self.name,
+            [baseline.to_string(), (light - baseline).to_string(), overhead(light, baseline)],
+        );
+        Ok(())
+    }
+}
+
+fn overhead(cycles: f64, baseline: f64) -> String {
+    format!("{:.1}%", 100.0 * (cycles / baseline - 1.0))
+}
+
+fn ssh(name: &'static str, bytes: u32, extent: &str) -> Application {
+    let simulate = format!("BYTES={bytes} sh -e connect SIM {extent} -- FOLDER/ssh");
+    Application { name, simulate, folder: "/usr/bin" }
+}
+
+fn drive() -> String {
+    format!(
+        "--drive \"curl -ksfo /dev/null --no-sessionid -H Connection:close 'https://127.0.0.1:{PORT}/[1-2]'\""
+    )
+}
+
+fn nginx() -> Application {
+    let simulate =
+        format!("SIM --region ngx_process_events_and_timers {} -- FOLDER/nginx {NGINX_ARGUMENTS}", drive());
+    Application { name: "nginx, 2 handshakes", simulate, folder: "/usr/sbin" }
+}
+
+fn print_hardened(runner: &Runner) -> Result<()> {
+    table::heading(&[&["Workload", "Cycles"][..], &VARIANTS.map(|variant| variant.0)].concat());
+    let script = "BYTES=100000 sh -e connect HARDEN --show-output --secret-file user -- ssh";
+    ssh("`ssh`, logging in", 1, "--sample").print_hardened(runner, script)?;
+    ssh("`ssh`, fetching 32 MB", FETCHED_BYTES, "--sample").print_hardened(runner, script)?;
+    let script =
+        format!("HARDEN --secret-file server.crt.key {} -- /usr/sbin/nginx {NGINX_ARGUMENTS}", drive());
+    nginx().print_hardened(runner, &script)?;
+    let both = "FOLDER/openssl rsa measured.der 60 & ./searches chacha20 public 20 2000";
+    let simulate = format!("SIM --set back_end.time_slice_cycles=300000 --region search -- sh -c '{both}'");
+    Application { name: "Searches, beside RSA", simulate, folder: "." }
+        .print_hardened(runner, "HARDEN --secret-file training.der -- ./openssl rsa training.der 2")
+}
+
+/// These are timed whole, as the differences are below the error of sampling.
+fn print_marked_by_hand(runner: &Runner) -> Result<()> {
+    table::heading(&["Light, one phase marked", "Cycles", "Added", "Overhead"]);
+    ssh("`ssh`, logging in", 1, "").print_marked_by_hand(runner, "-DSSH")?;
+    ssh("`ssh`, fetching 32 MB", FETCHED_BYTES, "").print_marked_by_hand(runner, "-DSSH")?;
+    nginx().print_marked_by_hand(runner, "-DNGINX")?;
+    let simulate = "SIM --region rsa_public -- FOLDER/openssl rsa-public measured.der 10".into();
+    Application { name: "OpenSSL RSA-1024, encrypting", simulate, folder: "." }
+        .print_marked_by_hand(runner, "")
 }
 
 pub fn print(runner: &Runner) -> Result<()> {
@@ -59,38 +130,11 @@ pub fn print(runner: &Runner) -> Result<()> {
         openssl req -x509 -newkey rsa:2048 -nodes -keyout server.crt.key -out server.crt -subj /CN=localhost
         cc -O2 -o searches "$SAMPLES/branch-trace/mixed.c""#,
     )?;
-    table::heading(&[&["Workload", "Cycles"][..], &VARIANTS.map(|variant| variant.0)].concat());
-    for (name, bytes) in [("`ssh`, logging in", 1), ("`ssh`, fetching 32 MB", 32 << 20)] {
-        print_row(
-            runner,
-            name,
-            |harden| format!("BYTES=100000 sh -e connect {harden} --show-output --secret-file user -- ssh"),
-            |sim, folder| format!("BYTES={bytes} sh -e connect {sim} --sample -- {folder}/ssh"),
-        )?;
+    if runner.wants("applications") {
+        print_hardened(runner)?;
     }
-    let drive = format!(
-        "--drive \"curl -ksfo /dev/null --no-sessionid -H Connection:close 'https://127.0.0.1:{PORT}/[1-2]'\""
-    );
-    let arguments = "-p \"$PWD\" -c nginx.conf -e errors";
-    print_row(
-        runner,
-        "nginx, 2 handshakes",
-        |harden| format!("{harden} --secret-file server.crt.key {drive} -- /usr/sbin/nginx {arguments}"),
-        |sim, folder| {
-            let folder = folder.replace("/usr/bin", "/usr/sbin");
-            format!("{sim} --region ngx_process_events_and_timers {drive} -- {folder}/nginx {arguments}")
-        },
-    )?;
-    print_row(
-        runner,
-        "Searches, beside RSA",
-        |harden| format!("{harden} --secret-file training.der -- ./openssl rsa training.der 2"),
-        |sim, folder| {
-            let both = format!(
-                "{}/openssl rsa measured.der 60 & ./searches chacha20 public 20 2000",
-                folder.replace("/usr/bin", ".")
-            );
-            format!("{sim} --set back_end.time_slice_cycles=300000 --region search -- sh -c '{both}'")
-        },
-    )
+    if runner.wants("by-hand") {
+        print_marked_by_hand(runner)?;
+    }
+    Ok(())
 }

@@ -111,9 +111,7 @@ fn print_row(runner: &Runner, workload: &Workload) -> Result<[String; 3]> {
 
 pub fn print(runner: &Runner) -> Result<()> {
     runner.run(PREPARE)?;
-    if runner.wants("applications") {
-        applications::print(runner)?;
-    }
+    applications::print(runner)?;
     if !runner.wants("primitives") {
         return Ok(());
     }

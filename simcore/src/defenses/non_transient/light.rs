@@ -29,6 +29,8 @@ impl Defense for Light {
     }
 
     fn module_mapped(&mut self, core: &mut Core, module: &MappedModule, file: &[u8]) -> Result<()> {
+        // As the kernel module does, it serves any program that asks.
+        core.machine.is_watched = true;
         self.pages.load(core, module, file)
     }
 
