@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use tacit_output::printable;
-use tacit_simcore::{compare_buses, compare_observations, holds_observations};
+use tacit_simcore::{compare_buses, compare_ciphertexts, compare_observations, holds_observations};
 use tacit_writes::{Trace, compare, is_trace, render};
 
 use crate::Verdict;
@@ -26,6 +26,9 @@ pub struct DiffArgs {
     /// Of two simulations, compare only the addresses and times on the memory bus
     #[arg(long)]
     bus: bool,
+    /// Of two simulations with --watch-ciphertexts, compare only which writes repeated a ciphertext
+    #[arg(long, conflicts_with = "bus")]
+    ciphertexts: bool,
     /// The default follows the extension of --output, and is otherwise text
     #[arg(long)]
     format: Option<Format>,
@@ -46,8 +49,10 @@ pub fn run(arguments: &DiffArgs) -> Result<Verdict> {
         bail!("{} is a trace, which the result would replace; choose another name", output.display());
     }
     let format = arguments.format.or_else(|| format_of(arguments.output.as_deref())).unwrap_or(Format::Text);
-    let is_simulated =
-        arguments.bus || holds_observations(&arguments.first) || holds_observations(&arguments.second);
+    let is_simulated = arguments.bus
+        || arguments.ciphertexts
+        || holds_observations(&arguments.first)
+        || holds_observations(&arguments.second);
     let (result, verdict) =
         if is_simulated { compare_simulations } else { compare_writes }(arguments, format)?;
     deliver(arguments.output.as_deref(), &result)?;
@@ -68,7 +73,11 @@ fn compare_writes(arguments: &DiffArgs, format: Format) -> Result<(String, Verdi
 
 fn compare_simulations(arguments: &DiffArgs, format: Format) -> Result<(String, Verdict)> {
     let paths = [arguments.first.as_path(), arguments.second.as_path()];
-    let found = if arguments.bus { compare_buses(paths) } else { compare_observations(paths) }?;
+    let found = match arguments {
+        DiffArgs { bus: true, .. } => compare_buses(paths),
+        DiffArgs { ciphertexts: true, .. } => compare_ciphertexts(paths),
+        _ => compare_observations(paths),
+    }?;
     let names = paths.map(|path| printable(&path.to_string_lossy()));
     let result = match format {
         Format::Text => difference::text(&found),

@@ -108,6 +108,9 @@ struct Outputs {
     /// Write what another program on the processor could see, for `tacit diff`
     #[arg(long, value_name = "TRACE")]
     observe: Option<PathBuf>,
+    /// Also observe when a ciphertext in DRAM repeats, for `tacit diff --ciphertexts`
+    #[arg(long)]
+    watch_ciphertexts: bool,
     /// Write each instruction's way through the pipeline, for the Konata viewer
     #[arg(long, value_name = "FILE")]
     pipeline_trace: Option<PathBuf>,
@@ -175,6 +178,7 @@ impl SimArgs {
         let mut plan = Plan::default();
         plan.sample_period = self.extent.sample.then_some(self.extent.sample_period);
         (plan.interval, plan.drive) = (self.outputs.interval, self.drive.clone());
+        plan.watches_ciphertexts = self.outputs.watch_ciphertexts;
         plan
     }
 }

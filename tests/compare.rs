@@ -70,6 +70,8 @@ fn each_defence_is_applied_measured_and_checked() {
     for name in ["--memory wait", "--memory poison", "non-transient, --memory poison"] {
         let check = &row(&comparison, name)["checks"][0];
         assert!(check["view"] == "bus" && check["sites_after"] == 0, "{name}: {check:#}");
+        let check = &row(&comparison, name)["checks"][1];
+        assert!(check["view"] == "ciphertexts" && check["verdict"] == "closed", "{name}: {check:#}");
     }
     assert_holds_no_secret("result.json", &scratch.read("result.json"), KEY_A);
     assert_eq!(scratch.succeed("ls tmp"), "");

@@ -261,3 +261,37 @@ fn a_fault_that_cannot_be_injected_is_an_error() {
     scratch.refuse("$TACIT sim --fault flip:balance:1@audit -- ./ledger load", "--memory");
     scratch.refuse("$TACIT diff --bus a.key b.key", "--observe");
 }
+
+#[test]
+fn ciphertexts_repeat_by_the_secret_only_without_the_engine() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "bits.c",
+        "#include \"dual-path/key.h\"
+        static unsigned char key[32];
+        static volatile long bit;
+        NOINLINE void work(void) { for (int i = 0; i < 320; i++) bit = key[i % 32] & 1; }
+        int main(int argc, char **argv) { read_key(argv[1], key, sizeof key); work(); }",
+    );
+    scratch.succeed("cc -O2 -static -I\"$SAMPLES\" bits.c -o bits");
+    // Both keys repeat the block equally often, and differ only in when.
+    for (key, set) in [("a.key", 5), ("b.key", 9)] {
+        scratch.write(key, Vec::from_iter((0..32).map(|index| u8::from(index == set))));
+    }
+    let repeats = |options: &str| {
+        ["a", "b"].map(|key| {
+            let options = format!("--region work --observe {key}.obs {options}");
+            let run = statistics(&scratch, &options, &format!("./bits {key}.key"));
+            run["defenses"]["ciphertexts"]["repeats"].as_u64()
+        })
+    };
+    assert_eq!(repeats("--watch-ciphertexts"), [Some(319); 2]);
+    assert!(traces_differ(&scratch, "--ciphertexts") && !traces_differ(&scratch, ""));
+    // The block's counter overflows twice.
+    assert_eq!(repeats("--watch-ciphertexts --memory poison"), [Some(0); 2]);
+    assert!(!traces_differ(&scratch, "--ciphertexts"));
+
+    assert_eq!(repeats("--memory poison"), [None; 2]);
+    let unwatched = scratch.run("$TACIT diff --ciphertexts a.obs b.obs");
+    assert!(unwatched.status.code() == Some(2) && text(&unwatched.stderr).contains("--watch-ciphertexts"));
+}

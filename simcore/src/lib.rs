@@ -28,7 +28,8 @@ pub use defenses::{Fault, MemoryPolicy, Policy};
 pub use error::{Error, Result};
 pub use machine::{Access, Exit, MappedModule, Overlay, Program, Site, anonymous_file};
 pub use observe::{
-    Difference, DifferingSite, Divergence, compare_buses, compare_observations, holds_observations,
+    Difference, DifferingSite, Divergence, compare_buses, compare_ciphertexts, compare_observations,
+    holds_observations,
 };
 pub use plan::{Findings, Interval, Plan};
 pub use sampling::{DEFAULT_PERIOD, Estimate, SHORTEST_PERIOD};

@@ -20,6 +20,8 @@ pub struct Plan {
     pub interval: Option<u64>,
     /// For a server: a shell command that runs beside it, without timing, once it waits. Its end stops the server.
     pub drive: Option<OsString>,
+    /// Also observes the ciphertext in DRAM after every store, for [`compare_ciphertexts`](crate::compare_ciphertexts).
+    pub watches_ciphertexts: bool,
 }
 
 /// What a simulation with a [`Plan`] gave.

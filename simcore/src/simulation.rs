@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 
 use crate::config::Config;
-use crate::defenses::{self, Fault, MemoryPolicy, MemorySide, Policy};
+use crate::defenses::{self, CiphertextWatch, Fault, MemoryPolicy, MemorySide, Policy};
 use crate::error::{Error, Result};
 use crate::machine::{Driver, Exit, Machine, Program};
 use crate::memory::Hierarchy;
@@ -67,7 +67,7 @@ impl Options {
 
     fn can_be_sampled(&self, plan: &Plan) -> bool {
         (&self.region, self.warm_up, self.max_instructions) == (&None, 0, None)
-            && (plan.interval, &plan.drive) == (None, &None)
+            && (plan.interval, &plan.drive, plan.watches_ciphertexts) == (None, &None, false)
             && self.faults.is_empty()
             && self.observations.is_none()
             && self.pipeline_trace.is_none()
@@ -147,7 +147,10 @@ impl Run {
             return Err(Error::Config { name: options.config.name, problem: problem.into() });
         }
         let config = &options.config;
-        let MemorySide { controller, defenses: of_memory } = MemorySide::new(&options);
+        let MemorySide { controller, defenses: mut of_memory } = MemorySide::new(&options);
+        if plan.watches_ciphertexts {
+            of_memory.push(Box::new(CiphertextWatch::new(&options)));
+        }
         let mut core = Core::new(config, machine, Hierarchy::new(config, controller));
         let mut defenses = defenses::choose(&options, &core, of_memory);
         defenses.follow_machine(&mut core)?;

@@ -15,7 +15,7 @@ mod stl;
 use std::str::FromStr;
 
 pub use self::secure_memory::Fault;
-pub(crate) use self::secure_memory::{MemorySide, check_faults};
+pub(crate) use self::secure_memory::{CiphertextWatch, MemorySide, check_faults};
 use crate::pipeline::{Core, Defense, Defenses};
 use crate::simulation::Options;
 

@@ -56,37 +56,65 @@ pub struct DifferingSite {
     pub events: BTreeSet<&'static str>,
 }
 
-/// Compares all that two runs showed an observer.
+/// Who looks at the runs.
+#[derive(Clone, Copy, PartialEq)]
+enum View {
+    Core,
+    Bus,
+    Ciphertexts,
+}
+
+impl View {
+    fn shows(self, event: Event) -> bool {
+        match event {
+            Event::CiphertextsWatched => false,
+            Event::CiphertextRepeat => self == Self::Ciphertexts,
+            Event::BusRead | Event::BusWrite => self != Self::Ciphertexts,
+            _ => self == Self::Core,
+        }
+    }
+
+    /// What must be equal. A repeat says which write of its block it was, so its time does not count.
+    fn compared(self, record: Record) -> Record {
+        if self == Self::Ciphertexts { Record { cycle: 0, ..record } } else { record }
+    }
+}
+
+/// Compares all that two runs showed another program on the processor.
 pub fn compare_observations(paths: [&Path; 2]) -> Result<Difference> {
-    compare_files(paths, |_| true)
+    compare_files(paths, View::Core)
 }
 
 /// Compares only what a probe on the memory bus sees.
 pub fn compare_buses(paths: [&Path; 2]) -> Result<Difference> {
-    compare_files(paths, |event| matches!(event, Event::BusRead | Event::BusWrite))
+    compare_files(paths, View::Bus)
 }
 
-fn compare_files(paths: [&Path; 2], is_seen: fn(Event) -> bool) -> Result<Difference> {
+/// Compares only which writes repeated a ciphertext in DRAM. It is an error if a run did not watch those.
+pub fn compare_ciphertexts(paths: [&Path; 2]) -> Result<Difference> {
+    compare_files(paths, View::Ciphertexts)
+}
+
+fn compare_files(paths: [&Path; 2], view: View) -> Result<Difference> {
     let failure = |(run, cause): (usize, io::Error)| Error::Observations {
         path: paths[run].display().to_string(),
         cause: cause.to_string(),
     };
     let open = |run: usize| File::open(paths[run]).map(BufReader::new).map_err(|cause| failure((run, cause)));
-    compare([open(0)?, open(1)?], is_seen).map_err(failure)
+    compare([open(0)?, open(1)?], view).map_err(failure)
 }
 
 /// An error comes with the number of the run that it is about.
-fn compare<R: BufRead>(
-    [left, right]: [R; 2],
-    is_seen: fn(Event) -> bool,
-) -> Result<Difference, (usize, io::Error)> {
+fn compare<R: BufRead>([left, right]: [R; 2], view: View) -> Result<Difference, (usize, io::Error)> {
     let mut readers = [Reader::new(left).map_err(|it| (0, it))?, Reader::new(right).map_err(|it| (1, it))?];
     let (mut sites, mut tally) = (Sites::default(), Tally::default());
-    let (mut observations, mut cycles, mut first) = ([0; 2], [0; 2], None);
+    let (mut observations, mut is_watched, mut first) = ([0; 2], [false; 2], None);
     loop {
         let mut next = |run: usize| loop {
             match readers[run].next(&mut sites) {
-                Ok(Some(record)) if !is_seen(record.event) => {}
+                Ok(Some(record)) if !view.shows(record.event) => {
+                    is_watched[run] |= record.event == Event::CiphertextsWatched
+                }
                 other => break other.map_err(|it| (run, it)),
             }
         };
@@ -94,16 +122,20 @@ fn compare<R: BufRead>(
         if records == [None, None] {
             break;
         }
-        let differ = records[0] != records[1];
+        let [left, right] = records.map(|record| record.map(|it| view.compared(it)));
+        let differ = left != right;
         if differ && first.is_none() {
             first = records.into_iter().flatten().min_by_key(|it| (it.cycle, it.event == Event::Commit));
         }
         for (run, record) in records.into_iter().enumerate().filter_map(|(run, it)| Some((run, it?))) {
-            (observations[run], cycles[run]) = (observations[run] + 1, record.cycle);
+            observations[run] += 1;
             if differ {
                 tally.add(run, record);
             }
         }
+    }
+    if let Some(run) = is_watched.iter().position(|&it| !it && view == View::Ciphertexts) {
+        return Err((run, io::Error::other("it has no ciphertexts; simulate with --watch-ciphertexts")));
     }
     tally.settle();
     if let Some(first) = first {
@@ -121,7 +153,7 @@ fn compare<R: BufRead>(
         event: it.event.name(),
         site: sites.all[it.site].clone(),
     });
-    Ok(Difference { observations, cycles, first, sites: differing })
+    Ok(Difference { observations, cycles: readers.map(|it| it.cycle), first, sites: differing })
 }
 
 #[derive(Default)]
@@ -167,7 +199,7 @@ mod tests {
     }
 
     fn blamed(left: &[u8], right: &[u8]) -> Vec<(u64, u64)> {
-        let difference = compare([left, right], |_| true).unwrap();
+        let difference = compare([left, right], View::Core).unwrap();
         assert_eq!(difference.first.is_none(), difference.sites.is_empty());
         difference.sites.iter().map(|it| (it.site.offset, it.count)).collect()
     }
@@ -188,13 +220,13 @@ mod tests {
     fn a_damaged_file_is_refused_or_compared_and_never_panics() {
         let good = file(&[&[FILL, 1, 0, 0x87, 1], &[COMMIT, 1, 1], &[COMMIT, 1, 0]]);
         for len in 0..good.len() {
-            assert!(matches!(compare([&good[..], &good[..len]], |_| true), Err((1, _))));
+            assert!(matches!(compare([&good[..], &good[..len]], View::Core), Err((1, _))));
         }
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..5000 {
             let mut bad = good.clone();
             bad[random.random_range(0..good.len())] = random.random();
-            assert!(!matches!(compare([&good[..], &bad[..]], |_| true), Err((0, _))));
+            assert!(!matches!(compare([&good[..], &bad[..]], View::Core), Err((0, _))));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What another program on the same processor could learn: changes to caches, TLBs and predictors,
-//! the memory bus, and when each instruction commits. It sees addresses and times, and no data.
+//! the memory bus, and when each instruction commits. It sees addresses and times, and no data. On request
+//! the file also says when a ciphertext in DRAM repeats, which only the host can see.
 //!
 //! A file is `TACITOBS`, a 32-bit version, and records. A record is a kind byte and LEB128 numbers:
 //!
@@ -13,7 +14,9 @@ mod compare;
 mod read;
 mod write;
 
-pub use self::compare::{Difference, DifferingSite, Divergence, compare_buses, compare_observations};
+pub use self::compare::{
+    Difference, DifferingSite, Divergence, compare_buses, compare_ciphertexts, compare_observations,
+};
 pub use self::read::holds_observations;
 pub use self::write::Recording;
 use crate::machine::CodeId;
@@ -27,8 +30,8 @@ const LONGEST_TEXT: usize = 4096;
 
 macro_rules! events {
     ($($name:ident $text:literal,)*) => {
-        /// Its detail is a line, a page for the TLB, or the next address for a predictor. Add new
-        /// kinds at the end.
+        /// Its detail is a line, a page for the TLB, or the next address for a predictor. For a repeat it is the
+        /// block's address, with its count of writes above and the ciphertext's age below. Add new kinds at the end.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Event { $($name),* }
 
@@ -56,6 +59,8 @@ events! {
     TlbFill "TLB fill",
     BusRead "bus read",
     BusWrite "bus write",
+    CiphertextsWatched "start of the watch on ciphertexts",
+    CiphertextRepeat "repeated ciphertext",
 }
 
 #[derive(Clone, Copy)]

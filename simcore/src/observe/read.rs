@@ -37,7 +37,8 @@ pub struct Sites {
 
 pub struct Reader<R> {
     from: R,
-    cycle: u64,
+    /// Of the last record.
+    pub cycle: u64,
     sites: Vec<usize>,
     has_ended: bool,
 }

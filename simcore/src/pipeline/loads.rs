@@ -2,7 +2,7 @@
 
 use super::{Core, Defenses, InFlight, InstructionId, LoadRule, State, StoreId, UopId};
 use crate::config::Config;
-use crate::machine::Access;
+use crate::machine::{Access, Trap};
 use crate::memory::{LINE, Level, Lookup, Purpose, Request, Side, lines_of};
 use crate::uops::{Class, Special};
 
@@ -64,6 +64,14 @@ impl InFlight {
 }
 
 impl Core {
+    /// What memory held before an instruction in flight, or before the next one to be fetched.
+    pub fn memory_before(&mut self, id: InstructionId, range: Access) -> Result<Vec<u8>, Trap> {
+        let is_fetched = id < self.instructions.tail;
+        let moment =
+            if is_fetched { self.instructions[id].before } else { self.machine.journal.checkpoint() };
+        self.machine.state().memory_at(moment, range)
+    }
+
     pub(super) fn park(&mut self, id: UopId, wait: Wait) -> bool {
         self.loads.parked.push((wait, id));
         false
@@ -201,8 +209,9 @@ impl Core {
     #[cold]
     fn bypass(&mut self, id: InstructionId, passed: StoreId) {
         self.loads.bypasses.push((passed, id));
-        let before = self.instructions[self.store_queue[passed].instruction].before;
-        if let Ok(stale) = self.machine.state().memory_at(before, self.instructions[id].load) {
+        if let Ok(stale) =
+            self.memory_before(self.store_queue[passed].instruction, self.instructions[id].load)
+        {
             self.rerun_with(id, stale);
         }
     }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::comparison::View;
+
 /// The four kinds that analysis finds, then two to which any program with a secret is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,9 +48,14 @@ impl Candidate {
         Self { name, defense: None, core_options, answers, needs: &[] }
     }
 
-    /// Whether its runs on the model are compared between two secrets.
-    pub fn is_observed_on_core(&self) -> bool {
-        !self.answers.contains(&Leak::Tampering) && self.defense != Some("mask")
+    /// What is compared of its runs on the model, between two secrets.
+    pub fn views_on_model(&self) -> &'static [View] {
+        match self {
+            Self { name, .. } if *name == ORIGINAL.name => &[View::Core, View::Ciphertexts],
+            Self { answers, .. } if answers.contains(&Leak::Tampering) => &[View::Ciphertexts],
+            Self { defense: Some("mask"), .. } => &[],
+            _ => &[View::Core],
+        }
     }
 
     /// The options that take its place when it is to fail against tampering, if it answers that.

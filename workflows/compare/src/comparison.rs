@@ -74,6 +74,8 @@ pub enum View {
     Core,
     /// The memory bus, once a block with a secret has been altered in DRAM.
     Bus,
+    /// Which writes repeat a ciphertext in the model's DRAM.
+    Ciphertexts,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

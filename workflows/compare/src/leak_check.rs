@@ -91,17 +91,30 @@ pub struct Difference {
 }
 
 impl Difference {
-    /// Compares two traces, and deletes them.
-    pub fn between(runner: &Runner, view: View, traces: &[PathBuf; 2]) -> Result<Self, Error> {
-        let mut diff = runner.tacit("diff")?;
-        diff.args((view == View::Bus).then_some("--bus")).args(["--format", "json"]);
-        let finished = runner.run(diff.args(traces))?;
+    /// Compares two traces in each view, and deletes them.
+    pub fn in_views(runner: &Runner, views: &[View], traces: &[PathBuf; 2]) -> Result<Vec<Self>, Error> {
+        let compare = |view: &View| {
+            let option = match view {
+                View::Writes | View::Core => None,
+                View::Bus => Some("--bus"),
+                View::Ciphertexts => Some("--ciphertexts"),
+            };
+            let finished =
+                runner.run(runner.tacit("diff")?.args(option).args(["--format", "json"]).args(traces))?;
+            let sites = finished.printed::<Diff>()?.sites.len();
+            match finished.status.code() {
+                Some(status @ (0 | 1)) => Ok(Self { exists: status == 1, sites }),
+                _ => Err(finished.failure()),
+            }
+        };
+        let differences = views.iter().map(compare).collect();
         traces.iter().for_each(|trace| drop(fs::remove_file(trace)));
-        let sites = finished.printed::<Diff>()?.sites.len();
-        match finished.status.code() {
-            Some(status @ (0 | 1)) => Ok(Self { exists: status == 1, sites }),
-            _ => Err(finished.failure()),
-        }
+        differences
+    }
+
+    /// The same, for one view.
+    pub fn between(runner: &Runner, view: View, traces: &[PathBuf; 2]) -> Result<Self, Error> {
+        Ok(Self::in_views(runner, &[view], traces)?[0])
     }
 
     pub fn of_writes(
@@ -132,6 +145,7 @@ pub fn judge(view: View, before: Difference, after: Difference, left: &Sites) ->
     let shows: &[Leak] = match view {
         View::Writes => &[Leak::Collision, Leak::Branch, Leak::Address],
         View::Core | View::Bus => &[Leak::Branch, Leak::Address, Leak::Latency],
+        View::Ciphertexts => &[Leak::Collision],
     };
     let verdict = match (before.exists, after.exists) {
         (true, false) => Verdict::Closed,

@@ -20,6 +20,7 @@ fn view_name(view: View) -> &'static str {
         View::Writes => "writes",
         View::Core => "core",
         View::Bus => "bus",
+        View::Ciphertexts => "ciphertexts",
     }
 }
 

@@ -16,17 +16,23 @@ pub struct Trial {
     pub summary: Option<Summary>,
     pub native: Option<Finished>,
     pub simulated: Result<Simulated, String>,
-    /// Whether two secrets were to be compared on the model.
-    pub is_observed: bool,
+    /// In which two secrets were to be compared on the model.
+    pub views: &'static [View],
     pub writes: Option<Result<Difference, String>>,
     /// What the bus shows of altered memory, without the defence and with it.
     pub bus: Option<Result<[Difference; 2], String>>,
 }
 
+impl Trial {
+    fn observed(&self, view: View) -> Option<Difference> {
+        self.simulated.as_ref().ok()?.observed.iter().find(|it| it.0 == view).map(|it| it.1)
+    }
+}
+
 pub struct Simulated {
     pub finished: Finished,
     pub statistics: Statistics,
-    pub observed: Option<Difference>,
+    pub observed: Vec<(View, Difference)>,
 }
 
 pub fn row(candidate: &Candidate, trial: &Trial, original: &Trial, leaks: &Sites) -> Result<Row, Error> {
@@ -65,20 +71,19 @@ pub fn row(candidate: &Candidate, trial: &Trial, original: &Trial, leaks: &Sites
         }
         None => {}
     }
-    let mut observed = None;
     match (&original.simulated, &trial.simulated) {
         (Ok(before), Ok(after)) => {
             let cycles = |run: &Simulated| Some(run.statistics.cycles as f64).filter(|&cycles| cycles > 0.0);
             row.simulated_slowdown = cycles(after).zip(cycles(before)).map(|(after, before)| after / before);
-            observed = before.observed.zip(after.observed);
         }
         (Ok(_), Err(why)) => row.remarks.push(format!("It was not simulated: {why}.")),
         (Err(_), _) => {}
     }
-    match observed {
-        Some((before, after)) => row.checks.push(judge(View::Core, before, after, &row.left)),
-        None if trial.is_observed => row.unchecked.push(View::Core),
-        None => {}
+    for &view in trial.views {
+        match original.observed(view).zip(trial.observed(view)) {
+            Some((before, after)) => row.checks.push(judge(view, before, after, &row.left)),
+            None => row.unchecked.push(view),
+        }
     }
     Ok(row)
 }

@@ -175,7 +175,7 @@ impl Study<'_> {
             Ok([under(without)?, under(candidate.core_options)?])
         });
         let bus = bus.map(attempt).transpose()?;
-        Ok(Trial { program, summary, native, simulated, is_observed: self.observes(candidate), writes, bus })
+        Ok(Trial { program, summary, native, simulated, views: self.views(candidate), writes, bus })
     }
 
     /// The hardened program and its summary.
@@ -199,28 +199,31 @@ impl Study<'_> {
         Ok((output.join(request.program.file_name().unwrap_or_default()), finished.wrote(&summary)?))
     }
 
-    fn observes(&self, candidate: &Candidate) -> bool {
-        self.inputs.len() > 1 && candidate.is_observed_on_core()
+    fn views(&self, candidate: &Candidate) -> &'static [View] {
+        if self.inputs.len() > 1 { candidate.views_on_model() } else { &[] }
     }
 
     fn simulate(&self, candidate: &Candidate, program: &Path, folder: &Path) -> Result<Simulated, Error> {
-        let observes = self.observes(candidate);
+        let views = self.views(candidate);
         let observations = ["1.obs", "2.obs"].map(|name| folder.join(name));
         let run = |index: usize| {
             let statistics = folder.join(format!("{index}.json"));
             let mut sim = self.runner.tacit("sim")?;
             sim.args(&self.request.core_options).args(candidate.core_options);
             sim.args(["--steady-clock", "--stats"]).arg(&statistics);
-            if observes {
+            if !views.is_empty() {
                 sim.arg("--observe").arg(&observations[index]);
+                sim.args(views.contains(&View::Ciphertexts).then_some("--watch-ciphertexts"));
             }
             let finished = self.runner.run(self.inputs[index].append_to(&mut sim, program)?)?;
             finished.wrote(&statistics).map(|statistics| (finished, statistics))
         };
         let (finished, statistics) = run(0)?;
-        let observed = observes
-            .then(|| run(1).and_then(|_| Difference::between(self.runner, View::Core, &observations)));
-        Ok(Simulated { finished, statistics, observed: observed.transpose()? })
+        if !views.is_empty() {
+            run(1)?;
+        }
+        let differences = Difference::in_views(self.runner, views, &observations)?;
+        Ok(Simulated { finished, statistics, observed: views.iter().copied().zip(differences).collect() })
     }
 
     /// The ratio of best times, with nothing else of ours running.

@@ -2,14 +2,17 @@
 //!
 //! The [`engine`] takes the memory controller's place. The policies differ in what the core may do
 //! with a line that is decrypted and not yet verified: [`poison`] and [`authen_then_write`] hold
-//! their rules, `wait` never lets it see one, and `unsafe` has no rule. [`attack`] alters DRAM.
+//! their rules, `wait` never lets it see one, and `unsafe` has no rule. [`attack`] alters DRAM, and
+//! [`ciphertexts`] reads it.
 
 mod attack;
 mod authen_then_write;
+mod ciphertexts;
 mod counters;
 mod engine;
 mod epochs;
 mod layout;
+mod pads;
 mod poison;
 
 use std::cell::RefCell;
@@ -19,6 +22,7 @@ use self::attack::Attacker;
 pub use self::attack::Fault;
 pub(crate) use self::attack::check_faults;
 use self::authen_then_write::AuthenThenWrite;
+pub(crate) use self::ciphertexts::CiphertextWatch;
 use self::engine::Engine;
 use self::poison::Poison;
 use super::MemoryPolicy;

@@ -1,8 +1,7 @@
 //! The bytes in DRAM, under AES-128 in counter mode, with HMAC-SHA-256 cut to 8 bytes for MACs and
 //! for the Bonsai Merkle tree. It knows no caches and no time: every check goes up to the root.
 
-use aes::Aes128;
-use aes::cipher::{BlockEncrypt, KeyInit};
+use hmac::digest::KeyInit;
 use hmac::{Hmac, Mac};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -11,8 +10,8 @@ use sha2::Sha256;
 
 use crate::defenses::secure_memory::counters::PageCounters;
 use crate::defenses::secure_memory::layout::{ARITY, BLOCKS_PER_PAGE, page_around};
+use crate::defenses::secure_memory::pads::{Bytes, Pads, nonce};
 
-pub type Bytes = [u8; 64];
 type Node = [u64; ARITY as usize];
 
 /// Sets MACs apart from the hashes of the tree, which start with their level.
@@ -39,7 +38,7 @@ pub struct Image {
     pub nodes: FxHashMap<(u8, u64), Node>,
     root: Node,
     levels: u8,
-    cipher: Aes128,
+    pads: Pads,
     hasher: Hmac<Sha256>,
 }
 
@@ -48,9 +47,9 @@ impl Image {
     pub fn new(levels: u8, seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
         let (cipher_key, hash_key): ([u8; 16], [u8; 64]) = (random.random(), random.random());
-        let (cipher, hasher) = (Aes128::new(&cipher_key.into()), KeyInit::new(&hash_key.into()));
+        let (pads, hasher) = (Pads::new(cipher_key), KeyInit::new(&hash_key.into()));
         let (blocks, counters, nodes) = Default::default();
-        Self { blocks, counters, nodes, root: Node::default(), levels, cipher, hasher }
+        Self { blocks, counters, nodes, root: Node::default(), levels, pads, hasher }
     }
 
     pub fn counters_of(&self, block: u64) -> PageCounters {
@@ -66,7 +65,7 @@ impl Image {
 
     /// What the engine makes of a loaded block, genuine or not.
     pub fn decrypt(&self, block: u64) -> Bytes {
-        self.add_pad(block, &self.counters_of(block), self.blocks[&block].ciphertext)
+        self.pads.add(block, &self.counters_of(block), self.blocks[&block].ciphertext)
     }
 
     pub fn verify(&self, block: u64) -> Result<(), Check> {
@@ -117,17 +116,8 @@ impl Image {
     }
 
     fn seal(&mut self, block: u64, counters: &PageCounters, plaintext: Bytes) {
-        let ciphertext = self.add_pad(block, counters, plaintext);
+        let ciphertext = self.pads.add(block, counters, plaintext);
         self.blocks.insert(block, Sealed { ciphertext, mac: self.mac(block, counters, &ciphertext) });
-    }
-
-    fn add_pad(&self, block: u64, counters: &PageCounters, mut bytes: Bytes) -> Bytes {
-        for (part, chunk) in (0..).zip(bytes.chunks_mut(16)) {
-            let mut pad = (nonce(block, counters) | part).to_le_bytes().into();
-            self.cipher.encrypt_block(&mut pad);
-            chunk.iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
-        }
-        bytes
     }
 
     fn mac(&self, block: u64, counters: &PageCounters, ciphertext: &Bytes) -> u64 {
@@ -142,12 +132,6 @@ impl Image {
         let hasher = self.hasher.clone().chain_update([domain]).chain_update(position.to_le_bytes());
         bytemuck::pod_read_unaligned(&hasher.chain_update(bytes).finalize().into_bytes()[..8])
     }
-}
-
-/// The page's counter, the address and the block's counter, over two bits for a pad's four parts.
-fn nonce(block: u64, counters: &PageCounters) -> u128 {
-    let own = counters.blocks[(block % BLOCKS_PER_PAGE) as usize];
-    u128::from(counters.page) << 64 | u128::from(block) << 9 | u128::from(own) << 2
 }
 
 #[cfg(test)]

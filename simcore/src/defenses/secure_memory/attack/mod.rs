@@ -12,12 +12,13 @@ use std::ops::Range;
 
 pub use self::fault::Fault;
 use self::fault::{Change, SymbolicAddress};
-use self::image::{Bytes, Check, Image, Sealed};
+use self::image::{Check, Image, Sealed};
 use self::plan::{Act, Plan};
 use super::SharedEngine;
 use super::counters::PageCounters;
 use super::engine::{Ticket, Traffic};
 use super::layout::{BLOCKS_PER_PAGE, page_around};
+use super::pads::Bytes;
 use crate::defenses::MemoryPolicy;
 use crate::error::{Error, Result};
 use crate::machine::{Exit, MappedModule, Trap};
