@@ -309,18 +309,63 @@ fn many_generated_programs_keep_their_results_and_hide_their_keys() {
     assert!(protected >= 70);
 }
 
+/// Hardens `command` from a profile of its input `a`, checks that each branch at which `b` parts from that is listed, and
+/// returns the summary's part on dual-path with those branches. `INPUT` stands for the input's name.
+fn listed_partings(scratch: &Scratch, secret: &str, command: &str) -> (Value, Vec<Value>) {
+    let [a, b] = ["a", "b"].map(|name| command.replace("INPUT", name));
+    scratch.succeed(&format!(
+        "$TACIT analyze --cpu-level avx2 --secret-file {secret} -o profile -- {a} &&
+         $TACIT harden --defense dual-path --profile profile --summary summary.json -o out &&
+         $TACIT trace -o a.trace -- {a} >output && $TACIT trace -o b.trace -- {b} >output"
+    ));
+    scratch.run("$TACIT diff -o diff.json a.trace b.trace");
+    let summary = scratch.json("summary.json")["dual-path"].take();
+    let partings = list(&scratch.json("diff.json")["partings"]).to_vec();
+    for parting in &partings {
+        let mut listed =
+            ["protected", "unprotected", "suspected"].into_iter().flat_map(|key| list(&summary[key]));
+        assert!(listed.any(|it| it["offset"] == parting["offset"]), "{command}: {parting}");
+    }
+    (summary, partings)
+}
+
 #[test]
-fn djpeg_gives_the_same_pixels_and_every_branch_that_parts_two_images_is_listed() {
+fn a_secret_count_is_suspected_behind_a_pointer_and_in_the_c_library() {
     let scratch = scratch();
+    build(&scratch, "cc -O2", "aftermath.c", "");
+    for (name, count) in [("a.key", 3), ("b.key", 30)] {
+        scratch.write(name, Vec::from_iter((1..=32).map(|index| u8::from(index != count))));
+    }
+    let (summary, partings) = listed_partings(&scratch, "a.key", "./program INPUT.key");
+    assert!(partings.iter().any(|it| it["function"] == "report"), "{partings:?}");
+    assert!(partings.iter().any(|it| it["module"] == "libc.so.6"), "{partings:?}");
+    let own = list(&summary["suspected"]).iter().filter(|it| it["module"] == "program");
+    assert_eq!(BTreeSet::from_iter(own.map(|it| it["function"].as_str().unwrap())), ["report"].into());
+}
+
+/// Writes `a.jpg` and `b.jpg`, of so many pixels on each side, and returns the scan data of the first as a secret.
+fn write_images(scratch: &Scratch, side: u32, sample: impl Fn(u32, u32) -> u32) -> String {
     for (name, step) in [("a", 7), ("b", 29)] {
-        let pixels = (0..32 * 32 * 3u32).map(|index| (index % 96 / 48 * index * step / 8) as u8);
-        scratch.write("image.ppm", b"P6 32 32 255\n".iter().copied().chain(pixels).collect::<Vec<_>>());
+        let pixels = (0..side * side * 3).map(|index| sample(index, step) as u8);
+        scratch.write("image.ppm", Vec::from_iter(format!("P6 {side} {side} 255\n").bytes().chain(pixels)));
         scratch.succeed(&format!("cjpeg image.ppm > {name}.jpg"));
     }
     let image = scratch.read("a.jpg");
     let scan = image.windows(2).position(|marker| marker == [0xff, 0xda]).unwrap() + 14..image.len() - 2;
+    format!("a.jpg:{scan:?}")
+}
+
+/// Half of it is black, and it has under 256 colours.
+fn stripes(index: u32, step: u32) -> u32 {
+    index % 96 / 48 * index * step / 8
+}
+
+#[test]
+fn djpeg_gives_the_same_pixels_and_every_branch_that_parts_two_images_is_listed() {
+    let scratch = scratch();
+    let secret = write_images(&scratch, 32, stripes);
     scratch.succeed(&format!(
-        "$TACIT harden --defense dual-path --secret-file a.jpg:{scan:?} --summary summary.json -o out -- djpeg a.jpg"
+        "$TACIT harden --defense dual-path --secret-file {secret} --summary summary.json -o out -- djpeg a.jpg"
     ));
     for format in ["-pnm", "-gif", "-bmp"] {
         scratch.succeed(&format!(
@@ -333,21 +378,27 @@ fn djpeg_gives_the_same_pixels_and_every_branch_that_parts_two_images_is_listed(
     let is_given_up = |it: &Value| it["reason"].as_str().unwrap().contains("hundreds of times slower");
     assert!(list(&summary["unprotected"]).iter().any(|it| it["cause"] == "loop" && is_given_up(it)));
 
-    for format in ["-pnm", "-gif -onepass"] {
-        scratch.succeed(&format!(
-            "$TACIT analyze --secret-file a.jpg:{scan:?} -o profile -- djpeg {format} a.jpg &&
-             $TACIT harden --defense dual-path --profile profile --summary summary.json -o out &&
-             for name in a b; do $TACIT trace -o $name.trace -- djpeg {format} $name.jpg >picture; done"
-        ));
-        scratch.run("$TACIT diff -o diff.json a.trace b.trace");
-        let (summary, diff) = (&scratch.json("summary.json")["dual-path"], scratch.json("diff.json"));
-        let listed =
-            || ["protected", "unprotected", "suspected"].into_iter().flat_map(|key| list(&summary[key]));
-        assert!(list(&diff["partings"]).len() > 4);
-        // No guess follows the length of a GIF's last block into `fwrite`.
-        let is_in_fwrite = |it: &&Value| format != "-pnm" && it["module"] == "libc.so.6";
-        for parting in list(&diff["partings"]).iter().filter(|it| !is_in_fwrite(it)) {
-            assert!(listed().any(|it| it["offset"] == parting["offset"]), "{format}: {parting}");
+    for format in ["-pnm", "-gif"] {
+        assert!(listed_partings(&scratch, &secret, &format!("djpeg {format} INPUT.jpg")).1.len() > 4);
+    }
+}
+
+#[test]
+#[ignore = "long; run by `make test-long`"]
+fn djpeg_keeps_its_pixels_on_the_model_and_its_partings_listed_in_every_format() {
+    // Both files of noise take several reads.
+    let noise = |index: u32, step: u32| (index * step).wrapping_mul(index).wrapping_mul(0x9e37_79b1) >> 24;
+    for (side, sample) in [(32, stripes as fn(u32, u32) -> u32), (128, noise)] {
+        let scratch = scratch();
+        let secret = write_images(&scratch, side, sample);
+        for format in ["-pnm", "-bmp", "-gif -onepass", "-gif"] {
+            assert!(listed_partings(&scratch, &secret, &format!("djpeg {format} INPUT.jpg")).1.len() > 4);
+            scratch.succeed(&format!(
+                "djpeg {format} b.jpg > expected && out/djpeg {format} b.jpg | cmp - expected"
+            ));
+            if side == 32 {
+                scratch.succeed(&format!("$TACIT sim -q -- out/djpeg {format} b.jpg | cmp - expected"));
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use tacit_pintools::{Answer, Block, Event, Observer, Origin, Outreach, Request, Run, Runs, StringCall};
-use tacit_profile::{Conduct, Coverage, Kind, Module, Profile, Record};
+use tacit_profile::{Conduct, Coverage, Kind, Module, Place, Profile, Record};
 
 use crate::blocks::AnalysedBlock;
 use crate::channels::Channels;
@@ -130,6 +130,13 @@ impl Analysis {
                 Some((None, _)) => {}
                 None => profile.ran_generated_code = true,
             }
+        }
+        for (Place(caller, from), Place(callee, to)) in blocks.pointer_edges() {
+            let [caller, callee] = [caller, callee].map(|id| profile.modules[id].path.clone());
+            conduct.pointer_targets.entry(caller).or_default().entry(callee).or_default().insert((from, to));
+        }
+        for Place(id, address) in blocks.after_leak() {
+            conduct.blocks_after_leak.entry(profile.modules[id].path.clone()).or_default().insert(address);
         }
         coverage.shortened_stacks = blocks.all.iter().map(|block| block.evidence.shortened_stacks()).sum();
         add_evidence(&mut profile, &blocks, &self.kernel.sources);

@@ -12,6 +12,7 @@ use crate::taint::{
     Leak, NARROW, Observed, Precision, ReadOnly, SiteCounts, Summary, Taint, Unsupported, compile, repeat,
 };
 
+const MOST_POINTER_TARGETS: usize = 32;
 const RDI: Captured = Captured::General(7);
 const RSI: Captured = Captured::General(6);
 
@@ -29,6 +30,8 @@ pub struct AnalysedBlock {
     pub used_secret: bool,
     /// Whether it called or jumped to code that then used a secret.
     pub led_to_secret: bool,
+    /// Where it went through a pointer, in the runs that compiled code did not take. Its first hundred are among those.
+    pub pointer_targets: Vec<BlockIndex>,
 }
 
 /// The blocks of all processes.
@@ -37,6 +40,8 @@ pub struct Blocks {
     pub all: Vec<AnalysedBlock>,
     pub lengths: FirstSights,
     pub pointers: FirstSights,
+    /// How often each block had run when the first timing leak came.
+    pub runs_before_leak: Option<Vec<u64>>,
 }
 
 impl Blocks {
@@ -94,6 +99,30 @@ impl Blocks {
         calls.use_secret(|caller| self.all[caller].led_to_secret = true);
     }
 
+    pub fn note_pointer_target(&mut self, from: BlockIndex, to: BlockIndex) {
+        let targets = &mut self.all[from].pointer_targets;
+        if targets.len() < MOST_POINTER_TARGETS && !targets.contains(&to) {
+            targets.push(to);
+        }
+    }
+
+    /// Each call or jump through a pointer, with a place that it led to.
+    pub fn pointer_edges(&self) -> impl Iterator<Item = (Place, Place)> {
+        self.all.iter().flat_map(move |from| {
+            let targets = from.pointer_targets.iter().map(|&to| &self.all[to]);
+            targets.filter_map(|to| from.place_of(from.last_site()).zip(to.place_of(to.source.address)))
+        })
+    }
+
+    /// Where the blocks start that ran at the first timing leak, or after it.
+    pub fn after_leak(&self) -> impl Iterator<Item = Place> {
+        self.runs_before_leak.iter().flat_map(|before| {
+            let runs = self.all.iter().zip(before.iter().chain(std::iter::repeat(&0)));
+            runs.filter(|(block, before)| block.runs > **before)
+                .filter_map(|(it, _)| it.place_of(it.source.address))
+        })
+    }
+
     /// Records a leak, if there is one, at the instruction with which the thread's last run ended.
     pub fn leak_at_end(&mut self, thread: &Thread, kind: Kind, taint: Taint) {
         if let Some(block) = thread.last_block {
@@ -149,6 +178,7 @@ impl AnalysedBlock {
             repeats: Repeats::default(),
             used_secret: false,
             led_to_secret: false,
+            pointer_targets: Vec::new(),
         })
     }
 

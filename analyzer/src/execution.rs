@@ -80,6 +80,12 @@ impl Engine {
             native.set_read_only(&executor.layout.read_only);
         }
         loop {
+            if let Some(from) = executor.thread.left_by_pointer
+                && let Some(to) = runs.next_block().and_then(|id| executor.table.index(id))
+            {
+                self.blocks.note_pointer_target(from, to);
+                executor.thread.left_by_pointer = None;
+            }
             let applied = self.run_native(&mut executor, runs);
             let Some(run) = runs.next() else { return };
             let Some(index) = executor.table.index(run.block) else { continue };
@@ -195,15 +201,22 @@ impl Engine {
         } else {
             machine.run(&block.summary);
         }
-        block.runs += 1;
         self.observed.leaks.retain(|_| !is_hiding);
+        if self.blocks.runs_before_leak.is_none()
+            && self.observed.leaks.iter().any(|it| it.kind != Kind::Collision)
+        {
+            self.blocks.runs_before_leak = Some(self.replays.runs_of(&self.blocks.all));
+        }
+        self.blocks.all[index].runs += 1;
         self.blocks.record(index, &mut self.observed, &mut thread.calls, words, &executor.layout.read_only);
         None
     }
 
     #[inline(always)]
     fn leave(&self, index: BlockIndex, words: &[u64], executor: &mut Executor) {
-        let (block, Thread { registers, calls, .. }) = (&self.blocks.all[index], &mut *executor.thread);
+        let (block, Thread { registers, calls, left_by_pointer, .. }) =
+            (&self.blocks.all[index], &mut *executor.thread);
+        *left_by_pointer = block.summary.exits_by_pointer.then_some(index);
         match &block.summary.exit {
             Exit::Other => {}
             Exit::Jump => calls.jump(index),

@@ -43,6 +43,8 @@ pub struct Thread {
     pub position: u64,
     /// That block.
     pub last_block: Option<BlockIndex>,
+    /// The block that has just called or jumped through a pointer.
+    pub left_by_pointer: Option<BlockIndex>,
     /// A write to a channel that has not returned yet, and its length.
     pub pending_write: Option<(FileId, u64)>,
     /// The name of the file that an `mmap` in progress maps.

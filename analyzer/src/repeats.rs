@@ -102,6 +102,13 @@ impl Replays {
         self.all[id].uses + self.native.as_ref().map_or(0, |native| native.runs(id))
     }
 
+    /// How often each block has run so far, with its replays.
+    pub fn runs_of(&self, blocks: &[AnalysedBlock]) -> Vec<u64> {
+        let mut runs = Vec::from_iter(blocks.iter().map(|block| block.runs));
+        self.all.iter().enumerate().for_each(|(id, counted)| runs[counted.block] += self.uses(id));
+        runs
+    }
+
     /// How many timing leaks the replayed runs have had.
     pub fn timing_leaks(&self) -> u64 {
         let in_one_run =

@@ -92,6 +92,12 @@ impl<'a> Runs<'a> {
         self.rest = &self.rest[words..];
     }
 
+    /// The block of the next run.
+    #[inline]
+    pub fn next_block(&self) -> Option<u32> {
+        self.peek().map(|(run, _)| run.block)
+    }
+
     #[inline]
     fn peek(&self) -> Option<(Run<'a>, &'a [u64])> {
         let id = *self.rest.first()?;

@@ -1,6 +1,6 @@
 //! A profile together with what its runs asked of the kernel.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,11 @@ pub struct Conduct {
     pub skipped_instructions: BTreeSet<(PathBuf, u64)>,
     /// The branches that depended on a secret by the wide taint, each as a module and an address.
     pub wide_branches: BTreeSet<(PathBuf, u64)>,
+    /// Calls and jumps through pointers, by the module that they left and the one that they reached, each as the two
+    /// addresses. A target that first came after a hundred runs may be missing.
+    pub pointer_targets: BTreeMap<PathBuf, BTreeMap<PathBuf, BTreeSet<(u64, u64)>>>,
+    /// By module, the blocks that ran once a secret had first shown in a branch, an address or a latency.
+    pub blocks_after_leak: BTreeMap<PathBuf, BTreeSet<u64>>,
     /// The programs that looked for files by their own paths.
     pub self_locating: BTreeSet<PathBuf>,
     /// Whether it read or wrote its own memory through the kernel.
@@ -68,6 +73,13 @@ impl Record {
         ours.modified_modules.extend(theirs.modified_modules);
         ours.skipped_instructions.extend(theirs.skipped_instructions);
         ours.wide_branches.extend(theirs.wide_branches);
+        for (caller, by_callee) in theirs.pointer_targets {
+            let known = ours.pointer_targets.entry(caller).or_default();
+            by_callee.into_iter().for_each(|(callee, edges)| known.entry(callee).or_default().extend(edges));
+        }
+        for (module, blocks) in theirs.blocks_after_leak {
+            ours.blocks_after_leak.entry(module).or_default().extend(blocks);
+        }
         ours.self_locating.extend(theirs.self_locating);
         ours.reached_own_memory |= theirs.reached_own_memory;
         ours.is_incomplete |= theirs.is_incomplete;

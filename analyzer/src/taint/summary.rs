@@ -15,6 +15,8 @@ pub struct Summary {
     /// The address of each site.
     pub sites: Vec<u64>,
     pub exit: Exit,
+    /// Whether it ends in a call or jump through a pointer.
+    pub exits_by_pointer: bool,
     pub(super) ops: Vec<Op>,
     pub(super) accesses: Vec<Access>,
     pub(super) shortcut: Option<Shortcut>,

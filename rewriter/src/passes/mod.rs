@@ -7,6 +7,7 @@ mod masking;
 mod non_transient;
 mod plain;
 
+use std::path::Path;
 use std::sync::LazyLock;
 
 pub use constant_time::{Examined, Examiner};
@@ -24,6 +25,10 @@ use crate::plan::Claims;
 fn trained_of<'a>(profile: &'a Profile, source: &Source) -> &'a Trained {
     static UNTRAINED: LazyLock<Trained> = LazyLock::new(Trained::default);
     profile.modules.iter().find(|module| module.path == source.path).unwrap_or(&UNTRAINED)
+}
+
+fn source_at(sources: &[Source], path: &Path) -> Option<usize> {
+    sources.iter().position(|source| source.path == path)
 }
 
 /// Analyses the originals that are wanted and have code.

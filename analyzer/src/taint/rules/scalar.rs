@@ -149,6 +149,7 @@ impl Builder<'_> {
         if matches!(self.instruction.op0_kind(), OpKind::Register | OpKind::Memory) {
             let target = self.read(0);
             self.emit(Op::Branch { on: target.word(), site: self.site() });
+            self.summary.exits_by_pointer = true;
         }
     }
 

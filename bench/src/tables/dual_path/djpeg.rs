@@ -50,7 +50,7 @@ impl Decoder<'_> {
         let start = image.windows(2).position(|marker| marker == [0xff, 0xda]).context("no scan")?;
         let secret =
             format!("--secret-file a.jpg:{:?}", start + SCAN_HEADER_BYTES..image.len() - END_MARKER_BYTES);
-        self.run(&format!("$TACIT analyze {secret} -o profile --"), "", "a")?;
+        self.run(&format!("$TACIT analyze --cpu-level avx2 {secret} -o profile --"), "", "a")?;
         self.runner.run(&format!("{HARDEN} --profile profile"))?;
         Ok(self.runner.json("summary.json")?["dual-path"].take())
     }

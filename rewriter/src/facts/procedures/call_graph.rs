@@ -80,7 +80,9 @@ fn outline(program: &Program, code: &Code, entry: Site) -> Outline {
         outline.instructions += body.len();
         outline.has_secret_branch |= body.any(|it| code.trained.secret_branches.contains_key(&it.ip()));
         if matches!(block.exit, Exit::Call(_) | Exit::IndirectCall | Exit::IndirectJump) {
-            outline.callees.extend(program.callee(entry.module, block).site());
+            let callee = program.callee(entry.module, block);
+            outline.callees.extend(callee.site());
+            outline.callees.extend(program.further_callees(entry.module, graph.last_of(block), &callee));
         }
         if block.exit == Exit::IndirectJump && !graph.last_of(block).is_ip_rel_memory_operand() {
             pending.extend(&graph.functions[block.function].jump_targets);

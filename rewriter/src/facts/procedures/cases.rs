@@ -1,5 +1,7 @@
 //! Finds where an indirect jump may lead within its function.
 
+use std::ops::Bound::{Excluded, Unbounded};
+
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::procedure::is_marker;
@@ -32,6 +34,11 @@ pub fn of(code: &Code, block: &Block) -> Vec<u64> {
     cases.map(|(_, first)| first.ip()).filter(|address| !code.starts.contains(address)).collect()
 }
 
+/// Whether an instruction indexes an array of words at a fixed address.
+pub fn indexes_words(instruction: &Instruction) -> bool {
+    instruction.memory_base() == Register::None && instruction.memory_index_scale() == 8
+}
+
 /// What the jump's table holds, up to the next thing that the function names.
 fn entries<'a>(code: &'a Code, block: &Block) -> Option<impl Iterator<Item = u64> + 'a> {
     let (graph, image) = (&code.graph, &code.image);
@@ -41,9 +48,7 @@ fn entries<'a>(code: &'a Code, block: &Block) -> Option<impl Iterator<Item = u64
         before.iter().rfind(|it| it.op_count() > 1 && it.op0_register().full_register() == register)
     };
     let last = if jump.op0_kind() == OpKind::Memory { jump } else { setter_of(jump.op0_register())? };
-    let indexes_words =
-        |it: &&Instruction| it.memory_base() == Register::None && it.memory_index_scale() == 8;
-    let is_absolute = indexes_words(&last);
+    let is_absolute = indexes_words(last);
     let table = match last.mnemonic() {
         _ if is_absolute => last.memory_displacement64(),
         // Each entry is a distance from the table. Its address may have been taken before a loop.
@@ -64,8 +69,8 @@ fn entries<'a>(code: &'a Code, block: &Block) -> Option<impl Iterator<Item = u64
     let named =
         function().flat_map(|it| addresses_taken(it, image).into_iter().chain([it.memory_displacement64()]));
     // Another function's table of addresses may follow at once.
-    let others = if is_absolute { &graph.instructions[..] } else { &[] };
-    let named = named.chain(others.iter().filter(indexes_words).map(Instruction::memory_displacement64));
+    let next_table = code.word_tables.range((Excluded(table), Unbounded)).next().filter(|_| is_absolute);
+    let named = named.chain(next_table.copied());
     let bytes =
         image.bytes(table, named.filter(|&it| it > table).min().map_or(u64::MAX, |next| next - table));
     let entry = move |bytes: &[u8]| match *bytes {

@@ -4,6 +4,7 @@
 mod call_graph;
 mod cases;
 mod evaluation;
+mod hindsight;
 mod joins;
 mod procedure;
 mod program;

@@ -162,6 +162,11 @@ impl Procedure {
         })
     }
 
+    /// The node that stands for the instruction at an address.
+    pub fn node_at(&self, address: u64) -> Option<NodeId> {
+        self.nodes.iter().position(|node| node.addresses.contains(&address))
+    }
+
     pub fn site_of(&self, id: NodeId) -> Site {
         Site { address: self.nodes[id].instruction.ip(), ..self.entry }
     }

@@ -1,6 +1,7 @@
 //! The code of the program and its libraries, and where each call leads.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -9,6 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tacit_elf::{Image, Linkage, Symbol};
 use tacit_profile::Module as Trained;
 
+use super::cases::indexes_words;
+use super::hindsight::Hindsight;
 use super::procedure::Procedure;
 use crate::error::Problem;
 use crate::facts::{Block, BlockId, Exit, Facts, Graph, Liveness, Registers};
@@ -83,7 +86,7 @@ pub struct Code<'a> {
     pub live: Vec<Registers>,
     /// Whether training ran each instruction.
     pub ran: Vec<bool>,
-    /// Where the functions that training entered start.
+    /// Where the functions that training entered start, in order.
     pub entered: Vec<u64>,
     /// Where direct jumps and calls lead.
     pub targets: FxHashSet<BlockId>,
@@ -91,6 +94,8 @@ pub struct Code<'a> {
     pub starts: FxHashSet<u64>,
     /// The functions that catch exceptions or clean up after them.
     pub handling: Vec<Range<u64>>,
+    /// The addresses of the arrays that `indexes_words` finds.
+    pub(super) word_tables: BTreeSet<u64>,
     function_ends: FxHashSet<u64>,
     /// Whether a return can be reached from each block.
     returns: Vec<bool>,
@@ -130,6 +135,12 @@ impl<'a> Code<'a> {
             targets: &called | &jumped_to,
             starts: frames.frames.iter().flat_map(|frame| frame.landing_pads()).chain(functions).collect(),
             handling: catching.map(|frame| frame.range()).collect(),
+            word_tables: graph
+                .instructions
+                .iter()
+                .filter(|it| indexes_words(it))
+                .map(Instruction::memory_displacement64)
+                .collect(),
             function_ends: frames.frames.iter().map(|frame| frame.range().end).collect(),
             returns: vec![false; graph.blocks.len()],
             ran,
@@ -224,7 +235,8 @@ fn slot_of(jump: &Instruction) -> Option<u64> {
 
 pub struct Program<'a> {
     /// `None` for a module that is left as it is.
-    codes: Vec<Option<Code<'a>>>,
+    pub(super) codes: Vec<Option<Code<'a>>>,
+    pub(super) hindsight: Hindsight<'a>,
     /// The modules that define each dynamic symbol.
     exports: FxHashMap<&'a [u8], Vec<(usize, Symbol<'a>)>>,
     procedures: RefCell<FxHashMap<Site, Rc<Procedure>>>,
@@ -239,7 +251,13 @@ impl<'a> Program<'a> {
                 code.iter().flat_map(|code| &code.linkage.symbols).filter(|symbol| symbol.is_defined);
             symbols.for_each(|symbol| exports.entry(symbol.name).or_default().push((module, *symbol)));
         }
-        Self { codes, exports, procedures: RefCell::default(), written: RefCell::default() }
+        Self {
+            codes,
+            hindsight: Hindsight::default(),
+            exports,
+            procedures: RefCell::default(),
+            written: RefCell::default(),
+        }
     }
 
     pub fn modules(&self) -> impl Iterator<Item = (usize, &Code<'a>)> {
@@ -257,6 +275,18 @@ impl<'a> Program<'a> {
             self.procedures.borrow_mut().insert(entry, procedure.clone());
             procedure
         })
+    }
+
+    /// The entries of the function around a site, with those that training entered first.
+    pub fn entries_around(&self, site: Site) -> Vec<Site> {
+        let code = self.code(site.module);
+        let blocks =
+            code.graph.function_at(site.address).map_or(&[][..], |it| &code.graph.functions[it].blocks);
+        let starts = blocks.iter().map(|&block| code.graph.address_of(block));
+        let is_entered = |address: &u64| code.entered.binary_search(address).is_ok();
+        let (entered, others): (Vec<_>, Vec<_>) = starts.partition(is_entered);
+        let entries = entered.into_iter().chain(others.into_iter().filter(|it| code.starts.contains(it)));
+        entries.map(|address| Site { address, ..site }).collect()
     }
 
     /// Where the call or indirect jump that ends a block leads.

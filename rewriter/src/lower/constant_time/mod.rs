@@ -57,6 +57,14 @@ pub enum Origin {
     Step { repair: usize, step: StepId, role: Role },
 }
 
+/// A repair's call of shared code, by labels or by addresses.
+#[derive(Clone, Copy)]
+pub struct Call<Place> {
+    pub repair: usize,
+    pub routine: Place,
+    pub returns_to: Place,
+}
+
 /// What all of a module's repairs use.
 struct Shared<'a> {
     code: &'a Code<'a>,
@@ -73,6 +81,7 @@ struct Shared<'a> {
     stand_ins: FxHashMap<u64, Label>,
     /// The look-ups that are called, as there are too many to write out.
     trees: Vec<(Tree, Label)>,
+    calls: Vec<Call<Label>>,
     pieces: Vec<(Label, Origin)>,
 }
 
@@ -115,6 +124,7 @@ pub struct Repaired {
     pub imports: Vec<u32>,
     /// Where each piece starts. It ends where the next does.
     pub pieces: Vec<(Label, Origin)>,
+    pub calls: Vec<Call<Label>>,
 }
 
 pub struct Settings {
@@ -171,7 +181,7 @@ pub fn lower(
     };
     let diverted = divert(code, detours, &mut Hooked::new(&mut asm, code, &moved, gate));
     let Settings { data, is_alone, stand_in_module, .. } = *settings;
-    let (imports, stand_ins, trees) = Default::default();
+    let (imports, stand_ins, trees, calls) = Default::default();
     let mut shared = Shared {
         code,
         routines,
@@ -182,6 +192,7 @@ pub fn lower(
         stand_in_module,
         stand_ins,
         trees,
+        calls,
         pieces,
     };
     for (number, repair) in repairs.iter().enumerate() {
@@ -205,7 +216,7 @@ pub fn lower(
             asm.bytes(stand_ins.image.bytes(address, 1));
         }
     }
-    Repaired { asm, diverted, imports: shared.imports, pieces: shared.pieces }
+    Repaired { asm, diverted, imports: shared.imports, pieces: shared.pieces, calls: shared.calls }
 }
 
 impl<'a, 'code> Emitter<'a, 'code> {
@@ -273,6 +284,7 @@ impl<'a, 'code> Emitter<'a, 'code> {
 
     fn call(&mut self, routine: Label) {
         self.asm.branch(Call_rel32_64, Target::Label(routine));
+        self.shared.calls.push(Call { repair: self.number, routine, returns_to: self.asm.label_here() });
     }
 
     /// Emits code that seldom runs, to which a conditional jump leads, and which does not come back by itself.

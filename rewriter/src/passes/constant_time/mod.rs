@@ -20,11 +20,11 @@ use tacit_hints::ConstantTime;
 use tacit_profile::{Finding, Kind, Module as Trained, Place, Profile, Record};
 
 use super::locator::Locator;
-use super::{plain, read_codes, trained_of};
+use super::{plain, read_codes, source_at, trained_of};
 use crate::defense::Defense;
 use crate::error::{Error, Failure, OfFile};
 use crate::facts::procedures::{Code, Program, Site};
-use crate::folder::{Draft, Output, Source, Supplement};
+use crate::folder::{Draft, Output, Supplement};
 use crate::plan::Claims;
 use crate::plan::constant_time::{Callees, Knowledge};
 
@@ -64,10 +64,6 @@ struct Analysis {
     is_whole: bool,
     /// The sources that ran as they are, although the folder has a repaired copy.
     bypassed: BTreeSet<usize>,
-}
-
-fn source_at(sources: &[Source], path: &Path) -> Option<usize> {
-    sources.iter().position(|source| source.path == path)
 }
 
 fn analyse(

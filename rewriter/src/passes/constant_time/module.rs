@@ -8,7 +8,7 @@ use tacit_profile::Kind;
 use crate::error::ModuleFailure;
 use crate::facts::procedures::Site;
 use crate::link::detours;
-use crate::lower::constant_time::{Origin, Settings, lower};
+use crate::lower::constant_time::{Call, Origin, Settings, lower};
 use crate::plan::constant_time::{Callees, Knowledge, Refusal, Repair, Spot};
 use crate::plan::{Claims, Detours};
 
@@ -22,6 +22,7 @@ pub struct Rewritten {
     pub repairs: Vec<Repair>,
     /// By the address at which each starts.
     pub pieces: BTreeMap<u64, Origin>,
+    pub calls: Vec<Call<u64>>,
     pub refusals: Vec<(Kind, Spot, Refusal)>,
     pub claims: Claims,
 }
@@ -39,14 +40,12 @@ fn plan(
     let (mut repairs, mut covered, mut tried) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     let mut refusals = Vec::new();
     for site in sites {
-        let Some(function) = code.graph.function_at(site.address) else { continue };
-        let starts = code.graph.functions[function].blocks.iter().map(|&block| code.graph.address_of(block));
-        let mut entries: Vec<_> = starts.filter(|it| code.starts.contains(it)).collect();
-        entries.sort_by_key(|entry| !code.entered.contains(entry));
+        if code.graph.function_at(site.address).is_none() {
+            continue;
+        }
         // What no entry leads to, as in an exception handler, starts a procedure itself.
-        for entry in entries.into_iter().chain([site.address]).map(|address| Site { module, address }) {
-            let has_site =
-                || program.procedure(entry).nodes.iter().any(|node| node.addresses.contains(&site.address));
+        for entry in program.entries_around(site).into_iter().chain([site]) {
+            let has_site = || program.procedure(entry).node_at(site.address).is_some();
             if knowledge.too_costly.contains(&entry) && has_site() {
                 refusals.extend(Kind::ALL.map(|kind| (kind, Spot::anywhere(site), Refusal::TooCostly)));
                 break;
@@ -115,8 +114,15 @@ pub fn rewrite(
         editor.add_data(&vec![0; 8 * new.imports.len()]);
     }
     let start = detours::add_code(&mut editor, &new.asm, &detours, &new.diverted)?;
+    let address_of = |label| start + new.asm.offset_of(label) as u64;
     let pieces: BTreeMap<_, _> =
-        new.pieces.iter().map(|&(label, origin)| (start + new.asm.offset_of(label) as u64, origin)).collect();
+        new.pieces.iter().map(|&(label, origin)| (address_of(label), origin)).collect();
+    let placed = |it: &Call<_>| Call {
+        repair: it.repair,
+        routine: address_of(it.routine),
+        returns_to: address_of(it.returns_to),
+    };
+    let calls = new.calls.iter().map(placed).collect();
     let owner = |origin: &Origin| if let Origin::Step { repair, .. } = origin { Some(*repair) } else { None };
     let mut starts: Vec<_> = pieces.iter().map(|(&address, origin)| (address, owner(origin))).collect();
     starts.dedup_by_key(|start| start.1);
@@ -132,6 +138,7 @@ pub fn rewrite(
         claims: detours.claims(entered),
         repairs,
         pieces,
+        calls,
         refusals,
     })
 }

@@ -3,6 +3,7 @@
 //! It takes all modules through the four stages together, as a region may call into any of them.
 
 mod listing;
+mod suspected;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -14,12 +15,12 @@ use super::constant_time::{Examiner, Scope, repair};
 use super::locator::Locator;
 use super::{read_codes, trained_of};
 use crate::error::{Failure, OfFile};
-use crate::facts::procedures::{Code, Program, Site, Step};
+use crate::facts::procedures::{Code, Program, Site};
 use crate::folder::{Draft, Supplement};
 use crate::link::dual_path::Addition;
 use crate::lower::divert;
 use crate::lower::dual_path::Emitter;
-use crate::plan::dual_path::{Evidence, Plan, Refusal, Region, suspects};
+use crate::plan::dual_path::{Evidence, Plan, Refusal, Region};
 use crate::plan::{Claims, Detours};
 use listing::{Found, Verdicts};
 use tacit_elf::Editor;
@@ -44,7 +45,7 @@ pub fn apply(
         |code: &Code| code.graph.instructions.iter().any(|it| it.segment_prefix() == Register::FS);
     let lacks_header = !draft.sources.all[0].uses_glibc() && codes.iter().flatten().any(uses_thread_header);
     if lacks_header {
-        codes.clear();
+        codes.fill_with(|| None);
     }
 
     let program = Program::new(codes);
@@ -130,20 +131,7 @@ pub fn apply(
         draft.outputs[module].bytes = Some(bytes);
         draft.outputs[module].hints.set(&hints);
     }
-    let wide = supplement.conduct.wide_branches.iter().filter_map(|(path, address)| {
-        Some(Site { module: sources.iter().position(|source| source.path == *path)?, address: *address })
-    });
-    // Where no address is secret, the wide taint only adds branches on the public bits of a byte.
-    let has_secret_address = trained.iter().any(|module| !module.secret_addresses.is_empty());
-    // A store at a secret index leaves the other entries public to taint, and a region may well test those.
-    let contents = regions.iter().flat_map(BTreeMap::values).flat_map(|region| region.contents());
-    let inner = contents.filter(|(procedure, id)| procedure.nodes[*id].step == Step::Branch);
-    let wide = wide.chain(inner.map(|(procedure, id)| procedure.site_of(id)));
-    let wide = wide.filter(|site| has_secret_address && !verdicts.contains_key(site));
-    let unprotected = verdicts.iter().filter(|it| it.1.0.is_sure() && it.1.1.is_some()).map(|it| *it.0);
-    let mut suspected: BTreeSet<_> = unprotected.chain(wide).collect();
-    suspected.extend(suspects(&program, &suspected));
-    suspected.retain(|site| !verdicts.contains_key(site));
+    let suspected = suspected::find(program, sources, profile, &supplement.conduct, &verdicts, &regions)?;
     let found = Found { verdicts: &verdicts, choices: &plan.choices, suspected };
     listing::summarise(&locator, &trained, found, predicated.as_ref(), &mut draft.summary);
     if plan.is_partial {

@@ -47,7 +47,7 @@ impl Region {
             Step::Call { callee: Callee::Bulk { .. }, .. } | Step::Plain => return Err(Refusal::Length),
             _ => return Err(Refusal::Form),
         }
-        let mut region = Self::governed_by(procedure, branch)?;
+        let mut region = Self::governed_by(procedure, branch, |_| true)?;
         if region.join == branch || region.nodes.contains(&branch) {
             return Err(Refusal::Loop);
         }
@@ -59,13 +59,18 @@ impl Region {
         Ok(longer.take_if(|longer| longer.explore(program).is_ok()).unwrap_or(region))
     }
 
-    /// The procedure's own part of a region, whether or not it could run both ways.
-    pub fn governed_by(procedure: &Rc<Procedure>, branch: NodeId) -> Result<Self, Refusal> {
+    /// The procedure's own part of a region, whether or not it could run both ways, over the nodes that `count`.
+    pub fn governed_by(
+        procedure: &Rc<Procedure>,
+        branch: NodeId,
+        counts: impl Fn(&Node) -> bool,
+    ) -> Result<Self, Refusal> {
         let join = procedure.join_of(branch).ok_or(Refusal::NoJoin)?;
         let (leads_there, mut nodes, mut pending) =
             (procedure.leading_to(Some(join)), FxHashSet::default(), vec![branch]);
         while let Some(id) = pending.pop() {
-            let successors = procedure.nodes[id].successors.iter().copied();
+            let successors =
+                procedure.nodes[id].successors.iter().copied().filter(|&next| counts(&procedure.nodes[next]));
             pending
                 .extend(successors.filter(|&next| next != join && leads_there[next] && nodes.insert(next)));
         }

@@ -95,7 +95,7 @@ pub struct Pointees {
     /// Where variables start in each module, and in each frame.
     statics: FxHashMap<usize, BTreeSet<u64>>,
     locals: FxHashMap<Site, BTreeSet<Slot>>,
-    /// In a static program, their insides would tie every allocation to every other.
+    /// Their insides would tie every allocation to every other.
     allocators: FxHashSet<Site>,
     /// Set once all that is known has spread: a pointer that still leads nowhere gets an object.
     invents: bool,
@@ -106,9 +106,9 @@ impl Pointees {
         let mut pointees = Self::default();
         pointees.statics.extend(program.modules().map(|(module, code)| (module, static_starts(code))));
         for (module, code) in program.modules() {
-            let named = code
-                .image
-                .static_symbols()
+            let exported = code.linkage.symbols.iter().copied().filter(|it| it.is_defined);
+            let named = exported
+                .chain(code.image.static_symbols())
                 .filter(|it| ALLOCATORS.iter().any(|name| name.as_bytes() == it.name));
             pointees.allocators.extend(named.map(|symbol| Site { module, address: symbol.address }));
         }
@@ -132,7 +132,19 @@ impl Pointees {
 
     /// Whether data is followed into a callee and back.
     pub fn follows(&self, callee: &Callee) -> bool {
-        callee.site().is_some_and(|site| self.sets.contains_key(&site) && !self.allocators.contains(&site))
+        callee.site().is_some_and(|site| self.is_followed(&site))
+    }
+
+    /// Those that data is followed into, of the functions that a call reaches without naming them.
+    pub fn further_callees(&self, program: &Program, procedure: &Procedure, id: NodeId) -> Vec<Site> {
+        let node = &procedure.nodes[id];
+        let all =
+            node.callee().map(|it| program.further_callees(procedure.entry.module, &node.instruction, it));
+        all.into_iter().flatten().copied().filter(|site| self.is_followed(site)).collect()
+    }
+
+    fn is_followed(&self, entry: &Site) -> bool {
+        self.sets.contains_key(entry) && !self.allocators.contains(entry)
     }
 
     /// Whether a register holds the address of a variable before a node.
@@ -174,7 +186,11 @@ impl Pointees {
                     changed |= add(field, sets[store.value as usize].iter().cloned());
                 }
             }
-            if let Some(callee) = node.callee().filter(|callee| self.follows(callee)).and_then(Callee::site) {
+            let direct = node.callee().filter(|callee| self.follows(callee)).and_then(Callee::site);
+            // Every copy goes through the same few functions, which would tie all buffers together.
+            let is_bulk = matches!(node.callee(), Some(Callee::Bulk { .. }));
+            let further = if is_bulk { Vec::new() } else { self.further_callees(program, procedure, id) };
+            for callee in direct.into_iter().chain(further) {
                 for register in ARGUMENTS {
                     let passed = sets[values.before[id].registers[register] as usize].iter().cloned();
                     changed |= add(self.arguments.entry((callee, register)).or_default(), passed);

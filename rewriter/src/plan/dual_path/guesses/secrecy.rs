@@ -76,7 +76,10 @@ impl<'a> Secrecy<'a> {
         // The frames of its callees are gone by the join.
         let callees: FxHashSet<_> = region.callees.iter().map(|callee| callee.entry).collect();
         let outlives = |pointee: &&Pointee| !matches!(pointee.object, Object::Local(owner, _) if callees.contains(&owner));
-        for (procedure, id) in region.contents() {
+        let is_late = |(procedure, id): &(&Rc<Procedure>, NodeId)| {
+            self.program.may_follow_leak(procedure.entry.module, &procedure.nodes[*id])
+        };
+        for (procedure, id) in region.contents().filter(is_late) {
             let store = procedure.values.stores[id].filter(|store| store.slot.is_none());
             let is_bulk = matches!(procedure.nodes[id].callee(), Some(Callee::Bulk { .. }));
             let bulk = is_bulk.then(|| (procedure.values.before[id].registers[RDI], 0));
@@ -118,7 +121,12 @@ impl<'a> Secrecy<'a> {
         {
             state.registers[register] = state.registers[register].replace(Taint::UNKNOWN, Taint::NONE);
         }
-        let loaded = values.loads[id].map_or(Taint::NONE, |load| self.load(procedure, id, load, state));
+        let is_too_early = !self.program.may_follow_leak(procedure.entry.module, node);
+        if is_too_early {
+            (state.registers, state.slots) = ([Taint::NONE; REGISTERS], Rc::default());
+        }
+        let load = values.loads[id].filter(|_| !is_too_early);
+        let loaded = load.map_or(Taint::NONE, |load| self.load(procedure, id, load, state));
         let result = state.of(inputs(node)).or(loaded);
         let steering = match &node.step {
             Step::Branch | Step::Switch(_) => Some(result),
@@ -214,22 +222,17 @@ impl<'a> Secrecy<'a> {
     fn call(&mut self, procedure: &Procedure, id: NodeId, callee: &Callee, state: &mut State) {
         let clobbered = members(self.program.clobbered_by(callee));
         if let Some(site) = callee.site().filter(|_| self.pointees.follows(callee)) {
-            let read =
-                self.program.procedure(site).nodes[0].live & (Registers::AT_CALL - Registers::CALLEE_SAVED);
-            let mut passed = State { registers: [Taint::NONE; REGISTERS], slots: Rc::default(), ..*state };
-            members(read).for_each(|it| {
-                passed.registers[it] = state.registers[it].replace(Taint::DERIVED, Taint::PASSED)
-            });
-            self.changed |= State::merge(self.entries.entry(site).or_default(), &passed);
-            let (exit, given) =
-                (self.exits.get(&site).and_then(Option::as_ref), state.of(read).only(Taint::DERIVED));
+            let exit = self.pass_through(site, state);
             for register in clobbered {
                 state.registers[register] =
-                    exit.map_or(Taint::NONE, |exit| exit.registers[register].replace(Taint::PASSED, given));
+                    exit.as_ref().map_or(Taint::NONE, |exit| exit.registers[register]);
             }
             state.is_declassified |= exit.is_none_or(|exit| exit.is_declassified);
             return;
         }
+        let further = self.pointees.further_callees(self.program, procedure, id);
+        let exits = further.into_iter().filter_map(|site| self.pass_through(site, state));
+        let returned = exits.fold(Taint::UNKNOWN, |all, exit| all.or(exit.registers[RAX]));
         let arguments = &procedure.values.before[id].registers;
         let behind =
             |register: usize| self.is_derived(procedure, arguments[register], 0, state, |_, _, _| true);
@@ -239,13 +242,26 @@ impl<'a> Secrecy<'a> {
             Callee::Foreign(name) if COMPARISONS.contains(&name.as_str()) => {
                 (Taint::NONE, behind(RDI).or(behind(RSI)).or(Taint::UNKNOWN))
             }
-            _ => (Taint::NONE, Taint::UNKNOWN),
+            _ => (Taint::NONE, returned),
         };
         if written.has(Taint::DERIVED) {
             self.changed |= self.derived.add(self.pointees.of(procedure, arguments[RDI]), 0, false);
         }
         clobbered.for_each(|register| state.registers[register] = Taint::UNKNOWN);
         state.registers[RAX] = result;
+    }
+
+    /// Gives a callee its arguments, and returns what it is so far known to give back for them.
+    fn pass_through(&mut self, callee: Site, state: &State) -> Option<State> {
+        let read =
+            self.program.procedure(callee).nodes[0].live & (Registers::AT_CALL - Registers::CALLEE_SAVED);
+        let mut passed = State { registers: [Taint::NONE; REGISTERS], slots: Rc::default(), ..*state };
+        members(read)
+            .for_each(|it| passed.registers[it] = state.registers[it].replace(Taint::DERIVED, Taint::PASSED));
+        self.changed |= State::merge(self.entries.entry(callee).or_default(), &passed);
+        let (mut exit, given) = (self.exits.get(&callee)?.clone()?, state.of(read).only(Taint::DERIVED));
+        exit.registers = exit.registers.map(|taint| taint.replace(Taint::PASSED, given));
+        Some(exit)
     }
 }
 
