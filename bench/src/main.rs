@@ -20,13 +20,13 @@ enum Part {
     /// Words: openssl, sodium, wolfssl, nginx, haproxy
     Protection,
     Analysis,
-    /// Words: bearssl, lengths, mixed. `$CACTI` is a Python environment with hwcomponents-cacti
+    /// Words: bearssl, lengths, mixed, predictors. `$CACTI` is a Python environment with hwcomponents-cacti
     BranchTraces,
     /// Words: ciphers, kyber
     ConstantTime,
     /// Words: modexp, nested, djpeg
     DualPath,
-    /// Words: applications, primitives
+    /// Words: applications, by-hand, primitives
     NonTransient,
     SecureMemory,
     /// Words: parts of the workloads' names, and KEY=VALUE for the core

@@ -1,6 +1,7 @@
 //! Measures branch traces as the Cassandra paper does.
 
 mod energy;
+mod mixed;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -34,7 +35,6 @@ const WORKLOADS: [Workload; 8] = [
     workload("Poly1305", "poly1305", 100, 11.2),
     workload("SHA-256", "sha256", 100, 10.7),
 ];
-const CRYPTO_SHARES: [f64; 4] = [0.1, 0.25, 0.75, 1.0];
 /// The paper's mean over all its programs.
 const PAPERS_SIZE: f64 = 21.2;
 
@@ -180,50 +180,6 @@ fn print_lengths(runner: &Runner) -> Result<()> {
     Ok(())
 }
 
-/// The paper's Figure 6. A share is of the baseline's cycles.
-fn print_mixed(runner: &Runner) -> Result<()> {
-    table::heading(&[
-        "Primitive",
-        "Flags",
-        "Crypto share",
-        "`spt`",
-        "`prospect`",
-        "Traces and `prospect`",
-        "Traces and `non-transient`",
-    ]);
-    let primitives = [("chacha20", 4, "--public-stack"), ("c25519", 1, "")];
-    let builds = primitives.into_iter().flat_map(|it| ["-O2", "-Os", "-O0"].map(|flags| (it, flags)));
-    for ((primitive, rounds, stack), flags) in builds {
-        runner.run(&format!("cc {flags} -o mixed \"$SAMPLES/branch-trace/mixed.c\" -Wl,-z,now"))?;
-        let command =
-            |key, searches: f64| format!("mixed {primitive} {key}.key {rounds} {}", searches.round());
-        let cycles = |options: &str, searches| {
-            number(
-                &simulate(runner, &format!("--region rounds {options}"), &command("b", searches))?["cycles"],
-            )
-        };
-        harden(
-            runner,
-            &format!("--defense non-transient,branch-trace --crypto primitive {stack}"),
-            &command("a", 10.0),
-        )?;
-        let crypto = cycles("--ignore-hints", 0.0)?;
-        let search = (cycles("--ignore-hints", 2000.0)? - crypto) / 2000.0;
-        for &share in &CRYPTO_SHARES[if flags == "-Os" { 0 } else { CRYPTO_SHARES.len() - 1 }..] {
-            let searches = crypto * (1.0 / share - 1.0) / search;
-            let baseline = cycles("--ignore-hints", searches)?;
-            let mut cells = vec![flags.into(), format!("{:.0}%", 100.0 * crypto / baseline)];
-            for options in
-                ["--ignore-hints --policy spt", "--ignore-hints --policy prospect", "--policy prospect", ""]
-            {
-                cells.push(change(cycles(options, searches)? / baseline));
-            }
-            table::named_row(primitive, cells);
-        }
-    }
-    Ok(())
-}
-
 pub fn print(runner: &Runner) -> Result<()> {
     make_keys(runner)?;
     runner.run(
@@ -241,7 +197,10 @@ pub fn print(runner: &Runner) -> Result<()> {
         print_lengths(runner)?;
     }
     if runner.wants("mixed") {
-        print_mixed(runner)?;
+        mixed::print_shares(runner)?;
+    }
+    if runner.wants("predictors") {
+        mixed::print_predictors(runner)?;
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::measure::mean;
 use crate::runner::{Runner, save_plot};
 use crate::table;
 
-/// A memory policy, and keys of `[secure_memory]` to change.
+/// A memory policy, and keys of the core to change.
 type Variant = (&'static str, Vec<String>);
 
 const POLICIES: [&str; 4] = ["wait", "authen-then-write", "unsafe", "poison"];
@@ -24,9 +24,20 @@ const HASH_LATENCIES: [u32; 4] = [10, 40, 80, 160];
 const CACHE_KILOBYTES: [u32; 4] = [8, 32, 256, 2048];
 /// From 32 KB on, each twice the last.
 const MATCHING_SIZES: u32 = 8;
+/// Changes to what the paper's tables leave open.
+const DRAM_DESIGNS: [(&str, &[&str]); 7] = [
+    ("The preset: in order, 16 banks, 12.8 GB/s", &[]),
+    ("Open rows and free banks first", &["dram.reorders=true"]),
+    ("25.6 GB/s", &["dram.gigabytes_per_second=25.6"]),
+    ("Both", &["dram.reorders=true", "dram.gigabytes_per_second=25.6"]),
+    ("32 banks", &["dram.banks=32"]),
+    ("64 banks", &["dram.banks=64"]),
+    ("40 more cycles from the controller to the last cache", &["dram.return_latency=40"]),
+];
 /// The preset's own values, whose runs the sweeps share.
 const DEFAULTS: [&str; 3] = ["hash_latency=80", "cache_kilobytes=32", "cache_counters_only=false"];
 
+/// `settings` are keys of `[secure_memory]`.
 fn variant(policy: &'static str, settings: &[&str]) -> Variant {
     let changes = settings.iter().filter(|it| !DEFAULTS.contains(it));
     (policy, changes.map(|it| format!("secure_memory.{it}")).collect())
@@ -40,6 +51,10 @@ fn print_table(title: &str, header: &[&str], rows: impl Iterator<Item = Vec<Stri
 
 fn figure(run: &Statistics, name: &str) -> u64 {
     run.defenses["secure-memory"][name]
+}
+
+fn mean_verification(run: &Statistics) -> u64 {
+    figure(run, "verification_cycles") / figure(run, "verifications")
 }
 
 struct Study {
@@ -128,7 +143,7 @@ impl Study {
                         / figure(poison, "line_reads") as f64
                 ),
                 figure(poison, "shortest_verification").to_string(),
-                (figure(poison, "verification_cycles") / figure(poison, "verifications")).to_string(),
+                mean_verification(poison).to_string(),
             ]
         };
         let header = [
@@ -160,6 +175,24 @@ impl Study {
         let chart =
             Chart { title: "Overhead on the pointer chase", rows_are: "Metadata cache", columns, rows };
         self.publish(&chart, Style::Bars, "chase")
+    }
+
+    fn chase_on_other_dram(&mut self) -> Result<()> {
+        let (chase, mut rows) = (self.chosen(|it| it.name == "chase"), Vec::new());
+        for (name, settings) in DRAM_DESIGNS {
+            let variants = ["unsafe", "poison"].map(|policy| {
+                let mut variant = variant(policy, &["cache_kilobytes=0"]);
+                variant.1.extend(settings.iter().map(|it| it.to_string()));
+                variant
+            });
+            self.overheads(&chase, &variants)?;
+            let [free, poison] = variants.map(|it| &self.runs[&(chase[0], it)]);
+            let gap = 100.0 * (poison.counts.cycles as f64 / free.counts.cycles as f64 - 1.0);
+            rows.push(vec![name.into(), mean_verification(poison).to_string(), format!("{gap:.0}%")]);
+        }
+        let header = ["DRAM", "Mean verification, cycles", "poison over unsafe"];
+        print_table("The pointer chase without a metadata cache", &header, rows.into_iter());
+        Ok(())
     }
 
     fn distribute_latencies(&self) -> Result<()> {
@@ -253,6 +286,7 @@ pub fn print(runner: &Runner) -> Result<()> {
     study.compare_policies()?;
     study.describe_workloads();
     study.chase_without_cache()?;
+    study.chase_on_other_dram()?;
     study.distribute_latencies()?;
     study.sweep_hash_latency()?;
     study.match_poison()?;
