@@ -16,10 +16,9 @@ fn branches_at(program: &Program, site: Site) -> Vec<Branch> {
     entered.filter_map(|procedure| Some((procedure.entry, procedure.node_at(site.address)?))).collect()
 }
 
-/// What training ran under a branch's control. `None` if the branch went only one way, and so left nothing to tell by.
-fn governed(program: &Program, (entry, id): Branch) -> Option<Region> {
+/// What a branch controls, over the nodes that `count`. `None` if only one of its ways does.
+fn governed(program: &Program, (entry, id): Branch, counts: impl Fn(&Node) -> bool) -> Option<Region> {
     let procedure = program.procedure(entry);
-    let counts = |node: &Node| node.ran && program.may_follow_leak(entry.module, node);
     let ways = procedure.nodes[id].successors.iter().filter(|&&next| counts(&procedure.nodes[next])).count();
     let mut region = Region::governed_by(&procedure, id, counts).ok().filter(|_| ways > 1)?;
     // A loop has one way out, yet all that it changes depends on its count.
@@ -63,8 +62,7 @@ pub fn suspects(program: &Program, open: &BTreeSet<Site>) -> BTreeSet<Site> {
     let (near, is_all) = CallGraph::new(program).around(&Vec::from_iter(seeds));
     let procedures: Vec<_> = near.into_iter().map(|entry| program.procedure(entry)).collect();
     let pointees = Pointees::find(program, &procedures);
-    // A branch that is only suspected does not answer for its callees, or soon all would be.
-    let regions = known.iter().filter_map(|&branch| governed(program, branch));
+    let regions = known.iter().filter_map(|&branch| governed(program, branch, |_| true));
     let mut writers: Vec<_> =
         regions.map(|region| Rc::new(with_callees(program, &pointees, region))).collect();
     loop {
@@ -76,7 +74,11 @@ pub fn suspects(program: &Program, open: &BTreeSet<Site>) -> BTreeSet<Site> {
         if new.is_empty() || !is_all {
             break;
         }
-        writers.extend(new.into_iter().filter_map(|branch| governed(program, branch)).map(Rc::new));
+        // A suspect answers neither for its callees nor for untrained paths, or soon all branches would be suspects.
+        let region = |branch: Branch| {
+            governed(program, branch, |node| node.ran && program.may_follow_leak(branch.0.module, node))
+        };
+        writers.extend(new.into_iter().filter_map(region).map(Rc::new));
     }
     let addresses = |(entry, id): Branch| {
         let all = program.procedure(entry).nodes[id].addresses.clone();

@@ -77,7 +77,8 @@ impl<'a> Secrecy<'a> {
         let callees: FxHashSet<_> = region.callees.iter().map(|callee| callee.entry).collect();
         let outlives = |pointee: &&Pointee| !matches!(pointee.object, Object::Local(owner, _) if callees.contains(&owner));
         let is_late = |(procedure, id): &(&Rc<Procedure>, NodeId)| {
-            self.program.may_follow_leak(procedure.entry.module, &procedure.nodes[*id])
+            procedure.entry == own.entry
+                || self.program.may_follow_leak(procedure.entry.module, &procedure.nodes[*id])
         };
         for (procedure, id) in region.contents().filter(is_late) {
             let store = procedure.values.stores[id].filter(|store| store.slot.is_none());
