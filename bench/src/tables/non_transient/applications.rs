@@ -9,7 +9,6 @@ use crate::workloads::nginx_configuration;
 const HARDEN: &str = "$TACIT harden --defense non-transient --no-secret-random";
 /// Training has a network of its own, and so has the model.
 const PORT: u16 = 4433;
-const FETCHED_BYTES: u32 = 32 << 20;
 const NGINX_ARGUMENTS: &str = "-p \"$PWD\" -c nginx.conf -e errors";
 
 /// Runs the client whose command it is given, against a native server at the other end of two pipes.
@@ -21,12 +20,12 @@ const CONNECT: &str = r#"
     wait
     [ "$(tr -cd '\0' <fetched | wc -c)" = "$BYTES" ]"#;
 
-/// Each with the options of `harden`, and of `sim`.
+/// Each with the options of `harden`, and of `sim`. `SAMPLE` stands for the workload's way to shorten a slow run.
 const VARIANTS: [(&str, &str, &str); 5] = [
     ("Marks ignored", "", "--ignore-hints"),
     ("Full", "", ""),
-    ("Light", "", "--policy context-light"),
-    ("Light, split stack", "--split-stack", "--policy context-light"),
+    ("Light", "", "--policy context-light SAMPLE"),
+    ("Light, split stack", "--split-stack", "--policy context-light SAMPLE"),
     ("Light, public stack", "--public-stack", "--policy context-light"),
 ];
 
@@ -37,10 +36,13 @@ struct Application {
     simulate: String,
     /// Where the original is.
     folder: &'static str,
+    /// Whether it may be sampled where it is a hundred times slower. Elsewhere the error of that would hide the cost.
+    can_be_sampled: bool,
 }
 
 impl Application {
     fn cycles(&self, runner: &Runner, options: &str, folder: &str) -> Result<f64> {
+        let options = options.replace("SAMPLE", if self.can_be_sampled { "--sample" } else { "" });
         let sim = format!("$TACIT sim -q --stats stats.json {options}");
         runner.run(&self.simulate.replace("SIM", &sim).replace("FOLDER", folder))?;
         cycles_of(&runner.json("stats.json")?)
@@ -78,9 +80,9 @@ fn overhead(cycles: f64, baseline: f64) -> String {
     format!("{:.1}%", 100.0 * (cycles / baseline - 1.0))
 }
 
-fn ssh(name: &'static str, bytes: u32, extent: &str) -> Application {
-    let simulate = format!("BYTES={bytes} sh -e connect SIM {extent} -- FOLDER/ssh");
-    Application { name, simulate, folder: "/usr/bin" }
+fn ssh(name: &'static str, bytes: u32) -> Application {
+    let simulate = format!("BYTES={bytes} sh -e connect SIM -- FOLDER/ssh");
+    Application { name, simulate, folder: "/usr/bin", can_be_sampled: true }
 }
 
 fn drive() -> String {
@@ -92,31 +94,31 @@ fn drive() -> String {
 fn nginx() -> Application {
     let simulate =
         format!("SIM --region ngx_process_events_and_timers {} -- FOLDER/nginx {NGINX_ARGUMENTS}", drive());
-    Application { name: "nginx, 2 handshakes", simulate, folder: "/usr/sbin" }
+    Application { name: "nginx, 2 handshakes", simulate, folder: "/usr/sbin", can_be_sampled: false }
 }
 
 fn print_hardened(runner: &Runner) -> Result<()> {
     table::heading(&[&["Workload", "Cycles"][..], &VARIANTS.map(|variant| variant.0)].concat());
     let script = "BYTES=100000 sh -e connect HARDEN --show-output --secret-file user -- ssh";
-    ssh("`ssh`, logging in", 1, "--sample").print_hardened(runner, script)?;
-    ssh("`ssh`, fetching 32 MB", FETCHED_BYTES, "--sample").print_hardened(runner, script)?;
+    ssh("`ssh`, logging in", 1).print_hardened(runner, script)?;
+    ssh("`ssh`, fetching 32 MB", 32 << 20).print_hardened(runner, script)?;
     let script =
         format!("HARDEN --secret-file server.crt.key {} -- /usr/sbin/nginx {NGINX_ARGUMENTS}", drive());
     nginx().print_hardened(runner, &script)?;
     let both = "FOLDER/openssl rsa measured.der 60 & ./searches chacha20 public 20 2000";
     let simulate = format!("SIM --set back_end.time_slice_cycles=300000 --region search -- sh -c '{both}'");
-    Application { name: "Searches, beside RSA", simulate, folder: "." }
+    Application { name: "Searches, beside RSA", simulate, folder: ".", can_be_sampled: false }
         .print_hardened(runner, "HARDEN --secret-file training.der -- ./openssl rsa training.der 2")
 }
 
-/// These are timed whole, as the differences are below the error of sampling.
 fn print_marked_by_hand(runner: &Runner) -> Result<()> {
     table::heading(&["Light, one phase marked", "Cycles", "Added", "Overhead"]);
-    ssh("`ssh`, logging in", 1, "").print_marked_by_hand(runner, "-DSSH")?;
-    ssh("`ssh`, fetching 32 MB", FETCHED_BYTES, "").print_marked_by_hand(runner, "-DSSH")?;
+    ssh("`ssh`, logging in", 1).print_marked_by_hand(runner, "-DSSH")?;
+    ssh("`ssh`, fetching 32 MB", 32 << 20).print_marked_by_hand(runner, "-DSSH")?;
+    ssh("`ssh`, fetching 128 MB", 128 << 20).print_marked_by_hand(runner, "-DSSH")?;
     nginx().print_marked_by_hand(runner, "-DNGINX")?;
     let simulate = "SIM --region rsa_public -- FOLDER/openssl rsa-public measured.der 10".into();
-    Application { name: "OpenSSL RSA-1024, encrypting", simulate, folder: "." }
+    Application { name: "OpenSSL RSA-1024, encrypting", simulate, folder: ".", can_be_sampled: false }
         .print_marked_by_hand(runner, "")
 }
 
