@@ -118,6 +118,14 @@ fn a_parting_is_named_and_the_comparison_goes_on() {
     assert_eq!(counts_in(&result["sites"], "swap_bytes"), [16 * differing_bits(); 2]);
 }
 
+/// Builds `NAME.c`, and returns each line at which the two keys part, with how often.
+fn partings_by_line(scratch: &Scratch, name: &str) -> Vec<(u64, u64)> {
+    scratch.succeed(&format!("cc -O0 -g -I\"$SAMPLES\" {name}.c -o {name}"));
+    trace_both(scratch, "trace", &format!("./{name}"));
+    let result = diff(scratch, "a.trace b.trace").1;
+    list(&result["partings"]).iter().map(|it| (number(&it["line"]), number(&it["count"]))).collect()
+}
+
 #[test]
 fn runs_that_leave_an_inner_loop_at_different_times_do_not_part_at_the_outer_one() {
     let scratch = Scratch::new();
@@ -132,12 +140,8 @@ fn runs_that_leave_an_inner_loop_at_different_times_do_not_part_at_the_outer_one
                 for (int turn = 0; turn <= key[i]; turn++) { if (turn & argc) sum++; if (argc) sum--; }
         }",
     );
-    scratch.succeed("cc -O0 -g -I\"$SAMPLES\" nested.c -o nested");
-    trace_both(&scratch, "trace", "./nested");
-    let result = diff(&scratch, "a.trace b.trace").1;
-    let partings = list(&result["partings"]).iter().map(|it| (number(&it["line"]), number(&it["count"])));
     let differing_bytes = KEY_A.iter().zip(KEY_B).filter(|(a, b)| a != b).count();
-    assert_eq!(Vec::from_iter(partings), [(7, differing_bytes as u64)]);
+    assert_eq!(partings_by_line(&scratch, "nested"), [(7, differing_bytes as u64)]);
 }
 
 #[test]
@@ -159,13 +163,9 @@ fn a_path_that_comes_late_does_not_put_the_runs_a_turn_apart() {
             row(key, 0, 20), row(key, 16, 20);
         }",
     );
-    scratch.succeed("cc -O0 -g -I\"$SAMPLES\" rare.c -o rare");
     scratch.write("a.key", [0; 32]);
     scratch.write("b.key", Vec::from_iter((0..32).map(|index| u8::from(index == 3 || index == 20))));
-    trace_both(&scratch, "trace", "./rare");
-    let result = diff(&scratch, "a.trace b.trace").1;
-    let partings = list(&result["partings"]).iter().map(|it| (number(&it["line"]), number(&it["count"])));
-    assert_eq!(Vec::from_iter(partings), [(5, 2)]);
+    assert_eq!(partings_by_line(&scratch, "rare"), [(5, 2)]);
 }
 
 /// For each drawing of the page's first site, the columns at which its first row's block did not change.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::overhead;
 use crate::runner::{Runner, cycles_of};
 use crate::table;
 use crate::workloads::nginx_configuration;
@@ -74,10 +75,6 @@ impl Application {
         );
         Ok(())
     }
-}
-
-fn overhead(cycles: f64, baseline: f64) -> String {
-    format!("{:.1}%", 100.0 * (cycles / baseline - 1.0))
 }
 
 fn ssh(name: &'static str, bytes: u32) -> Application {

@@ -74,6 +74,10 @@ const COLUMNS: [(&str, &str, &str); 7] = [
     ("Light, public stack", "public-stack", "--policy context-light"),
 ];
 
+fn overhead(cycles: f64, baseline: f64) -> String {
+    format!("{:.1}%", 100.0 * (cycles / baseline - 1.0))
+}
+
 /// Each run must print what the original prints natively.
 fn cycles(runner: &Runner, workload: &Workload, folder: &str, options: &str) -> Result<f64> {
     let command = workload.command.replace("KEY", "measured");
@@ -99,7 +103,7 @@ fn print_row(runner: &Runner, workload: &Workload) -> Result<[String; 3]> {
     let baseline = cycles(runner, workload, "original", "")?;
     let mut cells = vec![baseline.to_string()];
     for (_, folder, options) in COLUMNS {
-        cells.push(format!("{:.1}%", 100.0 * (cycles(runner, workload, folder, options)? / baseline - 1.0)));
+        cells.push(overhead(cycles(runner, workload, folder, options)?, baseline));
     }
     table::named_row(name, cells);
     let last = runner.json("stats.json")?;

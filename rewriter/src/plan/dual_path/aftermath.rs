@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use super::guesses::{Pointees, Secrecy, Taint};
 use super::{Branch, Region};
-use crate::facts::procedures::{CallGraph, Callee, Node, Program, Site};
+use crate::facts::procedures::{CallGraph, Node, Program, Site};
 
 /// The branch at a site, in each procedure that training entered and that holds it.
 fn branches_at(program: &Program, site: Site) -> Vec<Branch> {
@@ -41,9 +41,7 @@ fn with_callees(program: &Program, pointees: &Pointees, mut region: Region) -> R
             .into_iter()
             .filter(|&id| program.may_follow_leak(procedure.entry.module, &procedure.nodes[id]))
         {
-            let direct =
-                procedure.nodes[id].callee().filter(|it| pointees.follows(it)).and_then(Callee::site);
-            let callees = direct.into_iter().chain(pointees.further_callees(program, &procedure, id));
+            let callees = pointees.followed_callees(program, &procedure, id).into_iter();
             for callee in callees.filter(|&it| seen.insert(it)).map(|it| program.procedure(it)) {
                 region.callees.push(callee.clone());
                 pending.push((callee.clone(), Vec::from_iter(0..callee.nodes.len())));

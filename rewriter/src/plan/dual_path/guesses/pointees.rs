@@ -135,12 +135,12 @@ impl Pointees {
         callee.site().is_some_and(|site| self.is_followed(&site))
     }
 
-    /// Those that data is followed into, of the functions that a call reaches without naming them.
-    pub fn further_callees(&self, program: &Program, procedure: &Procedure, id: NodeId) -> Vec<Site> {
+    /// The functions that data is followed into from a node, whether or not its call names them.
+    pub fn followed_callees(&self, program: &Program, procedure: &Procedure, id: NodeId) -> Vec<Site> {
         let node = &procedure.nodes[id];
-        let all =
-            node.callee().map(|it| program.further_callees(procedure.entry.module, &node.instruction, it));
-        all.into_iter().flatten().copied().filter(|site| self.is_followed(site)).collect()
+        let Some(callee) = node.callee() else { return Vec::new() };
+        let further = program.further_callees(procedure.entry.module, &node.instruction, callee);
+        callee.site().iter().chain(further).copied().filter(|site| self.is_followed(site)).collect()
     }
 
     fn is_followed(&self, entry: &Site) -> bool {
@@ -186,11 +186,11 @@ impl Pointees {
                     changed |= add(field, sets[store.value as usize].iter().cloned());
                 }
             }
-            let direct = node.callee().filter(|callee| self.follows(callee)).and_then(Callee::site);
             // Every copy goes through the same few functions, which would tie all buffers together.
-            let is_bulk = matches!(node.callee(), Some(Callee::Bulk { .. }));
-            let further = if is_bulk { Vec::new() } else { self.further_callees(program, procedure, id) };
-            for callee in direct.into_iter().chain(further) {
+            if matches!(node.callee(), Some(Callee::Bulk { .. })) {
+                continue;
+            }
+            for callee in self.followed_callees(program, procedure, id) {
                 for register in ARGUMENTS {
                     let passed = sets[values.before[id].registers[register] as usize].iter().cloned();
                     changed |= add(self.arguments.entry((callee, register)).or_default(), passed);

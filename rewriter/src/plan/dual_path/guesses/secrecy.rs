@@ -231,7 +231,7 @@ impl<'a> Secrecy<'a> {
             state.is_declassified |= exit.is_none_or(|exit| exit.is_declassified);
             return;
         }
-        let further = self.pointees.further_callees(self.program, procedure, id);
+        let further = self.pointees.followed_callees(self.program, procedure, id);
         let exits = further.into_iter().filter_map(|site| self.pass_through(site, state));
         let returned = exits.fold(Taint::UNKNOWN, |all, exit| all.or(exit.registers[RAX]));
         let arguments = &procedure.values.before[id].registers;
